@@ -1,0 +1,1 @@
+"""Detector frames from ZeroMQ, through a GPU, to live results."""

@@ -1,0 +1,22 @@
+"""The entry point. Subcommands import what is heavy only when they run."""
+
+import sys
+
+import typer
+
+from ingestd.errors import UserError
+
+app = typer.Typer(
+    help="Detector frames from ZeroMQ, through a GPU, to live results.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app(prog_name="ingestd")
+    except UserError as error:
+        print(f"ingestd: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,1 @@
+"""The YAML configuration and the files that it names."""

@@ -1,0 +1,1 @@
+"""Batches through an OpenCL device."""

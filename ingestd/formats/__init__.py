@@ -1,0 +1,1 @@
+"""Wire formats: messages into frame tables and series events. No I/O."""

@@ -1,0 +1,1 @@
+"""Results and forwarded messages on their way to readers."""

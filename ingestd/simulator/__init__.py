@@ -1,0 +1,1 @@
+"""Synthetic detectors, and recorded streams."""

@@ -1,0 +1,1 @@
+"""Bytes from ZeroMQ peers into the ring."""
