@@ -1,0 +1,89 @@
+"""A configuration file into a checked `Config`."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic.json_schema import models_json_schema
+
+from ingestd.analyses.registry import analysis_class, analysis_types
+from ingestd.config.document import Document
+from ingestd.config.fields import AnalysisSettings, SettingError, suggest
+from ingestd.config.messages import Mistake, mistakes_in, report
+from ingestd.config.schema import DEFAULT_ANALYSIS, Config
+from ingestd.errors import ConfigError
+
+
+def load_config(path: Path) -> Config:
+    """Read and check the file. A ConfigError has one line for each mistake."""
+    document = Document(path)
+    given = document.value
+    if not isinstance(given, dict):
+        raise ConfigError(
+            f"{path}: holds no settings; the least that works is\n"
+            "  input: {endpoints: tcp://127.0.0.1:31001}\n"
+            "  output: {publish: tcp://127.0.0.1:5560}"
+        )
+    context = {"folder": path.absolute().parent}
+    analyses, mistakes = _load_analyses(document, context)
+    try:
+        config = Config.model_validate(given | {"analyses": analyses}, context=context)
+    except ValidationError as error:
+        raise ConfigError(report(mistakes + mistakes_in(error, document), document)) from None
+    if mistakes:
+        raise ConfigError(report(mistakes, document))
+    return config
+
+
+def _load_analyses(
+    document: Document, context: dict[str, Path]
+) -> tuple[dict[str, AnalysisSettings], list[Mistake]]:
+    given = document.value.get("analyses") or {DEFAULT_ANALYSIS: {"type": DEFAULT_ANALYSIS}}
+    if not isinstance(given, dict):
+        return {}, [Mistake(("analyses",), "expected a name for each, as in totals: {type: stats}")]
+    analyses, mistakes = {}, []
+    for name, keys in given.items():
+        try:
+            type_name = _analysis_type(name, keys)
+            analyses[name] = analysis_class(type_name).Settings.model_validate(
+                (keys or {}) | {"type": type_name}, context=context
+            )
+        except SettingError as error:
+            mistakes.append(Mistake(("analyses", name, *error.key), str(error)))
+        except ValidationError as error:
+            mistakes += mistakes_in(error, document, under=("analyses", name))
+    return analyses, mistakes
+
+
+def _analysis_type(name: str, keys: object) -> str:
+    """The type as the registry spells it. An analysis that is named after its type need not repeat it."""
+    if keys is not None and not isinstance(keys, dict):
+        raise SettingError("expected settings under the analysis's name, as in totals: {type: stats}")
+    written = (keys or {}).get("type")
+    known = {type_name.casefold(): type_name for type_name in analysis_types()}
+    if type_name := known.get(str(name if written is None else written).strip().casefold()):
+        return type_name
+    if written is None:
+        raise SettingError(f"is missing; choose from {', '.join(known.values())}", "type")
+    raise SettingError(f"there is no analysis {written!r}; {suggest(str(written), known.values())}", "type")
+
+
+def json_schema() -> dict[str, Any]:
+    """A JSON Schema of the configuration, with every installed analysis, for editors."""
+    settings = {type_name: analysis_class(type_name).Settings for type_name in analysis_types()}
+    references, schema = models_json_schema([(model, "validation") for model in (Config, *settings.values())])
+    definitions = schema["$defs"]
+    root = definitions.pop("Config")
+    root["properties"]["analyses"]["additionalProperties"] = {
+        "type": "object",
+        "required": ["type"],
+        "properties": {"type": {"enum": list(settings)}},
+        "allOf": [
+            {"if": {"properties": {"type": {"const": type_name}}}, "then": references[model, "validation"]}
+            for type_name, model in settings.items()
+        ],
+    }
+    # A lone value may stand for these lists.
+    for section, key in (("Input", "endpoints"), ("Output", "forward")):
+        definitions[section]["properties"][key]["type"] = ["array", "string"]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root, "$defs": definitions}

@@ -1,0 +1,387 @@
+"""Every key of the configuration, and the rules between keys."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    SerializeAsAny,
+    Tag,
+    field_validator,
+    model_validator,
+)
+
+from ingestd.config.endpoint import Endpoint
+from ingestd.config.fields import (
+    Address,
+    AnalysisSettings,
+    Count,
+    Duration,
+    FilePath,
+    Key,
+    PerChannel,
+    PerChannelFile,
+    Section,
+    SettingError,
+    Size,
+    as_list,
+    size_between,
+)
+from ingestd.config.quantities import GIB, KIB, MIB
+
+VERSION = 1
+SLOTS_PER_CONNECTION = 2
+MAX_CONNECTIONS = 256
+DEFAULT_ANALYSIS = "stats"
+
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
+_Z85_KEY = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
+
+
+def _check_name(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise SettingError(
+            "a name goes into topics and HDF5 files, so it takes up to 64 letters, digits, _, - and . "
+            "and starts with neither - nor .",
+            name,
+        )
+
+
+def _curve_key(key: str) -> str:
+    if not _Z85_KEY.fullmatch(key):
+        raise ValueError(f"a CURVE key is 40 Z85 characters in quotes; this has {len(key)} characters")
+    return key
+
+
+def _number(value: object) -> int | float:
+    """Integers stay exact, since they are compared with raw pixels."""
+    text = str(value).strip()
+    for parse in (int, lambda text: int(text, 0), float):
+        try:
+            number: int | float = parse(text)
+        except ValueError:
+            continue
+        if not (isinstance(number, float) and math.isnan(number)):
+            return number
+    raise ValueError(f"expected a number, not {value!r}")
+
+
+def _range_limit(value: object) -> int | float | None:
+    if value is None or str(value).lower() in ("none", "null"):
+        return None
+    limit = _number(value)
+    return None if limit in (math.inf, -math.inf) else limit
+
+
+def _invalid_value(value: object) -> int | float | str:
+    if (word := str(value).strip().lower()) in ("min", "max"):
+        return word
+    try:
+        return _number(value)
+    except ValueError:
+        raise ValueError(f"expected a number, min or max, not {value!r}") from None
+
+
+def _items(count: int, expected: str) -> BeforeValidator:
+    def check(value: object) -> object:
+        if not isinstance(value, list | tuple) or len(value) != count:
+            raise ValueError(f"expected {expected}")
+        return value
+
+    return BeforeValidator(check)
+
+
+def _non_zero_gain(gain: float) -> float:
+    if gain == 0 or not math.isfinite(gain):
+        raise ValueError(f"pixels are divided by the gain, so it cannot be {gain}")
+    return gain
+
+
+_ONE_OR_LIST = Discriminator(lambda value: "<list>" if isinstance(value, list | tuple) else "<one>")
+
+Addresses = Annotated[list[Address], BeforeValidator(as_list)]
+CurveKey = Annotated[str, AfterValidator(_curve_key)]
+RangeLimit = Annotated[int | float | None, BeforeValidator(_range_limit)]
+InvalidValue = Annotated[int | float | Literal["min", "max"], BeforeValidator(_invalid_value)]
+InvalidValues = Annotated[
+    Annotated[Literal["auto"], Tag("<auto>")]
+    | Annotated[list[InvalidValue], BeforeValidator(as_list), Tag("<list>")],
+    Discriminator(lambda value: "<auto>" if value == "auto" else "<list>"),
+]
+StageGain = Annotated[float, AfterValidator(_non_zero_gain)]
+Pedestal = Annotated[
+    Annotated[FilePath, Tag("<one>")]
+    | Annotated[list[FilePath], _items(3, "one file, or three: for G0, G1 and G2"), Tag("<list>")],
+    _ONE_OR_LIST,
+]
+Gain = Annotated[
+    Annotated[FilePath, Tag("<one>")]
+    | Annotated[list[StageGain], _items(3, "a file, or three numbers: for G0, G1 and G2"), Tag("<list>")],
+    _ONE_OR_LIST,
+]
+
+
+class Curve(Section):
+    """Keys for a sender that is a CURVE server."""
+
+    server_key: CurveKey
+    """The sender's public key."""
+    public_key: CurveKey
+    """The daemon's public key."""
+    secret_key: CurveKey = Field(repr=False)
+    """The daemon's secret key."""
+
+
+class Input(Section):
+    """Where frames come from."""
+
+    endpoints: Addresses
+    """tcp://HOST:PORT or ipc://PATH: one, or a list."""
+    socket: Literal["pull", "sub"] = "pull"
+    """pull for a sender's PUSH socket, sub for its PUB socket."""
+    bind: bool = False
+    """Listen on the endpoints instead of connecting to them."""
+    connections: Annotated[Count, Field(ge=1, le=MAX_CONNECTIONS)] = 1
+    """Connections to each endpoint."""
+    format: Literal["auto", "dectris-v1", "dectris-v2", "array", "sls"] = "auto"
+    """The wire format."""
+    transport: Literal["direct", "libzmq"] = "direct"
+    """direct reads from the socket into the ring; libzmq copies once and supports CURVE."""
+    when_full: Literal["block", "drop"] = "block"
+    """Whether a full ring holds the sender back or costs frames."""
+    max_message_size: Annotated[Size, size_between(KIB)] = GIB
+    """Larger messages are skipped and counted."""
+    start_wait: Duration = 2.0
+    """How long frames wait for a start message on another connection."""
+    end_wait: Duration = 1.0
+    """How long an ended series waits for missing frames."""
+    idle_timeout: Annotated[Duration, Field(gt=0)] = 5.0
+    """The silence that closes a series in a format with no end message."""
+    frame_fields: dict[str, str] = Field(default_factory=dict)
+    """Name -> dotted path of a number in a frame's appendix, user_data or header."""
+    cpus: Annotated[list[Count], BeforeValidator(as_list), Field(min_length=1)] | None = None
+    """The CPUs that receiving threads run on."""
+    curve: Curve | None = None
+
+    @field_validator("frame_fields")
+    @classmethod
+    def _check_frame_fields(cls, fields: dict[str, str]) -> dict[str, str]:
+        for name, path in fields.items():
+            _check_name(name)
+            if name in ("frame", "time"):
+                raise SettingError(f"every result already has an array {name!r}; choose another name", name)
+            if not all(path.split(".")):
+                raise SettingError(f"{path!r} is not a path; write it as in monitor.counts", name)
+        return fields
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if not self.endpoints:
+            raise SettingError("name at least one address, as in tcp://127.0.0.1:31001", "endpoints")
+        if self.connections > 1 and self.socket == "sub":
+            raise SettingError(
+                "each SUB connection would get every frame; leave connections at 1, or use socket: pull",
+                "connections",
+            )
+        if self.connections > 1 and self.bind:
+            raise SettingError(
+                "with bind: true the senders make the connections; leave connections at 1", "connections"
+            )
+        if self.curve and self.transport != "libzmq":
+            raise SettingError("the direct transport has no encryption; add transport: libzmq", "curve")
+        for index, endpoint in enumerate(self.endpoints):
+            if endpoint.bind_only and not self.bind:
+                raise SettingError(
+                    "cannot connect to *; name the sender's host, or add bind: true", "endpoints", index
+                )
+        return self
+
+
+class Ring(Section):
+    """The memory that messages are received into."""
+
+    slots: Annotated[Count, Field(le=65536)] | None = None
+    """Left out, 2 for each connection and 4 more, and at least 8."""
+    slot_size: Annotated[Size, size_between(64 * KIB, GIB)] = 64 * MIB
+    """Bytes in a slot."""
+    memory: Literal["auto", "pinned", "shared"] = "auto"
+    """The kind of host memory."""
+    batch_size: Annotated[Size, size_between(KIB)] | None = None
+    """Decoded bytes in one launch; left out, it follows the device."""
+
+
+class Jungfrau(Section):
+    """JUNGFRAU's three-gain conversion from raw words to energy or photons."""
+
+    pedestal: PerChannel[Pedestal]
+    """One file with all gain stages, or three files."""
+    gain: PerChannel[Gain]
+    """ADU per keV: a file, or three numbers."""
+    photon_energy: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """In keV. With it pixels are photons; without it, keV."""
+    high_gain: bool = False
+    """The detector runs with HG0 in the place of G0."""
+
+    @field_validator("photon_energy", mode="before")
+    @classmethod
+    def _in_kev(cls, energy: object) -> object:
+        match = re.fullmatch(r"(.*?)\s*(k?)ev", str(energy).strip().lower())
+        return energy if match is None else _number(match[1]) / (1 if match[2] else 1000)
+
+
+class Corrections(Section):
+    """What is done to each pixel before any analysis."""
+
+    mask: PerChannelFile | None = None
+    """Non-zero is bad. Joined with the stream's own mask."""
+    dark: PerChannelFile | None = None
+    """Subtracted."""
+    flat: PerChannelFile | None = None
+    """Divided by."""
+    valid_range: Annotated[
+        tuple[RangeLimit, RangeLimit], _items(2, "[lowest, highest], with null for no limit")
+    ] = (None, None)
+    """Raw values outside [lowest, highest] are invalid."""
+    invalid_values: InvalidValues = "auto"
+    """auto, or a list of numbers, min and max."""
+    jungfrau: Jungfrau | None = None
+
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        lowest, highest = self.valid_range
+        if lowest is not None and highest is not None and lowest > highest:
+            raise SettingError(f"no value lies in this range; write [{highest}, {lowest}]", "valid_range")
+        return self
+
+
+class Output(Section):
+    """The sockets that the daemon binds."""
+
+    publish: Address | None = None
+    """PUB: results for any number of readers; never holds the daemon up."""
+    push: Address | None = None
+    """PUSH: results without loss for one reader; holds the input back."""
+    forward: Addresses = Field(default_factory=list)
+    """PUSH: every input message. One address, or one for each input connection."""
+    queue_size: Annotated[Size, size_between(KIB)] = 256 * MIB
+    """The bound on what waits for a reader."""
+
+
+class Config(Section):
+    """An ingestd configuration."""
+
+    version: Literal[1] = 1
+    """The version of this file's format."""
+    input: Input
+    ring: Ring = Ring()
+    device: str = "auto"
+    """auto, gpu, cpu, or part of a device's name."""
+    corrections: Corrections = Corrections()
+    analyses: dict[str, SerializeAsAny[AnalysisSettings]] = Field(
+        default_factory=lambda: {DEFAULT_ANALYSIS: AnalysisSettings(type=DEFAULT_ANALYSIS)}
+    )
+    """Name -> settings."""
+    output: Output = Output()
+    shutdown_timeout: Duration = 4.0
+    """How long the daemon drains after SIGTERM."""
+    device_timeout: Annotated[Duration, Field(gt=0)] = 30.0
+    """A batch that takes longer counts as hung."""
+
+    @property
+    def connection_count(self) -> int:
+        return len(self.input.endpoints) * self.input.connections
+
+    @property
+    def slot_count(self) -> int:
+        if self.ring.slots is not None:
+            return self.ring.slots
+        return max(8, SLOTS_PER_CONNECTION * self.connection_count + 4)
+
+    def warnings(self) -> list[str]:
+        """What is allowed, but often not what was meant."""
+        if len(self.output.forward) == 1 and self.connection_count > 1:
+            return [
+                f"{self.connection_count} input connections share one output.forward address, so its reader "
+                "can get images before their start message or after their end; "
+                "list one address for each connection to keep each one's order"
+            ]
+        return []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_version(cls, given: Any) -> Any:
+        # First of all, since another version's keys would only be reported as unknown.
+        version = given.get("version") if isinstance(given, dict) else None
+        if version is not None and str(version).strip() not in (f"{VERSION}", f"{VERSION}.0"):
+            raise SettingError(
+                f"this ingestd reads version {VERSION} of the configuration, not {version}; "
+                f"upgrade ingestd, or write version: {VERSION}",
+                "version",
+            )
+        return given
+
+    @field_validator("device")
+    @classmethod
+    def _tidy_device(cls, device: str) -> str:
+        device = device.strip() or "auto"
+        return device.lower() if device.lower() in ("auto", "gpu", "cpu") else device
+
+    @field_validator("analyses")
+    @classmethod
+    def _check_analysis_names(cls, analyses: dict[str, AnalysisSettings]) -> dict[str, AnalysisSettings]:
+        for name in analyses:
+            _check_name(name)
+        return analyses
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        output, connections = self.output, self.connection_count
+        if not (output.publish or output.push or output.forward):
+            raise SettingError(
+                "needs at least one of publish, push and forward, as in publish: tcp://127.0.0.1:5560",
+                "output",
+            )
+        if self.slot_count < SLOTS_PER_CONNECTION * connections:
+            raise SettingError(
+                f"each connection needs {SLOTS_PER_CONNECTION} slots, so {self.slot_count} is too few; "
+                f"set {SLOTS_PER_CONNECTION * connections} or more, or leave it out",
+                "ring",
+                "slots",
+            )
+        if len(output.forward) not in (0, 1, connections):
+            raise SettingError(
+                f"lists {len(output.forward)} addresses, but the input's connections number {connections}; "
+                "give one address, or one for each connection",
+                "output",
+                "forward",
+            )
+        self._check_addresses_differ()
+        return self
+
+    def _addresses(self) -> Iterator[tuple[Key, Endpoint, bool]]:
+        """Each address with its key, and whether the daemon binds it."""
+        for index, endpoint in enumerate(self.input.endpoints):
+            yield ("input", "endpoints", index), endpoint, self.input.bind
+        for name, lone in (("publish", self.output.publish), ("push", self.output.push)):
+            if lone:
+                yield ("output", name), lone, True
+        for index, endpoint in enumerate(self.output.forward):
+            yield ("output", "forward", index), endpoint, True
+
+    def _check_addresses_differ(self) -> None:
+        for (first_key, first, first_bound), (key, second, _) in itertools.combinations(self._addresses(), 2):
+            # Binding every interface takes the port from all local addresses, but not from a remote sender.
+            overlap = (first.is_every_interface or second.is_every_interface) and (
+                first_bound or first.is_loopback
+            )
+            if first == second or (overlap and first.port == second.port):
+                remedy = "give each socket its own"
+                if key[0] == "input" and not first_bound:
+                    remedy = "for several connections to one sender, set input.connections"
+                raise SettingError(f"{first} is already in {first_key[0]}.{first_key[1]}; {remedy}", *key)
