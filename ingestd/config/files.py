@@ -1,0 +1,158 @@
+"""Masks, darks, flats and weights, in the formats that beamlines keep them in."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingestd.config.fields import split_dataset, suggest
+from ingestd.errors import ConfigError
+
+FORMATS = ".npy, TIFF, EDF, CBF, Fit2D .msk and HDF5"
+
+_NPY_MAGIC = b"\x93NUMPY"
+_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+_HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".nxs")  # a user block can come before the magic
+_MAX_DATASETS_LISTED = 12
+
+
+def read_array(path: Path) -> NDArray[Any]:
+    """A file's numbers in their own type and shape, contiguous and in native byte order.
+
+    The format is told from the content. An HDF5 file that holds one image needs no `::/path`.
+    """
+    file, dataset = split_dataset(path)
+    with _reading(path):
+        if is_hdf5(file):
+            array = _read_hdf5(file, dataset)
+        elif dataset is not None:
+            raise ValueError("it is not an HDF5 file, so leave out the :: and what follows")
+        elif _magic(file).startswith(_NPY_MAGIC):
+            array = np.load(file, allow_pickle=False)
+        else:
+            array = _read_with_fabio(file)
+        if array.dtype.kind not in "biuf":
+            raise ValueError(f"it holds values of type {array.dtype}, not real numbers")
+        if array.size == 0:
+            raise ValueError(f"its array of shape {array.shape} is empty")
+        return np.asarray(array, dtype=array.dtype.newbyteorder("="), order="C")
+
+
+def read_image(path: Path) -> NDArray[Any]:
+    """`read_array` for exactly one image, as (rows, columns). A stack of one counts as its image."""
+    array = read_array(path)
+    if array.ndim < 2 or array.size != array.shape[-2] * array.shape[-1]:
+        raise ConfigError(f"{path} has shape {array.shape}; one image of (rows, columns) is needed")
+    return array.reshape(array.shape[-2:])
+
+
+def is_hdf5(file: Path) -> bool:
+    return _magic(file) == _HDF5_MAGIC or file.suffix.lower() in _HDF5_SUFFIXES
+
+
+def has_dataset(file: Path, dataset: str) -> bool:
+    """Whether `file` is an HDF5 file with that path in it."""
+    with _reading(file):
+        if not is_hdf5(file):
+            return False
+        with _open_hdf5(file) as root:
+            return dataset in root
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # on a damaged file these libraries raise anything, AssertionError included
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+        raise ConfigError(f"cannot read {path}: {cause or 'it is damaged'}") from None
+
+
+def _magic(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        magic = stream.read(len(_HDF5_MAGIC))
+    if not magic:
+        raise ValueError("the file is empty")
+    return magic
+
+
+def _open_hdf5(file: Path) -> Any:
+    import h5py
+    import hdf5plugin  # noqa: F401  (registers bitshuffle, LZ4 and other filters)
+
+    # Locks fail on many network file systems, and while the file is open in a viewer.
+    return h5py.File(file, "r", locking=False)
+
+
+def _read_hdf5(file: Path, dataset: str | None) -> NDArray[Any]:
+    import h5py
+
+    with _open_hdf5(file) as root:
+        found = root.get(dataset or "/")
+        if isinstance(found, h5py.Dataset):
+            return np.asarray(found[()])
+        images = _image_paths(root if found is None else found)
+        if found is not None and len(images) == 1:
+            return np.asarray(root[images[0]][()])
+    if not images:
+        raise ValueError("it holds no image there")
+    if found is None:
+        raise ValueError(f"it has no {dataset}; {suggest(str(dataset), images[:_MAX_DATASETS_LISTED])}")
+    raise ValueError(
+        f"it holds {len(images)} images ({', '.join(images[:_MAX_DATASETS_LISTED])}); "
+        f"name one, as in {file.name}::{images[0]}"
+    )
+
+
+def _image_paths(group: Any) -> list[str]:
+    paths = []
+
+    def note(_name: str, item: Any) -> None:
+        if getattr(item, "ndim", 0) >= 2:
+            paths.append(item.name)
+
+    group.visititems(note)
+    return paths
+
+
+class _Complaints(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.records: list[logging.LogRecord] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.records.append(record)
+
+
+@contextlib.contextmanager
+def _fabio_complaints() -> Iterator[list[logging.LogRecord]]:
+    """Collect what fabio logs, and keep it from the user's terminal."""
+    logger, handler = logging.getLogger("fabio"), _Complaints()
+    propagated, logger.propagate = logger.propagate, False
+    logger.addHandler(handler)
+    try:
+        yield handler.records
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = propagated
+
+
+def _read_with_fabio(file: Path) -> NDArray[Any]:
+    import fabio
+
+    with _fabio_complaints() as complaints:
+        try:
+            with fabio.open(str(file)) as image:
+                frames = [image.data] if image.nframes == 1 else [frame.data for frame in image.frames()]
+                incomplete = image.incomplete_file
+        except Exception:  # fabio's own words ("index out of range") would not help
+            raise ValueError(f"it is damaged, or not one of {FORMATS}") from None
+    # fabio pads a short file with zeros, and only logs that it did.
+    errors = [record.getMessage() for record in complaints if record.levelno >= logging.ERROR]
+    if incomplete or errors or not frames or any(frame is None for frame in frames):
+        raise ValueError("it is cut short or damaged" + (f" ({errors[0]})" if errors else ""))
+    return np.asarray(frames[0]) if len(frames) == 1 else np.stack(frames)
