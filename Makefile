@@ -1,0 +1,73 @@
+# Each target makes the virtual environment that it needs. Only Python 3.11 or later must be there.
+
+PYTHON ?= python3
+VENV ?= .venv
+TICKIT_VENV ?= .venv-tickit
+PYTEST_ARGS ?= -n 2
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+HAS_DEVICE := $(BIN)/python -c 'from ingestd.device.choice import *; \
+	raise SystemExit(all(probe_device(device) for device in list_devices()))'
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+
+.PHONY: help demo test lint device tickit clean
+.NOTPARALLEL:
+
+help:
+	@echo "make demo    run the daemon against a simulated detector"
+	@echo "make test    run the tests"
+	@echo "make lint    run ruff and mypy"
+	@echo "make clean   remove the virtual environments and caches"
+
+demo: device
+	$(BIN)/ingestd demo
+
+# The EIGER simulator pins old libraries. Where they do not install, only its own tests are lost.
+test: $(VENV)/.has-test device
+	@$(MAKE) --no-print-directory tickit || echo "tickit-devices did not install: its tests will be skipped"
+	if [ -f $(TICKIT_VENV)/.installed ]; then export INGESTD_TICKIT="$(abspath $(TICKIT_VENV))/bin/tickit"; fi; \
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Installs a CPU driver only if no device runs a kernel.
+device: $(VENV)/.installed
+	@$(HAS_DEVICE) || { \
+	    if [ "$$(uname -m)" = x86_64 ]; then \
+	        echo "No OpenCL device works: installing Intel's CPU runtime (870 MB) into $(VENV)"; \
+	        $(INSTALL) --editable '.[cpu]'; \
+	    elif command -v apt-get >/dev/null; then \
+	        echo "No OpenCL device works: installing the package pocl-opencl-icd"; \
+	        $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -y pocl-opencl-icd; \
+	    elif command -v dnf >/dev/null; then \
+	        echo "No OpenCL device works: installing the package pocl"; \
+	        $(AS_ROOT) dnf install -y pocl; \
+	    fi; \
+	    $(HAS_DEVICE) || $(BIN)/ingestd doctor; \
+	}
+
+tickit: $(TICKIT_VENV)/.installed
+
+clean:
+	rm -rf $(VENV) $(TICKIT_VENV) .mypy_cache .pytest_cache .ruff_cache build dist
+
+$(VENV)/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	    echo "ingestd needs Python 3.11 or later; name one, as in: make demo PYTHON=python3.12"; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.has-%: $(VENV)/.installed
+	$(INSTALL) --editable '.[$*]'
+	@touch $@
+
+$(TICKIT_VENV)/.installed:
+	$(PYTHON) -m venv --clear $(TICKIT_VENV)
+	$(TICKIT_VENV)/bin/python -m pip install --quiet --disable-pip-version-check tickit-devices==0.4.1 'cbor2<6'
+	$(TICKIT_VENV)/bin/python -c 'import tickit.cli, tickit_devices.eiger'
+	@touch $@
