@@ -4,6 +4,8 @@ import sys
 
 import typer
 
+from ingestd.cli.simulate import simulate
+from ingestd.cli.watch import watch
 from ingestd.errors import UserError
 
 app = typer.Typer(
@@ -12,6 +14,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+app.command()(simulate)
+app.command()(watch)
 
 
 def main() -> None:

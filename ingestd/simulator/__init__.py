@@ -1,1 +1,5 @@
-"""Synthetic detectors, and recorded streams."""
+"""Synthetic detectors, and streams recorded and played back.
+
+Nothing here imports the daemon's parsers or decoders, so that a mistake in one side shows up against the
+other.
+"""

@@ -1,0 +1,27 @@
+"""The receiving loop of the tools that read a daemon's results."""
+
+import threading
+import time
+from collections.abc import Iterator
+
+from ingestd.cli.progress import say
+from ingestd.client import Client
+from ingestd.messages import Message
+
+_POLL_S = 0.1
+_PATIENCE_S = 3.0
+
+
+def messages_until(stop: threading.Event, client: Client, endpoint: str) -> Iterator[Message | None]:
+    """Give each message, and None whenever there has been none for a moment."""
+    hint_due: float | None = time.monotonic() + _PATIENCE_S
+    while not stop.is_set():
+        try:
+            message = client.receive(_POLL_S)
+            hint_due = None
+        except TimeoutError:
+            message = None
+            if hint_due and time.monotonic() > hint_due:
+                hint_due = None
+                say(f"Nothing yet from {endpoint}; still waiting. (output.push needs --socket pull.)")
+        yield message

@@ -1,0 +1,35 @@
+"""`ingestd watch`."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from ingestd.cli.options import RESULTS_ENDPOINT, ReceivingSocket, ResultsEndpoint, ResultsSocket, Topics
+from ingestd.cli.signals import exit_on_signal, stop_on_signal
+
+
+def watch(
+    endpoint: ResultsEndpoint = RESULTS_ENDPOINT,
+    socket: ResultsSocket = ReceivingSocket.SUB,
+    topics: Topics = None,
+    json: Annotated[bool, typer.Option("--json", help="Print each message as a line of JSON.")] = False,
+    count: Annotated[int | None, typer.Option(min=1, help="Stop after this many messages.")] = None,
+) -> None:
+    """Print a daemon's results as they come."""
+    exit_on_signal()
+    from itertools import islice
+
+    from ingestd.cli.reading import messages_until
+    from ingestd.client import Client
+    from ingestd.display import as_json, as_text
+
+    render = as_json if json else as_text
+    with Client(endpoint, socket, topics) as client:
+        try:
+            for message in islice(filter(None, messages_until(stop_on_signal(), client, endpoint)), count):
+                print(render(message), flush=True)
+        except BrokenPipeError:
+            # As under `| head`. Python would complain when it flushes stdout at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,124 @@
+"""The daemon's messages as a reader sees them."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingestd.errors import UserError
+
+_VERSION = 1
+_ENVELOPE_KEYS = frozenset({"version", "instance", "sent", "seq", "series", "series_uid", "config", "arrays"})
+
+
+class MessageError(UserError):
+    """A message that is not one of ingestd's, or is of a version that this reader does not know."""
+
+
+@dataclass(frozen=True, eq=False)
+class Message:
+    """Any message. One whose topic is unknown to this version has this type and no other.
+
+    Attributes
+    ----------
+    lost
+        How many messages of this topic the reader missed just before this one.
+    restarted
+        Whether the daemon was restarted between the previous message and this one.
+    """
+
+    topic: str
+    header: dict[str, Any]
+    arrays: dict[str, NDArray[Any]] = field(default_factory=dict, repr=False)
+    lost: int = 0
+    restarted: bool = False
+
+
+class SeriesMessage(Message):
+    @property
+    def series(self) -> int | None:
+        """The sender's number, which can repeat."""
+        number: int | None = self.header["series"]
+        return number
+
+    @property
+    def series_uid(self) -> str:
+        return str(self.header["series_uid"])
+
+
+class AnalysisMessage(SeriesMessage):
+    @property
+    def name(self) -> str:
+        """The analysis's name in the configuration."""
+        return self.topic.partition("/")[2].removesuffix("/")
+
+    @property
+    def channel(self) -> str:
+        return str(self.header["channel"])
+
+
+class Start(SeriesMessage):
+    """A series opened."""
+
+
+class Result(AnalysisMessage):
+    """What one analysis made of one batch of frames."""
+
+
+class Summary(AnalysisMessage):
+    """What one analysis gathered over a series."""
+
+
+class End(SeriesMessage):
+    """A series closed."""
+
+    @property
+    def ledger(self) -> dict[str, Any]:
+        """What became of every frame."""
+        return {key: value for key, value in self.header.items() if key not in _ENVELOPE_KEYS}
+
+
+class Status(Message):
+    """The daemon's state, connections and counters."""
+
+
+_TYPES: dict[str, type[Message]] = {
+    "start": Start,
+    "result": Result,
+    "summary": Summary,
+    "end": End,
+    "status": Status,
+}
+
+
+def decode(parts: Sequence[memoryview]) -> Message:
+    """Make a typed message of `[topic, header, array, ...]`. Arrays share the parts' memory."""
+    try:
+        topic = bytes(parts[0]).decode()
+        header = json.loads(bytes(parts[1]))
+        if header["version"] != _VERSION:
+            raise MessageError(
+                f"the daemon sends messages of version {header['version']}, and this ingestd reads version "
+                f"{_VERSION}: install the daemon's release here"
+            )
+        if not isinstance(header["seq"], int) or not isinstance(header["instance"], str):
+            raise TypeError("seq or instance has the wrong type")
+        arrays = {
+            entry["name"]: _array(entry, part)
+            for entry, part in zip(header.get("arrays", ()), parts[2:], strict=True)
+        }
+    except (LookupError, TypeError, ValueError) as error:
+        raise MessageError(
+            "received a message that is not an ingestd result: "
+            "connect to the daemon's output.publish or output.push"
+        ) from error
+    return _TYPES.get(topic.partition("/")[0], Message)(topic, header, arrays)
+
+
+def _array(entry: dict[str, Any], part: memoryview) -> NDArray[Any]:
+    array = np.frombuffer(part, np.dtype(entry["dtype"])).reshape(entry["shape"])
+    # libzmq leaves small parts at any address, and compiled code may not expect that.
+    return array if array.flags.aligned else array.copy()

@@ -1,0 +1,36 @@
+"""The files that a daemon needs to make sense of simulated frames."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingestd.errors import UserError
+from ingestd.simulator.frames import jungfrau_gains, jungfrau_pedestals
+from ingestd.simulator.geometry import Shape, module_gaps, poni_text
+
+
+def write(folder: Path, pattern: str, shape: Shape) -> list[Path]:
+    """Write the geometry, and the mask or JUNGFRAU's pedestals and gains. Nothing is overwritten."""
+    arrays: dict[str, NDArray[Any]]
+    if pattern == "jungfrau":
+        arrays = {"pedestal.npy": jungfrau_pedestals(shape), "gain.npy": jungfrau_gains(shape)}
+    elif pattern in ("powder", "crystal"):
+        arrays = {"mask.npy": module_gaps(shape).astype(np.uint8)}
+    else:
+        raise UserError(
+            f"only the powder, crystal and jungfrau patterns have calibration files, not {pattern}"
+        )
+    geometry = folder / "geometry.poni"
+    paths = [geometry, *(folder / name for name in arrays)]
+    if taken := [path for path in paths if path.exists()]:
+        raise UserError(f"{taken[0]} exists: remove it, or choose another folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        geometry.write_text(poni_text(shape))
+        for name, array in arrays.items():
+            np.save(folder / name, array)
+    except OSError as error:
+        raise UserError(f"cannot write to {folder} ({error.strerror}): choose another folder") from error
+    return paths

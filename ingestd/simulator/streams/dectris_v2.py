@@ -1,0 +1,169 @@
+"""DECTRIS Stream V2: one CBOR map a message."""
+
+import secrets
+from typing import Any, ClassVar
+
+import cbor2
+import numpy as np
+from numpy.typing import NDArray
+
+from ingestd.simulator.geometry import PHOTON_ENERGY_KEV, PIXEL_SIZE_M, WAVELENGTH_M, Geometry
+from ingestd.simulator.streams import dectris
+from ingestd.simulator.streams.base import Message, Stream
+
+_CLOCK_HZ = 50_000_000
+_SELF_DESCRIBED = b"\xd9\xd9\xf7"
+_DATE_TAG, _MATRIX_TAG, _COMPRESSED_TAG = 0, 40, 56500
+_TYPED_ARRAY_TAGS = {
+    **{"|u1": 64, ">u2": 65, ">u4": 66, "<u2": 69, "<u4": 70},
+    **{"|i1": 72, ">i2": 73, ">i4": 74, "<i2": 77, "<i4": 78},
+    **{">f4": 81, "<f4": 85},
+}
+_UNSIGNED, _BYTES, _ARRAY, _MAP, _TAG = 0x00, 0x40, 0x80, 0xA0, 0xC0
+
+
+class DectrisV2Stream(Stream):
+    """Images are put together by hand, since an encoder would take several times as long."""
+
+    name = "dectris-v2"
+    encodings: ClassVar = {"bslz4": "bslz4", "bszstd": "bszstd", "lz4": "lz4-hdf5", "none": "none"}
+    has_channels = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.unique_id = "".join(secrets.choice("0123456789ABCDEFGHJKMNPQRSTVWXYZ") for _ in range(26))
+        self.channel_names = (
+            [f"threshold_{number + 1}" for number in range(self.channels)]
+            if isinstance(self.channels, int)
+            else list(self.channels)
+        )
+        self._date = cbor2.CBORTag(_DATE_TAG, dectris.timestamp())
+        self._period_ticks = round(self.frame_time * _CLOCK_HZ)
+        self._exposure_ticks = round(self.count_time * _CLOCK_HZ)
+
+        pair, clock = _head(_ARRAY, 2), _head(_UNSIGNED, _CLOCK_HZ)
+        self._before_id = (
+            _SELF_DESCRIBED
+            + _head(_MAP, 9 + (self.appendix is not None))
+            + _items(
+                "type", "image", "series_id", self.series, "series_unique_id", self.unique_id, "image_id"
+            )
+        )
+        real_time = [self._exposure_ticks, _CLOCK_HZ]
+        self._before_start = _items("real_time", real_time, "series_date", self._date, "start_time") + pair
+        self._before_stop = clock + _items("stop_time") + pair
+        self._after_stop = clock
+        self._before_payloads = [_items(name) + self._matrix_opening() for name in self.channel_names]
+        self._before_payloads[0] = _items("data") + _head(_MAP, self.channel_count) + self._before_payloads[0]
+
+    def start(self) -> Message:
+        rows, columns = shape = self.frames.shape
+        geometry = Geometry(shape)
+        center_y, center_x = geometry.beam_center
+        fields: dict[str, Any] = {
+            **self._identity("start"),
+            "arm_date": self._date,
+            "beam_center_x": center_x,
+            "beam_center_y": center_y,
+            "channels": self.channel_names,
+            "count_time": self.count_time,
+            "countrate_correction_enabled": True,
+            "detector_description": dectris.DESCRIPTION,
+            "detector_serial_number": dectris.SERIAL_NUMBER,
+            "detector_translation": [center_x * PIXEL_SIZE_M, center_y * PIXEL_SIZE_M, -geometry.distance_m],
+            "flatfield_enabled": True,
+            "frame_time": self.frame_time,
+            "goniometer": {"omega": {"increment": 0.0, "start": 0.0}},
+            "image_dtype": self.frames.dtype.name,
+            "image_size_x": columns,
+            "image_size_y": rows,
+            "incident_energy": 1000 * PHOTON_ENERGY_KEV,
+            "incident_wavelength": WAVELENGTH_M * 1e10,
+            "number_of_images": self.count,
+            "pixel_mask_enabled": True,
+            "pixel_size_x": PIXEL_SIZE_M,
+            "pixel_size_y": PIXEL_SIZE_M,
+            "saturation_value": dectris.saturation_value(self.frames.dtype),
+            "sensor_material": "Si",
+            "sensor_thickness": dectris.SENSOR_THICKNESS_M,
+            "threshold_energy": {
+                name: (500 + 250 * index) * PHOTON_ENERGY_KEV for index, name in enumerate(self.channel_names)
+            },
+            "virtual_pixel_interpolation_enabled": True,
+        }
+        if self.header_detail == "all":
+            mask = dectris.pixel_mask(self.mask, shape)
+            fields["countrate_correction_lookup_table"] = _typed_array(np.arange(4096, dtype="<u4"))
+            fields["flatfield"] = dict.fromkeys(self.channel_names, _matrix(dectris.flat_field(shape)))
+            fields["pixel_mask"] = dict.fromkeys(self.channel_names, _matrix(mask))
+        if self.start_appendix is not None:
+            fields["user_data"] = self.start_appendix
+        return [_SELF_DESCRIBED + cbor2.dumps({**fields, **self.metadata})]
+
+    def image(self, frame_number: int) -> Message:
+        return [self.image_head(frame_number) + self.image_data(frame_number)]
+
+    def end(self) -> Message:
+        return [_SELF_DESCRIBED + cbor2.dumps(self._identity("end"))]
+
+    def image_head(self, frame_number: int) -> bytes:
+        """An image message up to its `data` key: all that differs between two showings of a frame."""
+        start_ticks = frame_number * self._period_ticks
+        pieces = [
+            self._before_id,
+            _head(_UNSIGNED, frame_number),
+            self._before_start,
+            _head(_UNSIGNED, start_ticks),
+            self._before_stop,
+            _head(_UNSIGNED, start_ticks + self._exposure_ticks),
+            self._after_stop,
+        ]
+        if self.appendix is not None:
+            pieces.append(_items("user_data", self._appendix(frame_number)))
+        return b"".join(pieces)
+
+    def image_data(self, frame_number: int) -> bytes:
+        """The rest of the message."""
+        pieces: list[bytes] = []
+        for channel, opening in enumerate(self._before_payloads):
+            payload = self._payload(frame_number, channel)
+            pieces += (opening, _head(_BYTES, len(payload)), payload)
+        return b"".join(pieces)
+
+    def _identity(self, kind: str) -> dict[str, Any]:
+        return {"type": kind, "series_id": self.series, "series_unique_id": self.unique_id}
+
+    def _matrix_opening(self) -> bytes:
+        """A channel's tags and shape, up to its byte string."""
+        frames = self.frames
+        opening = _head(_TAG, _MATRIX_TAG) + _head(_ARRAY, 2) + _items(frames.shape)
+        opening += _head(_TAG, _TYPED_ARRAY_TAGS[frames.dtype.str])
+        if frames.encoding == "none":
+            return opening
+        codec = ("lz4", 0) if frames.encoding == "lz4-hdf5" else (frames.encoding, frames.dtype.itemsize)
+        return opening + _head(_TAG, _COMPRESSED_TAG) + _head(_ARRAY, 3) + _items(*codec)
+
+
+def _head(kind: int, number: int) -> bytes:
+    """The opening of a CBOR item, in its shortest form."""
+    if number < 24:
+        return (kind | number).to_bytes()
+    if number < 1 << 8:
+        return ((kind | 24) << 8 | number).to_bytes(2)
+    if number < 1 << 16:
+        return ((kind | 25) << 16 | number).to_bytes(3)
+    if number < 1 << 32:
+        return ((kind | 26) << 32 | number).to_bytes(5)
+    return ((kind | 27) << 64 | number).to_bytes(9)
+
+
+def _items(*values: Any) -> bytes:
+    return b"".join(map(cbor2.dumps, values))
+
+
+def _typed_array(values: NDArray[Any]) -> cbor2.CBORTag:
+    return cbor2.CBORTag(_TYPED_ARRAY_TAGS[values.dtype.str], values.tobytes())
+
+
+def _matrix(values: NDArray[Any]) -> cbor2.CBORTag:
+    return cbor2.CBORTag(_MATRIX_TAG, [values.shape, _typed_array(values)])
