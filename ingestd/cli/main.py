@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from ingestd.cli.doctor import doctor
 from ingestd.cli.simulate import simulate
 from ingestd.cli.watch import watch
 from ingestd.errors import UserError
@@ -15,6 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+app.command()(doctor)
 app.command()(simulate)
 app.command()(watch)
 

@@ -1,0 +1,48 @@
+"""Why a machine's GPU is not among the OpenCL devices, from what can be seen without OpenCL."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_VENDORS = "etc/OpenCL/vendors"
+
+
+def driver_problems(root: Path = Path("/")) -> list[str]:
+    """Each problem with its remedy. `root` is the file system to look at."""
+    return [*_hidden_drivers(), *_broken_registrations(root), *_nvidia_problems(root), *_closed_nodes(root)]
+
+
+def _hidden_drivers() -> Iterator[str]:
+    for name in ("OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH"):
+        if value := os.environ.get(name):
+            yield f"{name}={value} hides the drivers in /{_VENDORS}; unset it to use them."
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        yield "CUDA_VISIBLE_DEVICES hides every NVIDIA GPU; unset it."
+
+
+def _broken_registrations(root: Path) -> Iterator[str]:
+    for registration in sorted((root / _VENDORS).glob("*.icd")):
+        try:
+            ctypes.CDLL(registration.read_text(errors="replace").strip())
+        except (OSError, ValueError) as error:
+            yield f"The driver in {registration} does not load ({error}); reinstall it, or remove that file."
+
+
+def _nvidia_problems(root: Path) -> Iterator[str]:
+    if not (root / "dev/nvidiactl").exists():
+        return
+    if not any((root / _VENDORS).glob("*nvidia*.icd")):
+        yield (
+            "NVIDIA's driver runs but is not registered with OpenCL. As root: "
+            f"mkdir -p /{_VENDORS} && echo libnvidia-opencl.so.1 > /{_VENDORS}/nvidia.icd"
+        )
+    if not (root / "dev/nvidia-uvm").exists():
+        yield "/dev/nvidia-uvm is missing, and OpenCL needs it. As root: nvidia-modprobe -u -c 0"
+
+
+def _closed_nodes(root: Path) -> Iterator[str]:
+    for pattern in ("dev/nvidiactl", "dev/nvidia[0-9]*", "dev/kfd", "dev/dri/renderD*"):
+        for node in sorted(root.glob(pattern)):
+            if not os.access(node, os.R_OK | os.W_OK):
+                yield f"This user may not open {node}; add the user to its group (often render or video)."
