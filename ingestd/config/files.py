@@ -17,6 +17,8 @@ FORMATS = ".npy, TIFF, EDF, CBF, Fit2D .msk and HDF5"
 _NPY_MAGIC = b"\x93NUMPY"
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".nxs")  # a user block can come before the magic
+_CBF_MAGIC = b"###CBF"
+_CBF_PIXELS_MARK = b"\x0c\x1a\x04\xd5"
 _MAX_DATASETS_LISTED = 12
 
 
@@ -144,6 +146,10 @@ def _fabio_complaints() -> Iterator[list[logging.LogRecord]]:
 def _read_with_fabio(file: Path) -> NDArray[Any]:
     import fabio
 
+    # fabio would search for this mark for ever.
+    is_cbf = _magic(file).startswith(_CBF_MAGIC) or file.suffix.lower() == ".cbf"
+    if is_cbf and _CBF_PIXELS_MARK not in file.read_bytes():
+        raise ValueError("it is cut short before its pixels, or is not a CBF image")
     with _fabio_complaints() as complaints:
         try:
             with fabio.open(str(file)) as image:

@@ -8,7 +8,7 @@ from pydantic.json_schema import models_json_schema
 
 from ingestd.analyses.registry import analysis_class, analysis_types
 from ingestd.config.document import Document
-from ingestd.config.fields import AnalysisSettings, SettingError, suggest
+from ingestd.config.fields import AnalysisSettings, Section, SettingError, suggest
 from ingestd.config.messages import Mistake, mistakes_in, report
 from ingestd.config.schema import DEFAULT_ANALYSIS, Config
 from ingestd.errors import ConfigError
@@ -71,7 +71,8 @@ def _analysis_type(name: str, keys: object) -> str:
 def json_schema() -> dict[str, Any]:
     """A JSON Schema of the configuration, with every installed analysis, for editors."""
     settings = {type_name: analysis_class(type_name).Settings for type_name in analysis_types()}
-    references, schema = models_json_schema([(model, "validation") for model in (Config, *settings.values())])
+    models: list[type[Section]] = [Config, *settings.values()]
+    references, schema = models_json_schema([(model, "validation") for model in models])
     definitions = schema["$defs"]
     root = definitions.pop("Config")
     root["properties"]["analyses"]["additionalProperties"] = {
