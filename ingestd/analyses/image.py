@@ -1,0 +1,53 @@
+"""`image`: every n-th frame, as it came or corrected and binned."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from ingestd.analyses.base import Analysis, Output, Plan
+from ingestd.config.fields import AnalysisSettings, Count
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+    from ingestd.device.feed import Batch, Feed
+
+
+class ImageSettings(AnalysisSettings):
+    every: Annotated[Count, Field(ge=1, lt=2**63)] = 1
+    bin: Annotated[Count, Field(ge=1, le=65536)] = 1
+
+
+class Image(Analysis[ImageSettings]):
+    Settings = ImageSettings
+
+    def prepare(self, feed: Feed) -> Plan:
+        return ImagePlan(feed, self.settings.every, self.settings.bin)
+
+
+class ImagePlan(Plan):
+    selects = True
+
+    def __init__(self, feed: Feed, every: int, bin_size: int) -> None:
+        rows, columns = feed.shape
+        shape = (-(-rows // bin_size), -(-columns // bin_size))
+        as_sent = bin_size == 1 and not feed.corrected
+        super().__init__({"image": Output(feed.dtype if as_sent else np.float32, shape, feed.unit)})
+        self._every = every
+        self._size = shape[0] * shape[1]
+        self._extra = () if as_sent else (bin_size,)
+        if as_sent:
+            self._kernel = feed.kernel("image.cl", "copy_frames")
+        else:
+            self._kernel = feed.kernel("image.cl", "bin_frames", arguments=[None, None, np.uint32])
+
+    def select(self, frames: NDArray[np.int64]) -> NDArray[np.intp]:
+        return np.flatnonzero(frames % self._every == 0)
+
+    def enqueue(self, batch: Batch, outputs: Mapping[str, cl.Buffer]) -> None:
+        self._kernel.over(batch, self._size, batch.rows, outputs["selection"], outputs["image"], *self._extra)

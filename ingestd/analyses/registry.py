@@ -1,0 +1,33 @@
+"""Analysis types by name: the built-in ones, and those of installed packages."""
+
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from ingestd.analyses.base import Analysis
+from ingestd.errors import ConfigError
+
+ENTRY_POINT_GROUP = "ingestd.analyses"
+
+_BUILT_IN = {
+    "stats": "ingestd.analyses.stats:Stats",
+    "image": "ingestd.analyses.image:Image",
+}
+
+
+def analysis_types() -> list[str]:
+    return sorted({*_BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP).names})
+
+
+def analysis_class(type_name: str) -> type[Analysis[Any]]:
+    """Raises KeyError for an unknown type. A package cannot replace a built-in one."""
+    if type_name in _BUILT_IN:
+        entry = EntryPoint(type_name, _BUILT_IN[type_name], ENTRY_POINT_GROUP)
+    else:
+        entry = entry_points(group=ENTRY_POINT_GROUP)[type_name]
+    try:
+        found = entry.load()
+    except Exception as error:
+        raise ConfigError(f"analysis type '{type_name}' ({entry.value}) does not load: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, Analysis)):
+        raise ConfigError(f"analysis type '{type_name}' ({entry.value}) is not a subclass of Analysis")
+    return found

@@ -1,0 +1,246 @@
+"""DECTRIS Stream V2: one CBOR map a message."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ingestd.formats import host_decode
+from ingestd.formats.cbor import Bytes, CborReader, Tag
+from ingestd.formats.events import (
+    DEFAULT_CHANNEL,
+    BadFrame,
+    Codec,
+    End,
+    Event,
+    Family,
+    FormatError,
+    Frames,
+    Layout,
+    Mask,
+    Messages,
+    SeriesKey,
+    Start,
+    dtype_named,
+    make_layout,
+    whole_number,
+)
+from ingestd.formats.headers import FieldPath, FrameFields, plain
+from ingestd.formats.template import Template
+
+FAMILY = Family("dectris-v2")
+
+_ROW_MAJOR, _COLUMN_MAJOR, _COMPRESSED = 40, 1040, 56500
+_TYPED_ARRAYS: dict[int, np.dtype[Any]] = {
+    tag: np.dtype(code)
+    for tag, code in {
+        **{64: "u1", 68: "u1", 69: "<u2", 70: "<u4", 71: "<u8", 65: ">u2", 66: ">u4", 67: ">u8"},
+        **{72: "i1", 77: "<i2", 78: "<i4", 79: "<i8", 73: ">i2", 74: ">i4", 75: ">i8"},
+        **{84: "<f2", 85: "<f4", 86: "<f8", 80: ">f2", 81: ">f4", 82: ">f8"},
+    }.items()
+}
+_ALGORITHMS = {"bslz4": Codec.BSLZ4, "bszstd": Codec.BSZSTD, "lz4": Codec.LZ4_BLOCKS}
+_BULKY_KEYS = ("flatfield", "pixel_mask", "countrate_correction_lookup_table")
+# What must be the same in all messages that share a template, payloads aside.
+_STRUCTURAL_KEYS = ("type", "series_id", "series_unique_id", "data")
+_MAX_TEMPLATES = 6
+
+
+@dataclass
+class _Pattern:
+    """A template, and what the image that it was made from meant."""
+
+    template: Template
+    key: SeriesKey
+    channels: list[tuple[str, Layout, FieldPath]]
+    clock: tuple[Any, Any]
+    fields: list[tuple[float, FieldPath | None]]
+
+
+def _seconds(ticks: Any, frequency: Any) -> float:
+    return ticks / frequency if type(ticks) is int and type(frequency) is int and frequency > 0 else math.nan
+
+
+def _clock(image: dict[Any, Any]) -> tuple[Any, Any]:
+    rational = image.get("start_time")
+    rational = rational.value if isinstance(rational, Tag) else rational
+    return (rational[0], rational[1]) if isinstance(rational, list) and len(rational) == 2 else (None, None)
+
+
+def _series_key(message: dict[Any, Any]) -> SeriesKey:
+    unique_id = message.get("series_unique_id")
+    is_usable = isinstance(unique_id, str) and 0 < len(unique_id) <= 256
+    return SeriesKey(FAMILY, whole_number(message.get("series_id")), unique_id if is_usable else None)
+
+
+def _read_array(item: Any) -> tuple[Layout, Bytes, FieldPath]:
+    """The layout of a tagged array, its payload, and the payload's path within `item`."""
+    match item:
+        case Tag(order, [shape, Tag(type_tag, content)]) if order in (_ROW_MAJOR, _COLUMN_MAJOR):
+            if type_tag not in _TYPED_ARRAYS:
+                raise FormatError(f"the CBOR tag {type_tag} is no pixel type")
+        case _:
+            raise FormatError("the pixels are not a tagged, typed array")
+    path: FieldPath = (1,)
+    codec, element_bytes = Codec.RAW, 0
+    match content:
+        case Tag(tag, [str(algorithm), int(modifier), compressed]) if tag == _COMPRESSED:
+            if algorithm not in _ALGORITHMS:
+                raise FormatError(f"the compression '{algorithm:.40}' is not supported")
+            codec, content, path = _ALGORITHMS[algorithm], compressed, (1, 2)
+            element_bytes = 0 if codec is Codec.LZ4_BLOCKS else modifier
+    if not isinstance(content, Bytes):
+        raise FormatError("the typed array holds no byte string")
+    layout = make_layout(shape, _TYPED_ARRAYS[type_tag], codec, element_bytes, column_major=order == _COLUMN_MAJOR)
+    return layout, content, path
+
+
+class DectrisV2:
+    def __init__(self, fields: FrameFields, *, use_templates: bool = True) -> None:
+        self._fields = fields
+        self._use_templates = use_templates
+        self._patterns: list[_Pattern] = []
+        self._misses_in_a_row = 0
+
+    def read_known(self, messages: Messages, index: int, events: list[Event]) -> int:
+        """Read images like those seen before, from message `index` on. Returns how many there were."""
+        for pattern in self._patterns:
+            if rows := pattern.template.match(messages, index):
+                break
+        else:
+            return 0
+        template = pattern.template
+        numbers = template.column(rows, ("image_id",), None)
+        if whole_number(max(numbers)) is None:
+            return 0
+        if pattern is not self._patterns[0]:
+            self._patterns.remove(pattern)
+            self._patterns.insert(0, pattern)
+        self._misses_in_a_row = 0
+        ticks = template.column(rows, ("start_time", 0), pattern.clock[0])
+        frequencies = template.column(rows, ("start_time", 1), pattern.clock[1])
+        times = list(map(_seconds, ticks, frequencies))
+        columns = (map(float, template.column(rows, path, value)) for value, path in pattern.fields)
+        fields = list(zip(*columns, strict=True))
+        for channel, layout, path in pattern.channels:
+            offsets, sizes = template.payload_column(rows, path)
+            events.append(Frames(pattern.key, channel, layout, numbers[:], times[:], offsets, sizes, fields[:]))
+        return len(rows)
+
+    def read(self, messages: Messages, index: int, events: list[Event]) -> None:
+        part = messages.bounds[index]
+        start, end = messages.starts[part], messages.ends[part]
+        reader = CborReader(messages.view, start, end)
+        try:
+            message = reader.read()
+        except FormatError as error:
+            number = whole_number(reader.top.get("image_id"))
+            key = _series_key(reader.top)
+            # A key that the damage has cut short would put the frame into a series of its own.
+            if reader.top.get("type") != "image" or number is None or key.number is None:
+                raise
+            events.append(BadFrame(key, None, number, str(error)))
+            return
+        kind = message.get("type")
+        if kind == "image":
+            self._read_image(reader, messages.view, start, end, events)
+        elif kind == "start":
+            events.append(_read_start(message, messages.view))
+        elif kind == "end":
+            events.append(End(_series_key(message)))
+        elif not isinstance(kind, str):
+            raise FormatError("the CBOR message has no `type`")
+
+    def _read_image(self, reader: CborReader, view: memoryview, start: int, end: int, events: list[Event]) -> None:
+        image = reader.top
+        key, number, data = _series_key(image), whole_number(image.get("image_id")), image.get("data")
+        if number is None and "image_id" in image:
+            raise FormatError(f"the image_id {image['image_id']!r:.40} is no frame number")
+        if not isinstance(data, dict) or not data:
+            events.append(BadFrame(key, None, number, "the image has no `data`"))
+            return
+        clock = _clock(image)
+        located = self._fields.locate(image, image.get("user_data"))
+        channels: list[tuple[str, Layout, FieldPath]] = []
+        payload_bytes = 0
+        for name, item in data.items():
+            try:
+                layout, payload, path = _read_array(item)
+            except FormatError as error:
+                events.append(BadFrame(key, str(name), number, str(error)))
+                continue
+            frames = Frames(key, str(name), layout, [], [_seconds(*clock)], [payload.offset], [payload.size])
+            frames.numbers = [] if number is None else [number]
+            frames.fields = [tuple(value for value, _ in located)] if located else []
+            frames.joined = payload.joined
+            events.append(frames)
+            channels.append((str(name), layout, ("data", name, *path)))
+            payload_bytes += payload.size
+        self._misses_in_a_row += 1
+        # A stream whose every header differs should not pay for templates that never match.
+        worth_trying = self._misses_in_a_row < 16 or self._misses_in_a_row % 64 == 0
+        if (
+            self._use_templates
+            and worth_trying
+            and len(channels) == len(data)
+            and Template.is_worthwhile(end - start, payload_bytes)
+        ):
+            self._learn(reader, view, start, end, channels, located)
+
+    def _learn(
+        self,
+        reader: CborReader,
+        view: memoryview,
+        start: int,
+        end: int,
+        channels: list[tuple[str, Layout, FieldPath]],
+        located: list[tuple[float, FieldPath | None]],
+    ) -> None:
+        image = reader.top
+        payload_paths = {path for _, _, path in channels}
+        fields = [
+            (value, path and (("user_data", *path[1:]) if path[0] == "extra" else path[1:]))
+            for value, path in located
+        ]
+        # Text that a field is, or may be, read from has to stay as it is.
+        read_texts = {path for _, path in fields} | ({("user_data",)} if fields else set())
+        holes = [
+            spot
+            for spot in reader.spots
+            if (
+                spot.path in payload_paths
+                if spot.kind == "length"
+                else spot.path[0] not in _STRUCTURAL_KEYS and (spot.kind != "text" or spot.path not in read_texts)
+            )
+        ]
+        kinds = {hole.path: hole.kind for hole in holes}
+        if kinds.get(("image_id",)) in ("tiny", "unsigned") and payload_paths <= kinds.keys():
+            pattern = _Pattern(Template(view, start, end, holes), _series_key(image), channels, _clock(image), fields)
+            self._patterns = [pattern, *self._patterns[: _MAX_TEMPLATES - 1]]
+
+
+def _read_start(message: dict[Any, Any], view: memoryview) -> Start:
+    metadata = plain({key: value for key, value in message.items() if key not in _BULKY_KEYS})
+    start = Start(_series_key(message), whole_number(message.get("number_of_images")), metadata)
+    names = message.get("channels")
+    start.channels = tuple(map(str, names)) if isinstance(names, list) and names else (DEFAULT_CHANNEL,)
+    if type(message.get("error_value")) is int:
+        start.error_value = message["error_value"]
+    masks = message.get("pixel_mask")
+    for channel, item in masks.items() if isinstance(masks, dict) else ():
+        # Simulators put null or a few bytes where they have no mask to send.
+        if isinstance(item, Tag):
+            try:
+                layout, payload, _ = _read_array(item)
+                source = view if payload.joined is None else memoryview(payload.joined)
+                values = host_decode.decode_chunk(source[payload.offset : payload.offset + payload.size], layout)
+                start.masks[str(channel)] = Mask.of(values)
+            except FormatError as error:
+                start.mask_fault = str(error)
+    try:
+        shape = [message.get("image_size_y"), message.get("image_size_x")]
+        start.announced = make_layout(shape, dtype_named(message.get("image_dtype")), Codec.RAW)
+    except FormatError:
+        start.announced = None
+    return start

@@ -1,0 +1,224 @@
+"""What the formats make of messages: series events, and tables of frames."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_FRAME_BYTES = 1 << 30
+MAX_FRAME_NUMBER = 2**63 - 1
+DEFAULT_CHANNEL = "0"
+
+
+class FormatError(Exception):
+    """A message, or a frame in it, cannot be understood. The text names the cause."""
+
+
+class Codec(enum.StrEnum):
+    RAW = "raw"
+    BSLZ4 = "bslz4"
+    BSZSTD = "bszstd"
+    BITSHUFFLE = "bitshuffle without compression"
+    LZ4_BLOCKS = "HDF5-framed lz4"
+    LZ4_WHOLE = "whole-frame lz4"
+    NIBBLES = "4-bit pixels"
+
+
+class Layout(NamedTuple):
+    """How a payload becomes a frame."""
+
+    shape: tuple[int, int]
+    dtype: np.dtype[Any]
+    """Little-endian, whatever the payload's order."""
+    codec: Codec
+    element_bytes: int
+    """What was shuffled as one element; senders need not choose the pixel's size."""
+    big_endian: bool = False
+    column_major: bool = False
+    block_bytes: int = 0
+    """Set once the chunk's own header has been read and stepped over."""
+
+    @property
+    def frame_bytes(self) -> int:
+        return self.shape[0] * self.shape[1] * self.dtype.itemsize
+
+
+def make_layout(
+    shape: object, dtype: np.dtype[Any], codec: Codec, element_bytes: int = 0, *, column_major: bool = False
+) -> Layout:
+    """Check what a header claims. `shape` is slowest axis first; axes of length 1 beyond two are dropped."""
+    if not isinstance(shape, list | tuple) or not shape or any(type(n) is not int or n < 1 for n in shape):
+        raise FormatError(f"the shape {shape!r:.80} is not a list of positive whole numbers")
+    axes = [1, *shape]
+    while len(axes) > 2 and 1 in axes:
+        axes.remove(1)
+    if len(axes) > 2:
+        raise FormatError(f"the shape {shape!r:.80} has more than two dimensions")
+    if not ((dtype.kind in "ui" and dtype.itemsize <= 4) or (dtype.kind == "f" and dtype.itemsize == 4)):
+        raise FormatError(f"{dtype.name} pixels are not supported; integers of 8, 16 or 32 bits and float32 are")
+    if axes[0] * axes[1] * dtype.itemsize > MAX_FRAME_BYTES:
+        raise FormatError(f"a frame of {axes[0]} x {axes[1]} {dtype.name} is over the limit of 1 GiB")
+    if not 0 <= element_bytes <= 64:
+        raise FormatError(f"{element_bytes} bytes is no element size")
+    big_endian = dtype.byteorder == ">"
+    return Layout(
+        (axes[0], axes[1]), _little(dtype), codec, element_bytes or dtype.itemsize, big_endian, column_major
+    )
+
+
+@functools.cache
+def _little(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(dtype.name)
+
+
+_DTYPES: dict[str, np.dtype[Any]] = {
+    name: np.dtype(name)
+    for code in ("u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8")
+    for name in (np.dtype(code).name, code, *(order + code for order in "<>=|"))
+}
+
+
+def dtype_named(name: object) -> np.dtype[Any]:
+    if not isinstance(name, str) or name.lower() not in _DTYPES:
+        raise FormatError(f"the pixel type {name!r:.40} is unknown")
+    return _DTYPES[name.lower()]
+
+
+def whole_number(value: object) -> int | None:
+    """`value` as a count or frame number, or None if it is no such thing."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if type(value) is int and 0 <= value <= MAX_FRAME_NUMBER else None
+
+
+class Family(NamedTuple):
+    """What a wire format says of its series."""
+
+    name: str
+    has_start: bool = True
+    has_end: bool = True
+    ends_each_connection: bool = False
+    flags_invalid_pixels: bool = True
+
+
+class SeriesKey(NamedTuple):
+    family: Family
+    number: int | None
+    unique_id: str | None = None
+
+
+class Mask(NamedTuple):
+    """A stream's own mask, one bit a pixel, set where the pixel is bad."""
+
+    shape: tuple[int, int]
+    bits: bytes
+
+    @classmethod
+    def of(cls, values: NDArray[Any]) -> Mask:
+        return cls((values.shape[0], values.shape[1]), np.packbits(values != 0).tobytes())
+
+    def unpack(self) -> NDArray[np.uint8]:
+        return np.unpackbits(np.frombuffer(self.bits, np.uint8), count=self.shape[0] * self.shape[1])
+
+
+@dataclass(slots=True)
+class Start:
+    key: SeriesKey
+    expected: int | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    channels: tuple[str, ...] = (DEFAULT_CHANNEL,)
+    masks: dict[str, Mask] = field(default_factory=dict)
+    mask_fault: str | None = None
+    """Why a mask that was sent could not be read."""
+    error_value: int | None = None
+    clock_known: bool | None = None
+    announced: Layout | None = None
+    """The shape and type that frames are likely to have."""
+
+    def mask_for(self, channel: str) -> Mask | None:
+        if len(self.channels) == 1 and len(self.masks) == 1 and channel not in self.channels:
+            # Some senders call their one channel by different names in `start` and in images.
+            return next(iter(self.masks.values()))
+        return self.masks.get(channel)
+
+
+@dataclass(slots=True)
+class End:
+    key: SeriesKey
+    inferred: bool = False
+    """No end message came, but the next series has begun."""
+
+
+@dataclass(slots=True)
+class Frames:
+    """Consecutive frames of one series, channel and layout, as columns."""
+
+    key: SeriesKey
+    channel: str
+    layout: Layout
+    numbers: list[int] = field(default_factory=list)
+    """Empty where the sender does not number its frames."""
+    times: list[float] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    fields: list[tuple[float, ...]] = field(default_factory=list)
+    """Empty unless `input.frame_fields` asks for some."""
+    clock_doubtful: bool = False
+    joined: bytes | None = None
+    """What the offsets point into, for a payload that came in pieces; otherwise it is the span's slot."""
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def cut(self, start: int, stop: int | None = None) -> Frames:
+        rows = slice(start, stop)
+        return replace(
+            self,
+            numbers=self.numbers[rows],
+            times=self.times[rows],
+            offsets=self.offsets[rows],
+            sizes=self.sizes[rows],
+            fields=self.fields[rows],
+        )
+
+    def keep(self, rows: list[int]) -> None:
+        for column in (self.numbers, self.times, self.offsets, self.sizes, self.fields):
+            if column:
+                column[:] = [column[row] for row in rows]  # type: ignore[assignment]
+
+
+@dataclass(slots=True)
+class BadFrame:
+    """A frame that arrived and cannot be decoded. `channel` is None where the message does not say."""
+
+    key: SeriesKey
+    channel: str | None
+    number: int | None
+    cause: str
+
+
+@dataclass(slots=True)
+class Unreadable:
+    """A message that belongs to no series that can be told."""
+
+    cause: str
+
+
+Event = Start | End | Frames | BadFrame | Unreadable
+
+
+class Messages(NamedTuple):
+    """Part `i` is `view[starts[i]:ends[i]]`. Message `m` has the parts from `bounds[m]` to `bounds[m + 1]`."""
+
+    view: memoryview
+    starts: list[int]
+    ends: list[int]
+    bounds: list[int]
+
+    def part(self, index: int) -> memoryview:
+        return self.view[self.starts[index] : self.ends[index]]

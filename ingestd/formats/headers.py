@@ -1,0 +1,110 @@
+"""JSON headers, and numbers picked out of headers of any format."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from ingestd.formats.events import FormatError
+
+MAX_JSON_BYTES = 16 << 20
+MAX_DEPTH = 64
+
+FieldPath = tuple[str | int, ...]
+
+_decode_json = msgspec.json.Decoder().decode
+
+
+def read_json(part: memoryview) -> Any:
+    if len(part) > MAX_JSON_BYTES:
+        raise FormatError(f"a header of {len(part)} bytes is over the limit of 16 MiB")
+    try:
+        try:
+            return _decode_json(part)
+        except ValueError:
+            # What Python and C senders write and strict JSON forbids: NaN, Latin-1, a closing NUL.
+            return json.loads(bytes(part).rstrip(b"\0").decode("utf-8-sig", "replace"))
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"a header is not JSON: {error}") from None
+
+
+def json_object(part: memoryview) -> dict[str, Any] | None:
+    """None for a part that is anything else, such as pixels or free text."""
+    if bytes(part[:64]).lstrip(b" \t\r\n\xef\xbb\xbf")[:1] != b"{":
+        return None
+    try:
+        found = read_json(part)
+    except FormatError:
+        return None
+    return found if isinstance(found, dict) else None
+
+
+def read_appendix(part: memoryview) -> Any:
+    """An appendix is free text, and often JSON."""
+    try:
+        return read_json(part)
+    except FormatError:
+        return bytes(part[:MAX_JSON_BYTES]).decode("utf-8", "replace")
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """`value` as strict JSON can hold it. What it cannot, such as an array of pixels, becomes null."""
+    if isinstance(value, dict) and depth < MAX_DEPTH:
+        return {plain(str(key)): plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list) and depth < MAX_DEPTH:
+        return [plain(item, depth + 1) for item in value]
+    if isinstance(value, str):
+        return value.encode("utf-8", "replace").decode()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, int) and abs(value) < 2**64 else None
+
+
+class FrameFields:
+    """`input.frame_fields`: dotted paths, looked up in a frame's appendix or user data, then its header."""
+
+    def __init__(self, paths: Mapping[str, str]) -> None:
+        self._paths = [path.split(".") for path in paths.values()]
+
+    def __bool__(self) -> bool:
+        return bool(self._paths)
+
+    def read(self, header: Any, extra: Any = None) -> tuple[float, ...]:
+        """NaN for a number that is not there."""
+        return tuple(value for value, _ in self.locate(header, extra))
+
+    def locate(self, header: Any, extra: Any) -> list[tuple[float, FieldPath | None]]:
+        """Each number with the path at which it was found, starting with `extra` or `header`."""
+        if isinstance(extra, str):
+            extra = read_appendix(memoryview(extra.encode("utf-8", "replace")))
+        roots = {"extra": extra, "header": header}
+        return [self._find(roots, path) for path in self._paths]
+
+    @staticmethod
+    def _find(roots: dict[str, Any], path: list[str]) -> tuple[float, FieldPath | None]:
+        named_root = {"appendix": "extra", "user_data": "extra", "header": "header"}.get(path[0])
+        candidates = [["extra", *path], ["header", *path]] + ([[named_root, *path[1:]]] if named_root else [])
+        for candidate in candidates:
+            node: Any = roots
+            taken: list[str | int] = []
+            for step in candidate:
+                if isinstance(node, list) and step.isdecimal() and int(step) < len(node):
+                    taken.append(int(step))
+                elif isinstance(node, dict) and step in node:
+                    taken.append(step)
+                else:
+                    break
+                node = node[taken[-1]]  # type: ignore[index,call-overload,unused-ignore]
+            else:
+                return as_number(node), tuple(taken)
+        return math.nan, None
+
+
+def as_number(value: Any) -> float:
+    """Text counts too: slsReceiver's user header can hold nothing else."""
+    try:
+        return float(value) if isinstance(value, int | float | str) else math.nan
+    except (ValueError, OverflowError):
+        return math.nan

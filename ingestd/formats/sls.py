@@ -1,0 +1,74 @@
+"""slsReceiver's stream: a PUB socket a port, with no start message and an end on every port."""
+
+import math
+from typing import Any
+
+from ingestd.formats.events import (
+    BadFrame,
+    Codec,
+    End,
+    Event,
+    Family,
+    FormatError,
+    Frames,
+    Layout,
+    Messages,
+    SeriesKey,
+    dtype_named,
+    make_layout,
+    whole_number,
+)
+from ingestd.formats.headers import FrameFields
+
+FAMILY = Family("sls", has_start=False, ends_each_connection=True)
+
+_CLOCK_HZ = 10_000_000
+
+
+class Sls:
+    def __init__(self, channel: str, fields: FrameFields) -> None:
+        self._channel = channel
+        self._fields = fields
+        self._key: SeriesKey | None = None
+        self._last_index = self._last_counter = 0
+
+    def read(self, messages: Messages, index: int, header: dict[str, Any], events: list[Event]) -> None:
+        if not header.get("data", 1):
+            # The end can be sent again on request.
+            if self._key is not None:
+                events.append(End(self._key))
+            self._key = None
+            return
+        number = whole_number(header.get("frameIndex"))
+        if number is None:
+            raise FormatError("an sls image has no frameIndex")
+        key = SeriesKey(FAMILY, whole_number(header.get("fileIndex")))
+        counter = whole_number(header.get("frameNumber")) or 0
+        # PUB may drop the end. The detector's own counter runs on while frameIndex begins again.
+        began_again = number <= self._last_index and counter > self._last_counter
+        if self._key is not None and (key != self._key or began_again):
+            events.append(End(self._key, inferred=True))
+        self._key, self._last_index, self._last_counter = key, number, counter
+
+        part = messages.bounds[index] + 1
+        try:
+            layout = _layout(header)
+            if part >= messages.bounds[index + 1]:
+                raise FormatError("the message has no pixels")
+        except FormatError as error:
+            events.append(BadFrame(key, self._channel, number, str(error)))
+            return
+        ticks = whole_number(header.get("timestamp"))
+        frames = Frames(key, self._channel, layout, [number], [math.nan if ticks is None else ticks / _CLOCK_HZ])
+        frames.offsets, frames.sizes = [messages.starts[part]], [messages.ends[part] - messages.starts[part]]
+        if self._fields:
+            frames.fields = [self._fields.read(header, header.get("addJsonHeader"))]
+        events.append(frames)
+
+
+def _layout(header: dict[str, Any]) -> Layout:
+    shape, bits = header.get("shape"), header.get("bitmode")
+    shape = shape[::-1] if isinstance(shape, list) else shape
+    if bits == 4:
+        return make_layout(shape, dtype_named("uint8"), Codec.NIBBLES)
+    return make_layout(shape, dtype_named(f"uint{bits}"), Codec.RAW)

@@ -1,0 +1,33 @@
+"""Log lines that a bad stream cannot turn into a flood."""
+
+import logging
+import time
+
+_MAX_TEXT_LENGTH = 500
+
+
+class RateLimitedLog:
+    """At most `burst` warnings of each kind per interval; the next one says how many were left out."""
+
+    def __init__(self, logger: logging.Logger, interval_s: float = 10.0, burst: int = 10) -> None:
+        self._logger = logger
+        self._interval_s = interval_s
+        self._burst = burst
+        self._windows: dict[str, tuple[float, int]] = {}
+
+    def warn(self, kind: str, text: str) -> None:
+        now = time.monotonic()
+        began, count = self._windows.get(kind, (now, 0))
+        suffix = ""
+        if now - began >= self._interval_s:
+            if count > self._burst:
+                suffix = f" ({count - self._burst} more like this were not logged)"
+            began, count = now, 0
+        self._windows[kind] = (began, count + 1)
+        if count < self._burst:
+            self._logger.warning("%s%s", _printable(text), suffix)
+
+
+def _printable(text: str) -> str:
+    """Text from a sender must not forge log lines or drive a terminal."""
+    return "".join(c if c.isprintable() else "?" for c in text[:_MAX_TEXT_LENGTH])

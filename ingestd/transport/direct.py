@@ -1,0 +1,204 @@
+"""`transport: direct`: from the socket straight into the ring.
+
+The event loop connects, accepts and shakes hands. Each connection is then read by a thread of its own,
+because the kernel's copy out of the socket is the cost that limits the rate, and one loop is one core.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import time
+
+from ingestd.config.endpoint import Endpoint
+from ingestd.ring import SLOTS_PER_CONNECTION, Claim
+from ingestd.threads import in_thread
+from ingestd.transport import sockets, zmtp
+from ingestd.transport.intake import TICK_S, Intake, RingSink, Stopped
+from ingestd.transport.reader import MessageReader
+from ingestd.transport.span import Connection
+
+RECONNECT_S = 0.1
+RECONNECT_AFTER_REFUSAL_S = 1.0
+_WAIT_FOR_ALL_BYTES = 64 << 10
+
+logger = logging.getLogger(__name__)
+
+
+class _Receiver(RingSink):
+    """Reads one established connection until it ends."""
+
+    def __init__(
+        self, intake: Intake, connection: Connection, claim: Claim, sock: socket.socket, knows_ping: bool
+    ) -> None:
+        super().__init__(intake, connection, claim)
+        self._socket = sock
+        self._knows_ping = knows_ping
+        self._unsent = b""
+        self._last_pong = 0.0
+        settings = intake.config.input
+        self._silent_ticks_allowed = round(settings.heartbeat_timeout / TICK_S)
+        self._reader = MessageReader(connection, self, intake.ring.slot_bytes, settings.max_message_size)
+
+    def run(self) -> str:
+        """Returns why the connection ended."""
+        self.pin_thread()
+        try:
+            sockets.make_blocking(self._socket, TICK_S)
+            if self._intake.config.input.socket == "sub":
+                self._socket.sendall(zmtp.SUBSCRIBE_TO_ALL)
+            self._read()
+            cause = "closed by the peer"
+        except Stopped:
+            cause = "stopping"
+        except (OSError, zmtp.ProtocolError) as error:
+            cause = str(error)
+        finally:
+            self._reader.close()
+        return f"{cause}, in the middle of a message" if self._reader.mid_message else cause
+
+    def _read(self) -> None:
+        reader, connection, intake = self._reader, self._connection, self._intake
+        receive_into = self._socket.recv_into
+        silent_ticks = 0
+        while True:
+            buffer = reader.buffer()
+            try:
+                if reader.bytes_due >= _WAIT_FOR_ALL_BYTES:
+                    count = receive_into(buffer, reader.bytes_due, socket.MSG_WAITALL)
+                else:
+                    count = receive_into(buffer)
+            except BlockingIOError:
+                silent_ticks += 1
+                self._on_silence(silent_ticks)
+                continue
+            if count == 0:
+                return
+            silent_ticks = 0
+            connection.bytes_received += count
+            reader.advance(count)
+            if time.monotonic() >= intake.stop_at:
+                raise Stopped
+
+    def _on_silence(self, ticks: int) -> None:
+        if self._intake.stopping:
+            raise Stopped
+        allowed = self._silent_ticks_allowed
+        if not allowed:
+            return
+        if ticks >= allowed and (self._knows_ping or self._reader.mid_message):
+            raise zmtp.ProtocolError(f"silent for {ticks * TICK_S:.1f} s (input.heartbeat_timeout)")
+        if self._knows_ping and ticks % max(1, allowed // 4) == 0:
+            self._send(zmtp.PING)
+
+    def on_command(self, name: bytes, data: bytes) -> None:
+        if name == b"PING":
+            self._knows_ping = True
+            self._send(zmtp.pong(data))
+
+    def while_held_back(self) -> None:
+        # The sender's PING is stuck behind the data that we are not reading. Unanswered, it would hang up.
+        now = time.monotonic()
+        if self._knows_ping and now - self._last_pong >= TICK_S / 2:
+            self._last_pong = now
+            self._send(zmtp.pong())
+
+    def _send(self, command: bytes) -> None:
+        """Never waits. Any traffic satisfies a heartbeat, so a command behind an unsent one is left out."""
+        self._unsent = self._unsent or command
+        # A broken link shows in the next read, after the data that did arrive.
+        with contextlib.suppress(OSError):
+            self._unsent = self._unsent[self._socket.send(self._unsent, socket.MSG_DONTWAIT) :]
+
+
+class DirectTransport:
+    def __init__(self, intake: Intake) -> None:
+        self._intake = intake
+        settings = intake.config.input
+        self._socket_type = settings.socket.upper()
+        self._reading = 0
+        self._listeners: list[sockets.Listener] = []
+        self._outgoing: list[tuple[Endpoint, Connection]] = []
+        for endpoint in settings.endpoints:
+            if settings.bind:
+                self._listeners.append(sockets.Listener(endpoint, "input.endpoints"))
+            else:
+                self._outgoing += [
+                    (endpoint, intake.add_connection(endpoint)) for _ in range(settings.connections)
+                ]
+
+    async def run(self) -> None:
+        """Receive until the intake is told to stop and every connection has ended."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(self._keep_connected(*pair)) for pair in self._outgoing]
+                tasks += [group.create_task(self._listen(listener)) for listener in self._listeners]
+                while not self._intake.stopping or self._reading:
+                    await asyncio.sleep(TICK_S)
+                for task in tasks:
+                    task.cancel()
+        finally:
+            for listener in self._listeners:
+                listener.close()
+
+    async def _keep_connected(self, endpoint: Endpoint, connection: Connection) -> None:
+        claim = self._intake.ring.join()
+        assert claim is not None, "the configuration guarantees slots for outgoing connections"
+        last_failure = None
+        while not self._intake.stopping:
+            pause_s = RECONNECT_S
+            try:
+                with await sockets.connect(endpoint) as sock:
+                    knows_ping = await sockets.shake_hands(sock, self._socket_type)
+                    last_failure = None
+                    await self._receive(connection, claim, sock, knows_ping)
+            except (OSError, zmtp.ProtocolError) as error:
+                refused = isinstance(error, zmtp.ProtocolError)
+                pause_s = RECONNECT_AFTER_REFUSAL_S if refused else RECONNECT_S
+                failure = getattr(error, "strerror", None) or str(error) or "no answer"
+                if failure != last_failure:
+                    last_failure = failure
+                    level = logging.WARNING if refused else logging.INFO
+                    logger.log(level, "%s: waiting for a sender (%s)", endpoint, failure)
+            await asyncio.sleep(pause_s)
+
+    async def _listen(self, listener: sockets.Listener) -> None:
+        intake, endpoint = self._intake, listener.endpoint
+        vacant = [intake.add_connection(endpoint)]
+
+        async def handle(sock: socket.socket) -> None:
+            with sock:
+                # Refuse before the handshake: after it, the peer would have sent messages that are then lost.
+                claim = None if intake.stopping else intake.ring.join()
+                if claim is None:
+                    if not intake.stopping:
+                        intake.log.warn(
+                            "refused",
+                            f"{endpoint}: refused a sender: each needs {SLOTS_PER_CONNECTION} slots; "
+                            "raise ring.slots",
+                        )
+                    return
+                try:
+                    knows_ping = await sockets.shake_hands(sock, self._socket_type)
+                    connection = vacant.pop() if vacant else intake.add_connection(endpoint)
+                    await self._receive(connection, claim, sock, knows_ping)
+                    vacant.append(connection)
+                except (OSError, zmtp.ProtocolError) as error:
+                    intake.log.warn("handshake", f"{endpoint}: refused a peer: {error}")
+                finally:
+                    claim.leave()
+
+        await listener.serve(handle)
+
+    async def _receive(self, connection: Connection, claim: Claim, sock: socket.socket, knows_ping: bool) -> None:
+        connection.mark_connected()
+        logger.info("%s: connection %d is up", connection.endpoint, connection.number)
+        self._reading += 1
+        try:
+            receiver = _Receiver(self._intake, connection, claim, sock, knows_ping)
+            cause = await in_thread(f"receive-{connection.number}", receiver.run)
+        finally:
+            self._reading -= 1
+            connection.connected = False
+        level = logging.INFO if cause in ("stopping", "closed by the peer") else logging.WARNING
+        logger.log(level, "%s: connection %d ended: %s", connection.endpoint, connection.number, cause)

@@ -1,0 +1,270 @@
+"""The sans-IO receiver: says where a connection's next bytes go, and is told how many arrived.
+
+Wire bytes lie back to back in a slot, and a message never spans two. To keep payloads from being moved,
+the reader has two gaits. With large messages it asks for no more than the next part header, so that it
+knows a part's size before choosing its place. With a run of small ones it reads far ahead, which saves
+system calls, and stops doing so well before the end of the slot.
+"""
+
+import struct
+from typing import Protocol
+
+from ingestd.ring import Slot
+from ingestd.transport.span import Connection, Span
+from ingestd.transport.zmtp import (
+    COMMAND,
+    LONG,
+    LONG_HEADER_BYTES,
+    MAX_COMMAND_BYTES,
+    MORE,
+    ProtocolError,
+    split_command,
+)
+
+MAX_PARTS = 1024
+SMALL_MESSAGE_BYTES = 128 << 10
+READ_AHEAD_BYTES = 1 << 20
+# While consumers keep up, a connection alternates between the first megabytes of two slots, which the
+# processor's cache holds. Under a backlog it fills slots to the end.
+WARM_BYTES = 8 << 20
+_SMALL_RUN = 8
+_TRAILER_BYTES = 64 << 10
+
+_unpack_length = struct.Struct(">Q").unpack_from
+
+
+class Sink(Protocol):
+    """The reader's surroundings. Taking a slot may block."""
+
+    def take_slot(self) -> Slot: ...
+    def take_overflow(self, size_bytes: int) -> Slot: ...
+    def has_spare_slot(self) -> bool: ...
+    def deliver(self, span: Span) -> None: ...
+    def on_command(self, name: bytes, data: bytes) -> None: ...
+    def on_oversized(self) -> None: ...
+
+
+class MessageReader:
+    def __init__(self, connection: Connection, sink: Sink, slot_bytes: int, max_message_bytes: int) -> None:
+        self._connection = connection
+        self._sink = sink
+        self._slot_bytes = slot_bytes
+        self._max_message_bytes = max_message_bytes
+        self._slot: Slot | None = None
+        self._begin = 0  # of what has not been delivered
+        self._cursor = 0  # of the first part header that has not been stepped over
+        self._filled = 0
+        self._part_end = 0  # of the unfinished part, once its header is in
+        self._part_has_more = False
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+        self._contiguous = True
+        self._copied_end = 0
+        self._small_run = 0
+        self._largest_small = 0
+        self._skipping = False
+        self._bytes_to_discard = 0
+        self._scratch: memoryview | None = None
+        self.bytes_due = 0
+        """After `buffer`: how many of its bytes the peer has promised, so that a read may wait for them."""
+
+    @property
+    def mid_message(self) -> bool:
+        return self._filled > self._begin or self._skipping or self._bytes_to_discard > 0
+
+    def buffer(self) -> memoryview:
+        """Where the next bytes go."""
+        if self._bytes_to_discard:
+            if self._scratch is None:
+                self._scratch = memoryview(bytearray(READ_AHEAD_BYTES))
+            self.bytes_due = 0
+            return self._scratch[: self._bytes_to_discard]
+        slot = self._slot_with_room()
+        filled = self._filled
+        if self._part_end:
+            self.bytes_due = self._part_end - filled
+            stop = self._part_end + LONG_HEADER_BYTES
+        else:
+            self.bytes_due = 0
+            stop = self._cursor + LONG_HEADER_BYTES
+        if self._small_run >= _SMALL_RUN and slot.index is not None:
+            stop = max(stop, min(filled + READ_AHEAD_BYTES, self._read_ahead_limit()))
+        return slot.view[filled:stop]
+
+    def advance(self, count: int) -> None:
+        """`count` bytes were written to the start of the last `buffer`."""
+        if self._bytes_to_discard:
+            self._bytes_to_discard -= count
+            return
+        self._filled += count
+        if self._filled >= self._part_end:
+            while self._skip_parts() if self._skipping else self._scan():
+                pass
+
+    def close(self) -> None:
+        """Give up the slot, and with it an unfinished message."""
+        if self._slot is not None:
+            self._slot.release()
+            self._slot = None
+
+    def _scan(self) -> bool:
+        """Step over whole parts and deliver whole messages. Returns whether to go on."""
+        assert self._slot is not None
+        view, filled, cursor = self._slot.view, self._filled, self._cursor
+        starts, ends = self._starts, self._ends
+        limit = self._max_message_bytes
+        message_ends: list[int] = []
+        message_begin, first_part = self._begin, 0
+        flags = start = end = 0
+        while cursor + 2 <= filled:
+            flags = view[cursor]
+            if flags & LONG:
+                start = cursor + LONG_HEADER_BYTES
+                if start > filled:
+                    break
+                end = start + _unpack_length(view, cursor + 1)[0]
+            else:
+                start = cursor + 2
+                end = start + view[cursor + 1]
+            if end > filled or flags >= COMMAND:
+                break
+            if end - message_begin > limit and self._size_from(first_part) + end - start > limit:
+                break
+            if flags & MORE:
+                if len(ends) - first_part + 1 >= MAX_PARTS:
+                    break
+                starts.append(start)
+                ends.append(end)
+            else:
+                starts.append(start)
+                ends.append(end)
+                first_part = len(ends)
+                message_ends.append(first_part)
+                message_begin = end
+            cursor = end
+        self._cursor = cursor
+        self._part_end = 0
+        if message_ends:
+            self._deliver(message_ends)
+        return cursor < start <= filled and self._meet_part(flags, start, end)
+
+    def _meet_part(self, flags: int, start: int, end: int) -> bool:
+        """Deal with a part that is unfinished, a command, or too much. Returns whether to go on."""
+        if flags >= COMMAND:
+            return self._meet_command(flags, start, end)
+        size = self._size_from(0) + end - start
+        too_many_parts = flags & MORE and len(self._ends) + 1 >= MAX_PARTS
+        if size > self._max_message_bytes or too_many_parts:
+            self._sink.on_oversized()
+            self._starts, self._ends = [], []
+            self._skipping = True
+            return True
+        self._part_end, self._part_has_more = end, bool(flags & MORE)
+        if size > SMALL_MESSAGE_BYTES:
+            self._small_run = self._largest_small = 0
+        elif size > self._largest_small:
+            self._largest_small = size
+        return False
+
+    def _meet_command(self, flags: int, start: int, end: int) -> bool:
+        assert self._slot is not None
+        if flags & ~(COMMAND | LONG):
+            raise ProtocolError(f"a part has the flags {flags:#04x}")
+        if end - start > MAX_COMMAND_BYTES:
+            raise ProtocolError(f"a command claims {end - start} bytes")
+        if end > self._filled:
+            self._part_end, self._part_has_more = end, False
+            return False
+        self._sink.on_command(*split_command(bytes(self._slot.view[start:end])))
+        if self._filled - end <= LONG_HEADER_BYTES:
+            # Take the command out, so that heartbeats on an idle or stalled link use up no room.
+            rest = bytes(self._slot.view[end : self._filled])
+            self._filled = self._cursor + len(rest)
+            self._slot.view[self._cursor : self._filled] = rest
+        elif self._ends:
+            self._cursor, self._contiguous = end, False
+        else:
+            self._cursor = self._begin = end
+        return True
+
+    def _skip_parts(self) -> bool:
+        """Step over one part of a message that is being left out. Returns whether to go on."""
+        assert self._slot is not None
+        view, cursor = self._slot.view, self._cursor
+        self._begin, self._part_end, self._contiguous = cursor, 0, True
+        if cursor + 2 > self._filled:
+            return False
+        flags = view[cursor]
+        start = cursor + (LONG_HEADER_BYTES if flags & LONG else 2)
+        if start > self._filled:
+            return False
+        end = start + int.from_bytes(view[cursor + 1 : start], "big")
+        if flags >= COMMAND:
+            return self._meet_command(flags, start, end)
+        self._skipping = bool(flags & MORE)
+        if end > self._filled:
+            self._bytes_to_discard = end - self._filled
+            self._filled = cursor
+            return False
+        self._cursor = self._begin = end
+        return True
+
+    def _size_from(self, first_part: int) -> int:
+        return sum(self._ends[first_part:]) - sum(self._starts[first_part:])
+
+    def _deliver(self, message_ends: list[int]) -> None:
+        assert self._slot is not None
+        starts, ends, count = self._starts, self._ends, message_ends[-1]
+        self._starts, self._ends = starts[count:], ends[count:]
+        del starts[count:], ends[count:]
+        span = Span(self._connection, self._slot, self._begin, starts, ends, message_ends, self._contiguous)
+        if self._copied_end > self._begin:
+            span.copied.append((self._begin, self._copied_end))
+        self._begin = ends[-1]
+        self._contiguous = True
+        self._small_run += len(message_ends)
+        self._sink.deliver(span)
+
+    def _read_ahead_limit(self) -> int:
+        return self._slot_bytes - max(self._slot_bytes // 8, 2 * self._largest_small)
+
+    def _slot_with_room(self) -> Slot:
+        slot = self._slot
+        if slot is None:
+            self._slot = slot = self._sink.take_slot()
+            return slot
+        begin = self._begin
+        needed = self._part_end or self._cursor + LONG_HEADER_BYTES
+        between_messages = self._filled - begin <= LONG_HEADER_BYTES
+        if slot.index is None:
+            stays = begin == 0 and needed <= len(slot.view)
+        elif begin == 0:
+            stays = needed <= self._slot_bytes
+        elif between_messages and begin >= WARM_BYTES and self._sink.has_spare_slot():
+            stays = False
+        elif between_messages and self._small_run >= _SMALL_RUN and begin > self._slot_bytes // 2:
+            stays = needed <= self._read_ahead_limit()
+        else:
+            # A payload may be followed by small parts, which must not force it to move.
+            trailer = min(_TRAILER_BYTES, self._slot_bytes // 16) if self._part_has_more else 0
+            stays = needed + (trailer if self._part_end else 0) <= self._slot_bytes
+        return slot if stays else self._move(slot, needed - begin)
+
+    def _move(self, old: Slot, needed_bytes: int) -> Slot:
+        """Carry the unfinished message over to the start of another slot."""
+        overflow_bytes = self._max_message_bytes + MAX_PARTS * LONG_HEADER_BYTES + READ_AHEAD_BYTES
+        if needed_bytes > overflow_bytes:
+            raise ProtocolError("a message is drowned in commands")
+        shift = self._begin
+        # Through a copy, so that the old slot is not held while we wait for a new one.
+        carried = old.array[shift : self._filled].copy()
+        self.close()
+        fits = needed_bytes <= self._slot_bytes
+        self._slot = slot = self._sink.take_slot() if fits else self._sink.take_overflow(overflow_bytes)
+        slot.array[: carried.size] = carried
+        self._begin, self._filled, self._copied_end = 0, carried.size, carried.size
+        self._cursor -= shift
+        self._part_end = max(0, self._part_end - shift)
+        self._starts = [start - shift for start in self._starts]
+        self._ends = [end - shift for end in self._ends]
+        return slot

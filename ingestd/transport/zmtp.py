@@ -1,0 +1,98 @@
+"""ZMTP 3 with the NULL mechanism: the handshake, part headers and commands. No I/O."""
+
+import struct
+from collections.abc import Generator, Iterator, Sequence
+
+MORE = 0x01
+LONG = 0x02
+COMMAND = 0x04
+LONG_HEADER_BYTES = 9
+MAX_COMMAND_BYTES = 16384
+
+# Version 3.0, so that the one form of subscription that every implementation understands is the right one.
+GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(20, b"\0") + bytes(32)
+SUBSCRIBE_TO_ALL = b"\x00\x01\x01"
+
+_PEER_TYPES = {"PULL": ("PUSH",), "PUSH": ("PULL",), "SUB": ("PUB", "XPUB"), "PUB": ("SUB", "XSUB")}
+_pack_long_header = struct.Struct(">BQ").pack
+
+
+class ProtocolError(Exception):
+    """The peer does not speak as it must. It costs the connection."""
+
+
+def part_header(size: int, flags: int = 0) -> bytes:
+    return bytes((flags, size)) if size < 256 else _pack_long_header(flags | LONG, size)
+
+
+def encode_parts(parts: Sequence[bytes | memoryview]) -> list[bytes | memoryview]:
+    """A message as it goes on the wire, in pieces that borrow the parts."""
+    pieces: list[bytes | memoryview] = []
+    last = len(parts) - 1
+    for index, part in enumerate(parts):
+        pieces += (part_header(len(part), MORE if index < last else 0), part)
+    return pieces
+
+
+def encode_command(name: bytes, data: bytes = b"") -> bytes:
+    return part_header(1 + len(name) + len(data), COMMAND) + bytes((len(name),)) + name + data
+
+
+def split_command(body: bytes) -> tuple[bytes, bytes]:
+    if not body or 1 + body[0] > len(body):
+        raise ProtocolError("a command is shorter than its name")
+    return body[1 : 1 + body[0]], body[1 + body[0] :]
+
+
+PING = encode_command(b"PING", bytes(2))
+
+
+def pong(ping_data: bytes = b"") -> bytes:
+    return encode_command(b"PONG", ping_data[2:18])
+
+
+def ready(socket_type: str) -> bytes:
+    name = socket_type.encode()
+    return encode_command(b"READY", b"\x0bSocket-Type" + struct.pack(">I", len(name)) + name)
+
+
+def read_handshake(socket_type: str) -> Generator[int, bytes, bool]:
+    """Yields how many bytes it needs next, and is sent exactly those. Returns whether the peer knows PING."""
+    if (yield 1) != b"\xff":
+        raise ProtocolError("the peer does not speak ZeroMQ (or only ZMTP 1.0)")
+    signature = yield 10
+    if not signature[8] & 1:
+        raise ProtocolError("the peer does not speak ZeroMQ (or only ZMTP 1.0)")
+    major = signature[9]
+    if major < 3:
+        raise ProtocolError("the peer speaks ZMTP 2.0; `transport: libzmq` can receive from it")
+    rest = yield 53
+    mechanism = rest[1:21].rstrip(b"\0").decode("ascii", "replace")
+    if mechanism != "NULL":
+        raise ProtocolError(f"the peer wants {mechanism} security; CURVE input needs `transport: libzmq`")
+
+    flags = (yield 1)[0]
+    size = int.from_bytes((yield 8 if flags & LONG else 1), "big")
+    if not flags & COMMAND or not 0 < size <= MAX_COMMAND_BYTES:
+        raise ProtocolError("the peer did not follow its greeting with READY")
+    name, data = split_command((yield size))
+    if name == b"ERROR":
+        raise ProtocolError(f"the peer refused us: {data[1:].decode('ascii', 'replace')}")
+    if name != b"READY":
+        raise ProtocolError("the peer did not follow its greeting with READY")
+    peer_type = dict(_properties(data)).get(b"socket-type", b"nameless").decode("ascii", "replace")
+    if peer_type.upper() not in _PEER_TYPES[socket_type]:
+        wanted = _PEER_TYPES[socket_type][0]
+        raise ProtocolError(f"the peer is a {peer_type} socket, and our {socket_type} needs a {wanted}")
+    return (major, rest[0]) >= (3, 1)
+
+
+def _properties(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    position = 0
+    while position < len(data):
+        name_end = position + 1 + data[position]
+        value_end = name_end + 4 + int.from_bytes(data[name_end : name_end + 4], "big")
+        if value_end > len(data):
+            raise ProtocolError("a property runs past the end of READY")
+        yield data[position + 1 : name_end].lower(), data[name_end + 4 : value_end]
+        position = value_end

@@ -1,0 +1,31 @@
+// The frames that `selection` names, one row of `images` each. Launched over (output pixel, row).
+
+kernel void copy_frames(BATCH, global const uint *selection, global raw_t *images)
+{
+    const Batch batch = OPEN_BATCH;
+    const size_t index = get_global_id(0), row = get_global_id(1);
+    if (index < batch.pixels)
+        images[row * batch.pixels + index] = frame_pixels(&batch, selection[row])[index];
+}
+
+// The mean of the valid pixels in each square of `bin` x `bin`; NaN where there is none.
+kernel void bin_frames(BATCH, global const uint *selection, global float *images, uint bin)
+{
+    const Batch batch = OPEN_BATCH;
+    const uint across = (batch.columns + bin - 1) / bin, bins = across * ((batch.rows + bin - 1) / bin);
+    const uint index = get_global_id(0);
+    const size_t row = get_global_id(1);
+    if (index >= bins)
+        return;
+    const uint top = index / across * bin, left = index % across * bin, frame = selection[row];
+    float2 sum = 0.0f;
+    uint valid = 0;
+    for (uint y = top; y < min(top + bin, batch.rows); y++)
+        for (uint x = left; x < min(left + bin, batch.columns); x++) {
+            const Pixel pixel = read_pixel(&batch, frame, y * batch.columns + x);
+            sum = add_compensated(sum, pixel.valid ? pixel.value : 0.0f);
+            valid += pixel.valid;
+        }
+    const float total = isfinite(sum.x) ? sum.x + sum.y : sum.x;
+    images[row * bins + index] = valid == 0 ? NAN : valid == 1 ? total : total / valid;
+}

@@ -1,0 +1,109 @@
+// What every analysis shares: a batch of decoded frames, and the one rule for what a pixel is worth.
+//
+// A kernel's first parameter is BATCH. Its body begins with `const Batch batch = OPEN_BATCH;`.
+//
+// Build constants:
+//   raw_t         the pixel type
+//   EXACT         1 for integer pixels without dark, flat or gain
+//   HAS_DARK, HAS_FLAT, HAS_GAIN, HIGH_GAIN
+//   FLAG_VALUES   how many single values are invalid, beyond the range
+
+#define RULE_BYTES 256  // `validity` holds raw_t low, high and the flag values; then a byte a pixel
+
+#define BATCH                                                                                    \
+    global const raw_t *restrict batch_frames, global const int *restrict batch_status,          \
+        global const uchar *restrict batch_validity, global const float *restrict batch_maps,    \
+        const uint batch_rows, const uint batch_columns, const uint batch_stride, const uint batch_count
+
+#define OPEN_BATCH                                                                                 \
+    open_batch(batch_frames, batch_status, batch_validity, batch_maps, batch_rows, batch_columns, \
+               batch_stride, batch_count)
+
+typedef struct {
+    uint count;  // frames
+    uint rows, columns, pixels;
+    global const raw_t *frames;
+    global const int *status;
+    global const uchar *masked;
+    global const float *maps;  // planes of `pixels`: dark, flat, three pedestals, three gains, as present
+    uint stride;
+    raw_t low, high, flags[FLAG_VALUES + 1];
+} Batch;
+
+typedef struct {
+    bool valid;    // if not, the rest means nothing, and may be NaN
+    raw_t raw;     // as the detector sent it
+    float counts;  // after gain conversion
+    float signal;  // counts - dark
+    float flat;    // 1 without a flat field
+    float value;   // signal / flat
+} Pixel;
+
+inline Batch open_batch(global const raw_t *frames, global const int *status, global const uchar *validity,
+                        global const float *maps, uint rows, uint columns, uint stride, uint count)
+{
+    global const raw_t *rule = (global const raw_t *)validity;
+    Batch batch = {count, rows, columns, rows * columns, frames, status, validity + RULE_BYTES, maps, stride,
+                   rule[0], rule[1]};
+#pragma unroll
+    for (int i = 0; i < FLAG_VALUES; i++)
+        batch.flags[i] = rule[2 + i];
+    return batch;
+}
+
+// False for a frame that did not decode. Its pixels can be read, and its row is discarded.
+inline bool frame_is_sound(const Batch *batch, uint frame)
+{
+    return batch->status[frame] == 0;
+}
+
+inline global const raw_t *frame_pixels(const Batch *batch, uint frame)
+{
+    return batch->frames + (size_t)frame * batch->stride;
+}
+
+// For a kernel that has fetched `raw` itself. `index` is row * columns + column.
+inline Pixel correct_pixel(const Batch *batch, raw_t raw, size_t index)
+{
+    global const float *map = batch->maps + index;
+    const size_t plane = batch->pixels;
+    Pixel pixel;
+    pixel.raw = raw;
+    // No branches, so that a CPU's compiler can do many pixels at once. NaN fails the comparisons.
+    int valid = (batch->masked[index] == 0) & (raw >= batch->low) & (raw <= batch->high);
+#pragma unroll
+    for (int i = 0; i < FLAG_VALUES; i++)
+        valid &= raw != batch->flags[i];
+#if HAS_GAIN
+    // JUNGFRAU: stage codes 0, 1 and 3 above a 14-bit ADC value. The words left out are its error marks.
+    const uint code = raw >> 14;
+    global const float *stage = map + (HAS_DARK + HAS_FLAT + min(code, 2u)) * plane;
+    pixel.counts = ((float)(raw & 0x3fff) - stage[0]) / stage[3 * plane];
+    valid &= (code != 2) & (raw != 0xffff) & (raw != 0xc000) & (raw != 0x4000) & !(HIGH_GAIN && raw == 0x3fff);
+    valid &= fabs(pixel.counts) < INFINITY;
+#else
+    pixel.counts = raw;
+#endif
+    pixel.signal = HAS_DARK ? pixel.counts - map[0] : pixel.counts;
+    pixel.flat = HAS_FLAT ? map[HAS_DARK * plane] : 1.0f;
+    pixel.value = HAS_FLAT ? pixel.signal / pixel.flat : pixel.signal;
+    pixel.valid = valid;
+    return pixel;
+}
+
+inline Pixel read_pixel(const Batch *batch, uint frame, size_t index)
+{
+    return correct_pixel(batch, frame_pixels(batch, frame)[index], index);
+}
+
+// A float sum with its rounding errors kept apart, in .y: float32 alone loses 1e-5 after dark subtraction.
+inline float2 add_compensated(float2 sum, float term)
+{
+    const float total = sum.x + term, taken = total - sum.x;
+    return (float2)(total, sum.y + ((sum.x - (total - taken)) + (term - taken)));
+}
+
+inline float2 merge_compensated(float2 a, float2 b)
+{
+    return add_compensated((float2)(a.x, a.y + b.y), b.x);
+}
