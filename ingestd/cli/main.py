@@ -5,6 +5,8 @@ import sys
 import typer
 
 from ingestd.cli.doctor import doctor
+from ingestd.cli.record import record
+from ingestd.cli.replay import replay
 from ingestd.cli.simulate import simulate
 from ingestd.cli.watch import watch
 from ingestd.errors import UserError
@@ -19,6 +21,8 @@ app = typer.Typer(
 app.command()(doctor)
 app.command()(simulate)
 app.command()(watch)
+app.command()(record)
+app.command()(replay)
 
 
 def main() -> None:

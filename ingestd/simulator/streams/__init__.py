@@ -12,11 +12,17 @@ from ingestd.simulator.streams.dectris_v1 import DectrisV1Stream
 from ingestd.simulator.streams.dectris_v2 import DectrisV2Stream
 from ingestd.simulator.streams.sls import SlsStream
 
-__all__ = ["FORMATS", "EncodedFrames", "Message", "Stream", "make_stream"]
+__all__ = ["FORMATS", "EncodedFrames", "Message", "Stream", "find_format", "make_stream"]
 
 FORMATS: dict[str, type[Stream]] = {
     stream.name: stream for stream in (DectrisV1Stream, DectrisV2Stream, ArrayStream, SlsStream)
 }
+
+
+def find_format(name: str) -> type[Stream]:
+    if name not in FORMATS:
+        raise UserError(f"unknown format {name!r}: choose from {', '.join(FORMATS)}")
+    return FORMATS[name]
 
 
 def make_stream(
@@ -34,9 +40,7 @@ def make_stream(
     the format frames it) or `none`; left out, it is the format's usual one. `count` defaults to the number
     of frames. `options` are the attributes of `Stream`, with `dialect` for `array` and `port` for `sls`.
     """
-    if format not in FORMATS:
-        raise UserError(f"unknown format {format!r}: choose from {', '.join(FORMATS)}")
-    stream_type = FORMATS[format]
+    stream_type = find_format(format)
     framing = stream_type.encodings.get(encoding or next(iter(stream_type.encodings)))
     if framing is None:
         raise UserError(f"{format} cannot carry {encoding}: choose from {', '.join(stream_type.encodings)}")

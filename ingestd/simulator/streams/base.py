@@ -45,6 +45,8 @@ class Stream(ABC):
         message. Left out, it is `all` with a mask and `basic` without.
     channels
         How many thresholds (or their names) or slsReceiver ports there are.
+    experiment
+        The beam and geometry of frames that are not simulated, in Stream V1's names and units.
     metadata
         Added to, or put in place of, the start message's fields.
     start_appendix, appendix
@@ -65,6 +67,7 @@ class Stream(ABC):
     header_detail: str | None = None
     mask: NDArray[Any] | None = None
     channels: int | Sequence[str] = 1
+    experiment: Mapping[str, Any] | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     start_appendix: Any = None
     appendix: Any = None

@@ -1,30 +1,47 @@
 """What both DECTRIS formats say about the detector."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ingestd.simulator.geometry import Shape
+from ingestd.simulator.geometry import PHOTON_ENERGY_KEV, PIXEL_SIZE_M, WAVELENGTH_M, Geometry
+from ingestd.simulator.streams.base import Stream
 
-DESCRIPTION = "ingestd simulated detector"
-SERIAL_NUMBER = "E-00-0000"
-SENSOR_THICKNESS_M = 0.00045
+
+def experiment(stream: Stream) -> Mapping[str, Any]:
+    """The stream's own experiment or else the simulated one, in Stream V1's names and units."""
+    if stream.experiment is not None:
+        return stream.experiment
+    geometry = Geometry(stream.frames.shape)
+    dtype = stream.frames.dtype
+    return {
+        "beam_center_x": geometry.beam_center[1],
+        "beam_center_y": geometry.beam_center[0],
+        "count_time": stream.count_time,
+        "countrate_correction_count_cutoff": 2**24 if dtype.kind == "f" else int(np.iinfo(dtype).max) - 1,
+        "description": "ingestd simulated detector",
+        "detector_distance": geometry.distance_m,
+        "detector_number": "E-00-0000",
+        "photon_energy": 1000 * PHOTON_ENERGY_KEV,
+        "sensor_material": "Si",
+        "sensor_thickness": 0.00045,
+        "threshold_energy": 500 * PHOTON_ENERGY_KEV,
+        "wavelength": WAVELENGTH_M * 1e10,
+        "x_pixel_size": PIXEL_SIZE_M,
+        "y_pixel_size": PIXEL_SIZE_M,
+    }
 
 
 def timestamp() -> str:
     return datetime.now().astimezone().isoformat(timespec="milliseconds")
 
 
-def saturation_value(dtype: np.dtype[Any]) -> int:
-    return 2**24 if dtype.kind == "f" else int(np.iinfo(dtype).max) - 1
+def pixel_mask(stream: Stream) -> NDArray[np.uint32]:
+    return np.zeros(stream.frames.shape, "<u4") if stream.mask is None else stream.mask.astype("<u4")
 
 
-def pixel_mask(mask: NDArray[Any] | None, shape: Shape) -> NDArray[np.uint32]:
-    return np.zeros(shape, "<u4") if mask is None else mask.astype("<u4")
-
-
-def flat_field(shape: Shape) -> NDArray[np.float32]:
-    """Not all ones: a receiver that applies it a second time then gets a wrong answer."""
-    return np.full(shape, 1.02, "<f4")
+def flat_field(stream: Stream) -> NDArray[np.float32]:
+    return np.ones(stream.frames.shape, "<f4")

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ingestd.simulator.geometry import PHOTON_ENERGY_KEV, PIXEL_SIZE_M, WAVELENGTH_M, Geometry
 from ingestd.simulator.streams import dectris
 from ingestd.simulator.streams.base import Message, Stream, compact_json
 
@@ -32,8 +31,8 @@ class DectrisV1Stream(Stream):
         if self.header_detail == "all":
             true_rates = np.linspace(0, 4.5e6, 1001)
             table = np.column_stack([true_rates, true_rates * np.exp(-true_rates / 3.7e6)]).astype("<f4")
-            parts += _table_parts("dflatfield-1.0", dectris.flat_field(self.frames.shape))
-            parts += _table_parts("dpixelmask-1.0", dectris.pixel_mask(self.mask, self.frames.shape))
+            parts += _table_parts("dflatfield-1.0", dectris.flat_field(self))
+            parts += _table_parts("dpixelmask-1.0", dectris.pixel_mask(self))
             parts += _table_parts("dcountrate_table-1.0", table)
         if self.start_appendix is not None:
             parts.append(_appendix_part(self.start_appendix))
@@ -74,38 +73,24 @@ class DectrisV1Stream(Stream):
         return description, digest
 
     def _configuration(self) -> dict[str, Any]:
-        geometry = Geometry(self.frames.shape)
         return {
             "auto_summation": True,
-            "beam_center_x": geometry.beam_center[1],
-            "beam_center_y": geometry.beam_center[0],
             "bit_depth_image": 8 * self.frames.dtype.itemsize,
             "bit_depth_readout": 16,
             "compression": self.frames.encoding,
-            "count_time": self.count_time,
             "countrate_correction_applied": True,
-            "countrate_correction_count_cutoff": dectris.saturation_value(self.frames.dtype),
             "data_collection_date": dectris.timestamp(),
-            "description": dectris.DESCRIPTION,
-            "detector_distance": geometry.distance_m,
-            "detector_number": dectris.SERIAL_NUMBER,
             "eiger_fw_version": "release-2022.1.1",
             "flatfield_correction_applied": True,
             "frame_time": self.frame_time,
             "nimages": self.count,
             "ntrigger": 1,
-            "photon_energy": 1000 * PHOTON_ENERGY_KEV,
             "pixel_mask_applied": True,
-            "sensor_material": "Si",
-            "sensor_thickness": dectris.SENSOR_THICKNESS_M,
             "software_version": "1.8.0",
-            "threshold_energy": 500 * PHOTON_ENERGY_KEV,
             "trigger_mode": "ints",
-            "wavelength": WAVELENGTH_M * 1e10,
-            "x_pixel_size": PIXEL_SIZE_M,
             "x_pixels_in_detector": self.frames.shape[1],
-            "y_pixel_size": PIXEL_SIZE_M,
             "y_pixels_in_detector": self.frames.shape[0],
+            **dectris.experiment(self),
             **self.metadata,
         }
 

@@ -7,7 +7,6 @@ import cbor2
 import numpy as np
 from numpy.typing import NDArray
 
-from ingestd.simulator.geometry import PHOTON_ENERGY_KEV, PIXEL_SIZE_M, WAVELENGTH_M, Geometry
 from ingestd.simulator.streams import dectris
 from ingestd.simulator.streams.base import Message, Stream
 
@@ -18,6 +17,15 @@ _TYPED_ARRAY_TAGS = {
     **{"|u1": 64, ">u2": 65, ">u4": 66, "<u2": 69, "<u4": 70},
     **{"|i1": 72, ">i2": 73, ">i4": 74, "<i2": 77, "<i4": 78},
     **{">f4": 81, "<f4": 85},
+}
+_V2_NAMES = {
+    "countrate_correction_count_cutoff": "saturation_value",
+    "description": "detector_description",
+    "detector_number": "detector_serial_number",
+    "photon_energy": "incident_energy",
+    "wavelength": "incident_wavelength",
+    "x_pixel_size": "pixel_size_x",
+    "y_pixel_size": "pixel_size_y",
 }
 _UNSIGNED, _BYTES, _ARRAY, _MAP, _TAG = 0x00, 0x40, 0x80, 0xA0, 0xC0
 
@@ -57,48 +65,29 @@ class DectrisV2Stream(Stream):
         self._before_payloads[0] = _items("data") + _head(_MAP, self.channel_count) + self._before_payloads[0]
 
     def start(self) -> Message:
-        rows, columns = shape = self.frames.shape
-        geometry = Geometry(shape)
-        center_y, center_x = geometry.beam_center
         fields: dict[str, Any] = {
-            **self._identity("start"),
             "arm_date": self._date,
-            "beam_center_x": center_x,
-            "beam_center_y": center_y,
             "channels": self.channel_names,
-            "count_time": self.count_time,
             "countrate_correction_enabled": True,
-            "detector_description": dectris.DESCRIPTION,
-            "detector_serial_number": dectris.SERIAL_NUMBER,
-            "detector_translation": [center_x * PIXEL_SIZE_M, center_y * PIXEL_SIZE_M, -geometry.distance_m],
             "flatfield_enabled": True,
             "frame_time": self.frame_time,
-            "goniometer": {"omega": {"increment": 0.0, "start": 0.0}},
             "image_dtype": self.frames.dtype.name,
-            "image_size_x": columns,
-            "image_size_y": rows,
-            "incident_energy": 1000 * PHOTON_ENERGY_KEV,
-            "incident_wavelength": WAVELENGTH_M * 1e10,
+            "image_size_x": self.frames.shape[1],
+            "image_size_y": self.frames.shape[0],
             "number_of_images": self.count,
             "pixel_mask_enabled": True,
-            "pixel_size_x": PIXEL_SIZE_M,
-            "pixel_size_y": PIXEL_SIZE_M,
-            "saturation_value": dectris.saturation_value(self.frames.dtype),
-            "sensor_material": "Si",
-            "sensor_thickness": dectris.SENSOR_THICKNESS_M,
-            "threshold_energy": {
-                name: (500 + 250 * index) * PHOTON_ENERGY_KEV for index, name in enumerate(self.channel_names)
-            },
             "virtual_pixel_interpolation_enabled": True,
+            **self._experiment_fields(),
         }
         if self.header_detail == "all":
-            mask = dectris.pixel_mask(self.mask, shape)
+            mask = dectris.pixel_mask(self)
             fields["countrate_correction_lookup_table"] = _typed_array(np.arange(4096, dtype="<u4"))
-            fields["flatfield"] = dict.fromkeys(self.channel_names, _matrix(dectris.flat_field(shape)))
+            fields["flatfield"] = dict.fromkeys(self.channel_names, _matrix(dectris.flat_field(self)))
             fields["pixel_mask"] = dict.fromkeys(self.channel_names, _matrix(mask))
         if self.start_appendix is not None:
             fields["user_data"] = self.start_appendix
-        return [_SELF_DESCRIBED + cbor2.dumps({**fields, **self.metadata})]
+        fields.update(self.metadata)
+        return [_SELF_DESCRIBED + cbor2.dumps(self._identity("start") | dict(sorted(fields.items())))]
 
     def image(self, frame_number: int) -> Message:
         return [self.image_head(frame_number) + self.image_data(frame_number)]
@@ -132,6 +121,19 @@ class DectrisV2Stream(Stream):
 
     def _identity(self, kind: str) -> dict[str, Any]:
         return {"type": kind, "series_id": self.series, "series_unique_id": self.unique_id}
+
+    def _experiment_fields(self) -> dict[str, Any]:
+        fields = {_V2_NAMES.get(name, name): value for name, value in dectris.experiment(self).items()}
+        if energy := fields.get("threshold_energy"):
+            fields["threshold_energy"] = {
+                name: energy * (1 + index / 2) for index, name in enumerate(self.channel_names)
+            }
+        if distance := fields.pop("detector_distance", None):
+            center = [
+                fields.get(f"beam_center_{axis}", 0) * fields.get(f"pixel_size_{axis}", 0) for axis in "xy"
+            ]
+            fields["detector_translation"] = [*center, -distance]
+        return fields
 
     def _matrix_opening(self) -> bytes:
         """A channel's tags and shape, up to its byte string."""

@@ -1,0 +1,72 @@
+"""`ingestd record`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ingestd.cli.options import Bind, ReceivingSocket
+from ingestd.cli.signals import exit_on_signal, stop_on_signal
+from ingestd.errors import UserError
+
+_POLL_MS = 100
+_QUEUED_MESSAGES = 256
+_LAST_READ_S = 1.0
+
+
+def record(
+    endpoint: Annotated[str, typer.Argument(help="The detector's stream, or the daemon's output.forward.")],
+    file: Annotated[Path, typer.Argument(help="The capture file to make. It must not exist.")],
+    socket: Annotated[
+        ReceivingSocket, typer.Option(help="pull for a PUSH, sub for a PUB.")
+    ] = ReceivingSocket.PULL,
+    bind: Bind = False,
+    count: Annotated[int | None, typer.Option(min=1, help="Stop after this many messages.")] = None,
+) -> None:
+    """Write a stream to a capture file, byte for byte, until stopped."""
+    exit_on_signal()
+    import zmq
+
+    from ingestd.cli.progress import say, show_progress
+    from ingestd.simulator.capture import CaptureWriter
+    from ingestd.sockets import attach
+
+    stop = stop_on_signal()
+    # The file comes first: a PULL socket takes frames from the detector as soon as it connects.
+    with (
+        CaptureWriter(file) as capture,
+        zmq.Context() as context,
+        context.socket(zmq.SUB if socket == "sub" else zmq.PULL) as receiver,
+    ):
+        receiver.set(zmq.LINGER, 0)
+        receiver.set(zmq.RCVHWM, _QUEUED_MESSAGES)
+        receiver.set(zmq.RCVTIMEO, _POLL_MS)
+        if socket == "sub":
+            receiver.subscribe(b"")
+        try:
+            attach(receiver, endpoint, bind=bind)
+        except UserError:
+            file.unlink()
+            raise
+        say(
+            f"Recording to {file} what arrives on {receiver.get_string(zmq.LAST_ENDPOINT) if bind else endpoint}"
+        )
+
+        deadline = None
+        with show_progress(
+            "Recorded", "messages", (lambda tally: tally.count / count) if count else None
+        ) as tally:
+            while tally.count != count and (deadline is None or time.monotonic() < deadline):
+                if deadline is None and stop.is_set():
+                    deadline = time.monotonic() + _LAST_READ_S  # for what has arrived but is not written yet
+                try:
+                    parts = [part.buffer for part in receiver.recv_multipart(copy=False)]
+                except zmq.Again:
+                    capture.flush()
+                    if deadline:
+                        break
+                    continue
+                capture.write(parts)
+                tally.count += 1
+                tally.bytes += sum(map(len, parts))
