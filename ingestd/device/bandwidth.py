@@ -20,9 +20,10 @@ class UploadRates:
 
 
 def measure_upload(device: cl.Device) -> UploadRates:
-    queue = cl.CommandQueue(cl.Context([device]))
+    context = cl.Context([device])  # held here: on Intel's runtime a queue does not keep it alive
+    queue = cl.CommandQueue(context)
     size_bytes = min(UPLOAD_BYTES, device.max_mem_alloc_size)
-    target = cl.Buffer(queue.context, cl.mem_flags.READ_ONLY, size_bytes)
+    target = cl.Buffer(context, cl.mem_flags.READ_ONLY, size_bytes)
     pinned = allocate_pinned(queue, size_bytes)
     return UploadRates(
         _best_rate(queue, target, pinned.array), _best_rate(queue, target, np.ones(size_bytes, np.uint8))
