@@ -7,6 +7,7 @@ import typer
 from ingestd.cli.doctor import doctor
 from ingestd.cli.record import record
 from ingestd.cli.replay import replay
+from ingestd.cli.save import save
 from ingestd.cli.simulate import simulate
 from ingestd.cli.watch import watch
 from ingestd.errors import UserError
@@ -23,6 +24,7 @@ app.command()(simulate)
 app.command()(watch)
 app.command()(record)
 app.command()(replay)
+app.command()(save)
 
 
 def main() -> None:

@@ -37,7 +37,11 @@ def show_progress(verb: str, noun: str, fraction: Callable[[Tally], float] | Non
         )
 
     def show_lines() -> None:
+        shown = 0
         while not done.wait(_LINE_PERIOD_S):
+            if tally.count == shown:  # a tool that waits for days must not fill its log
+                continue
+            shown = tally.count
             say(f"{fraction(tally):.0%}: {figures()}" if fraction else figures())
 
     def show_bar() -> None:

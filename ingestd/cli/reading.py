@@ -1,5 +1,6 @@
 """The receiving loop of the tools that read a daemon's results."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from ingestd.messages import Message
 
 _POLL_S = 0.1
 _PATIENCE_S = 3.0
+_LAST_READ_S = 1.0
 
 
 def messages_until(stop: threading.Event, client: Client, endpoint: str) -> Iterator[Message | None]:
@@ -25,3 +27,9 @@ def messages_until(stop: threading.Event, client: Client, endpoint: str) -> Iter
                 hint_due = None
                 say(f"Nothing yet from {endpoint}; still waiting. (output.push needs --socket pull.)")
         yield message
+
+    # What has arrived already would be lost for good. A busy stream never pauses, hence the deadline.
+    deadline = time.monotonic() + _LAST_READ_S
+    with contextlib.suppress(TimeoutError):
+        while time.monotonic() < deadline:
+            yield client.receive(_POLL_S)

@@ -49,9 +49,8 @@ def record(
         except UserError:
             file.unlink()
             raise
-        say(
-            f"Recording to {file} what arrives on {receiver.get_string(zmq.LAST_ENDPOINT) if bind else endpoint}"
-        )
+        address = receiver.get_string(zmq.LAST_ENDPOINT) if bind else endpoint
+        say(f"Recording to {file} what arrives on {address}")
 
         deadline = None
         with show_progress(

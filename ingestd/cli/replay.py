@@ -87,7 +87,7 @@ def _replay_capture(path: Path, rate: float, open_sender: _OpenSender) -> None:
     from ingestd.simulator.sender import StoppedError
 
     with CaptureReader(path) as capture:
-        # A file with nothing to send fails here, before any wait. Later damage is reported when it is reached.
+        # A file with nothing to send fails here, before any wait. Later damage is reported when reached.
         messages = iter(capture)
         sizes = [sum(map(len, next(messages)))]
         with suppress(UserError):

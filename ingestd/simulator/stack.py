@@ -72,7 +72,7 @@ def open_stack(path: Path, dataset: str | None, format: str, warn: Callable[[str
 
 
 class _Payloads(Sequence[bytes]):
-    """The frames of several datasets in a row: chunks as they are stored where possible, else plain pixels."""
+    """The frames of several datasets in a row: stored chunks where possible, else plain pixels."""
 
     def __init__(self, datasets: list[h5py.Dataset], carried: Collection[str]) -> None:
         self._datasets = datasets
@@ -111,9 +111,13 @@ def _chunk_encoding(dataset: h5py.Dataset) -> str | None:
     if properties.get_nfilters() != 1:
         return None
     filter_id, _, parameters, _ = properties.get_filter(0)
-    if filter_id == hdf5plugin.BSHUF_ID and len(parameters) > 4 and parameters[2] == dataset.dtype.itemsize:
+    if (
+        filter_id == hdf5plugin.Bitshuffle.filter_id
+        and len(parameters) > 4
+        and parameters[2] == dataset.dtype.itemsize
+    ):
         return _BITSHUFFLE_CODECS.get(parameters[4])
-    return "lz4-hdf5" if filter_id == hdf5plugin.LZ4_ID else None
+    return "lz4-hdf5" if filter_id == hdf5plugin.LZ4.filter_id else None
 
 
 def _is_stack(item: object, least_dimensions: int = 3) -> bool:

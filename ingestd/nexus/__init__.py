@@ -1,0 +1,1 @@
+"""A daemon's results as NeXus files, one a series."""
