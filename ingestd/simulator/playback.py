@@ -80,10 +80,16 @@ def play(
 def _image_source(stream: Stream) -> Callable[[int], Sequence[Any]]:
     payloads = stream.frames.payloads
     repeats = stream.count > len(payloads)
-    if not repeats or len(payloads[0]) < zmq.COPY_THRESHOLD:
+    if not repeats:
         return stream.image
+    is_large = len(payloads[0]) >= zmq.COPY_THRESHOLD
     if isinstance(stream, DectrisV2Stream):
-        return _RewrittenImages(stream).image
+        if is_large:
+            return _RewrittenImages(stream).image
+        head, tails = stream.image_head, list(map(stream.image_data, range(len(payloads))))
+        return lambda frame_number: [head(frame_number) + tails[frame_number % len(tails)]]
+    if not is_large:
+        return stream.image
     # Wrapping a buffer for libzmq costs more than sending it, so each is wrapped once.
     wrapped = {id(payload): zmq.Frame(payload) for payload in payloads}
     return lambda frame_number: [wrapped.get(id(part), part) for part in stream.image(frame_number)]

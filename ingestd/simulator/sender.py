@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import zmq
+import zmq.backend
 from zmq.utils.monitor import recv_monitor_message
 
 from ingestd.errors import UserError
@@ -14,7 +15,10 @@ from ingestd.sockets import attach
 
 # XPUB is a PUB that tells when a reader has subscribed.
 _SOCKET_TYPES = {"push": zmq.PUSH, "pub": zmq.XPUB}
+# With small frames, pyzmq's Python wrapper and its enum flags would cost more than the sending.
+_send = zmq.backend.Socket.send
 _MORE = int(zmq.SNDMORE)
+_COPY_BELOW_BYTES = zmq.COPY_THRESHOLD
 _CONNECTED = zmq.EVENT_ACCEPTED | zmq.EVENT_CONNECTED
 _POLL_MS = 100  # how soon a wait notices `stop`
 _QUEUE_BYTES = 32 << 20
@@ -87,12 +91,13 @@ class Sender:
 
     def send(self, parts: Sequence[Any]) -> None:
         """Queue a message of buffers or `zmq.Frame`s. Large buffers are not copied, so leave them alone."""
-        send, last = self._socket.send, len(parts) - 1
+        socket = self._socket
         while True:
             try:
                 # Only the first part can be refused, so trying again repeats nothing.
-                for index, part in enumerate(parts):
-                    send(part, _MORE if index < last else 0, len(part) < zmq.COPY_THRESHOLD)
+                for part in parts[:-1]:
+                    _send(socket, part, _MORE, len(part) < _COPY_BELOW_BYTES)
+                _send(socket, parts[-1], 0, len(parts[-1]) < _COPY_BELOW_BYTES)
                 return
             except zmq.Again:
                 if self.stop.is_set():
