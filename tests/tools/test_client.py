@@ -1,6 +1,8 @@
 import asyncio
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,9 @@ import ingestd
 from ingestd.errors import UserError
 
 from .support import TIMEOUT_S
+
+GUIDE = Path(__file__).parents[2] / "docs" / "python.md"
+EXAMPLES = re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)
 
 
 @pytest.fixture
@@ -132,3 +137,16 @@ def test_importing_needs_neither_opencl_nor_pydantic():
     ).stdout.split()
     assert words[0] == "True"
     assert {"pyopencl", "pydantic", "h5py"}.isdisjoint(words)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
+def test_the_documented_examples_run(publisher, example):
+    code = example.replace("tcp://127.0.0.1:5560", publisher.endpoint)
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as reader:
+        try:
+            publisher.wait_for_reader()
+            publisher.result("stats", [0], {"sum": [5]})
+            publisher.end(1)
+            assert reader.communicate(timeout=TIMEOUT_S)[0].endswith("complete: True\n")
+        finally:
+            reader.kill()
