@@ -35,6 +35,7 @@ class Slot:
                 raise RuntimeError("a free slot cannot be held")
             self._holds += 1
             self.forward_holds += forward
+            self._ring._forward_holds += forward
 
     def release(self, *, forward: bool = False) -> None:
         ring = self._ring
@@ -43,6 +44,7 @@ class Slot:
                 raise RuntimeError("a free slot cannot be released")
             self._holds -= 1
             self.forward_holds -= forward
+            ring._forward_holds -= forward
             if self._holds:
                 return
             if self.index is None:
@@ -113,6 +115,7 @@ class Ring:
         self._lock = threading.Lock()
         self._freed = threading.Condition(self._lock)
         self._free = [Slot(self, array, index) for index, array in enumerate(arrays)][::-1]
+        self._forward_holds = 0
         self._claims: list[Claim] = []
         self.slot_count = len(arrays)
         self.slot_bytes = arrays[0].size
@@ -128,6 +131,11 @@ class Ring:
     @property
     def slots_in_use(self) -> int:
         return self.slot_count - len(self._free)
+
+    @property
+    def forwarding(self) -> bool:
+        """Whether anything in the ring waits to be forwarded."""
+        return self._forward_holds > 0
 
     @property
     def holding_back(self) -> bool:

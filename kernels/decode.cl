@@ -15,7 +15,7 @@
 
 #define LEFTOVER(frame_bytes) (ELEMENT ? (frame_bytes) % (8 * max(ELEMENT, 1)) : 0)
 
-inline uint big_endian_word(global const uchar *p)
+static inline uint big_endian_word(global const uchar *p)
 {
     return (uint)p[0] << 24 | (uint)p[1] << 16 | (uint)p[2] << 8 | p[3];
 }

@@ -4,7 +4,7 @@
 
 // Adds the bytes that continue a length of 15. It cannot overflow: `size` is below 2^31, and a sum
 // beyond any block ends the loop.
-inline bool lz4_extend(global const uchar *in, uint size, uint *read, uint *length)
+static inline bool lz4_extend(global const uchar *in, uint size, uint *read, uint *length)
 {
     uint more;
     do {
@@ -19,7 +19,7 @@ inline bool lz4_extend(global const uchar *in, uint size, uint *read, uint *leng
 #if GROUP == 1
 
 // A CPU copies 16 bytes as fast as one, so copy too much and let the next sequence overwrite it.
-inline void lz4_literals(global const uchar *in, uint available, local uchar *out, uint length)
+static inline void lz4_literals(global const uchar *in, uint available, local uchar *out, uint length)
 {
     if (length + 16 <= available) {
         uint i = 0;
@@ -32,7 +32,7 @@ inline void lz4_literals(global const uchar *in, uint available, local uchar *ou
     }
 }
 
-inline void lz4_match(local uchar *block, uint at, uint offset, uint length)
+static inline void lz4_match(local uchar *block, uint at, uint offset, uint length)
 {
     local uchar *out = block + at;
     local const uchar *from = out - offset;
@@ -57,7 +57,7 @@ inline void lz4_match(local uchar *block, uint at, uint offset, uint length)
 
 #else
 
-inline void lz4_literals(global const uchar *in, uint available, local uchar *out, uint length)
+static inline void lz4_literals(global const uchar *in, uint available, local uchar *out, uint length)
 {
 #pragma unroll 1
     for (uint i = get_local_id(0); i < length; i += GROUP)
@@ -65,7 +65,7 @@ inline void lz4_literals(global const uchar *in, uint available, local uchar *ou
 }
 
 // A match that overlaps itself is its first `offset` bytes repeated, so no work-item waits for another.
-inline void lz4_repeat_bytes(local uchar *out, uint offset, uint length)
+static inline void lz4_repeat_bytes(local uchar *out, uint offset, uint length)
 {
     const uint lane = get_local_id(0);
     local const uchar *from = out - offset;
@@ -82,7 +82,7 @@ inline void lz4_repeat_bytes(local uchar *out, uint offset, uint length)
 }
 
 // Every work-item takes the same path through here, as the barriers require.
-inline void lz4_match(local uchar *block, uint at, uint offset, uint length)
+static inline void lz4_match(local uchar *block, uint at, uint offset, uint length)
 {
     barrier(CLK_LOCAL_MEM_FENCE);
     if (length < 8 * GROUP) {
@@ -114,7 +114,7 @@ inline void lz4_match(local uchar *block, uint at, uint offset, uint length)
 #endif
 
 // Returns whether the block was sound and filled exactly `block_size` bytes.
-inline bool lz4_expand(global const uchar *in, uint size, local uchar *block, uint block_size)
+static inline bool lz4_expand(global const uchar *in, uint size, local uchar *block, uint block_size)
 {
     uint read = 0, written = 0;
     bool finished = false;

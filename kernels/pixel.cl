@@ -39,7 +39,7 @@ typedef struct {
     float value;   // signal / flat
 } Pixel;
 
-inline Batch open_batch(global const raw_t *frames, global const int *status, global const uchar *validity,
+static inline Batch open_batch(global const raw_t *frames, global const int *status, global const uchar *validity,
                         global const float *maps, uint rows, uint columns, uint stride, uint count)
 {
     global const raw_t *rule = (global const raw_t *)validity;
@@ -52,18 +52,18 @@ inline Batch open_batch(global const raw_t *frames, global const int *status, gl
 }
 
 // False for a frame that did not decode. Its pixels can be read, and its row is discarded.
-inline bool frame_is_sound(const Batch *batch, uint frame)
+static inline bool frame_is_sound(const Batch *batch, uint frame)
 {
     return batch->status[frame] == 0;
 }
 
-inline global const raw_t *frame_pixels(const Batch *batch, uint frame)
+static inline global const raw_t *frame_pixels(const Batch *batch, uint frame)
 {
     return batch->frames + (size_t)frame * batch->stride;
 }
 
 // For a kernel that has fetched `raw` itself. `index` is row * columns + column.
-inline Pixel correct_pixel(const Batch *batch, raw_t raw, size_t index)
+static inline Pixel correct_pixel(const Batch *batch, raw_t raw, size_t index)
 {
     global const float *map = batch->maps + index;
     const size_t plane = batch->pixels;
@@ -91,19 +91,19 @@ inline Pixel correct_pixel(const Batch *batch, raw_t raw, size_t index)
     return pixel;
 }
 
-inline Pixel read_pixel(const Batch *batch, uint frame, size_t index)
+static inline Pixel read_pixel(const Batch *batch, uint frame, size_t index)
 {
     return correct_pixel(batch, frame_pixels(batch, frame)[index], index);
 }
 
 // A float sum with its rounding errors kept apart, in .y: float32 alone loses 1e-5 after dark subtraction.
-inline float2 add_compensated(float2 sum, float term)
+static inline float2 add_compensated(float2 sum, float term)
 {
     const float total = sum.x + term, taken = total - sum.x;
     return (float2)(total, sum.y + ((sum.x - (total - taken)) + (term - taken)));
 }
 
-inline float2 merge_compensated(float2 a, float2 b)
+static inline float2 merge_compensated(float2 a, float2 b)
 {
     return add_compensated((float2)(a.x, a.y + b.y), b.x);
 }

@@ -12,6 +12,11 @@ copy_payloads(global const uchar *wire, global const ulong2 *payloads, global in
     const uint begin = get_group_id(0) * TILE, end = min(begin + TILE, frame_bytes);
     global const uchar *in = wire + payloads[frame].x;
     global uchar *out = frames + (size_t)frame * stride;
+    // A size of 0 stands for a frame that the host failed to decode.
+    if (begin == 0 && lane == 0)
+        status[frame] = payloads[frame].y != frame_bytes;
+    if (payloads[frame].y != frame_bytes)
+        return;
 #if GROUP == 1
     for (uint i = begin; i < end; i++)
         out[i] = in[i];
@@ -21,8 +26,6 @@ copy_payloads(global const uchar *wire, global const ulong2 *payloads, global in
     if (lane < end % 4)
         out[end - 1 - lane] = in[end - 1 - lane];
 #endif
-    if (begin == 0 && lane == 0)
-        status[frame] = 0;
 }
 
 // Big-endian pixels of 2 or 4 bytes, in place. `stride` is a multiple of 4, so whole words can be turned.

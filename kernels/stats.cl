@@ -10,12 +10,12 @@ typedef struct {
     long sum, max, valid;
 } Tile;
 
-inline Tile merge_tiles(Tile a, Tile b)
+static inline Tile merge_tiles(Tile a, Tile b)
 {
     return (Tile){a.sum + b.sum, max(a.max, b.max), a.valid + b.valid};
 }
 
-inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end)
+static inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end)
 {
 #if RAW_BYTES == 4
     long sum = 0;
@@ -45,19 +45,19 @@ typedef struct {
     uint valid;
 } Tile;
 
-inline Tile merge_tiles(Tile a, Tile b)
+static inline Tile merge_tiles(Tile a, Tile b)
 {
     return (Tile){merge_compensated(a.sum, b.sum), fmax(a.max, b.max), a.valid + b.valid};
 }
 
-inline Tile add_pixel(Tile tile, Pixel pixel)
+static inline Tile add_pixel(Tile tile, Pixel pixel)
 {
     const float candidate = pixel.valid ? pixel.value : -INFINITY;
     return (Tile){add_compensated(tile.sum, pixel.valid ? pixel.value : 0.0f),
                   candidate > tile.max ? candidate : tile.max, tile.valid + pixel.valid};
 }
 
-inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end)
+static inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end)
 {
     Tile tile = {(float2)0.0f, -INFINITY, 0};
 #if GROUP > 1

@@ -6,7 +6,7 @@
 
 #if ELEMENT == 0
 
-inline void unshuffle(local const uchar *block, uint size, global uchar *out)
+static inline void unshuffle(local const uchar *block, uint size, global uchar *out)
 {
     for (uint i = get_local_id(0); i < size; i += GROUP)
         out[i] = block[i];
@@ -33,7 +33,7 @@ inline void unshuffle(local const uchar *block, uint size, global uchar *out)
         SWAP_BITS(type, w[2 * k], w[2 * k + 1], 1, 0x55555555u)
 
 // Eight elements, at any alignment.
-inline void unshuffle_byte_column(local const uchar *column, uint plane_bytes, global uchar *out)
+static inline void unshuffle_byte_column(local const uchar *column, uint plane_bytes, global uchar *out)
 {
     for (int j = 0; j < ELEMENT; j++) {
         uint w[8];
@@ -52,7 +52,7 @@ inline void unshuffle_byte_column(local const uchar *column, uint plane_bytes, g
 #define COLUMN_BYTES 16
 
 // 128 elements. Each round of interleaving is one instruction a vector.
-inline void unshuffle_wide_column(local const uchar *column, uint plane_bytes, global uchar *out)
+static inline void unshuffle_wide_column(local const uchar *column, uint plane_bytes, global uchar *out)
 {
     uchar16 rows[PLANES], mixed[PLANES];
 #pragma unroll
@@ -88,7 +88,7 @@ inline void unshuffle_wide_column(local const uchar *column, uint plane_bytes, g
 #define COLUMN_BYTES 4
 
 // 32 elements. The planes must be aligned to words, and `out` to 16 bytes.
-inline void unshuffle_wide_column(local const uchar *column, uint plane_bytes, global uchar *out)
+static inline void unshuffle_wide_column(local const uchar *column, uint plane_bytes, global uchar *out)
 {
     uint rows[PLANES];
 #pragma unroll
@@ -121,7 +121,7 @@ inline void unshuffle_wide_column(local const uchar *column, uint plane_bytes, g
 
 #endif
 
-inline void unshuffle(local const uchar *block, uint size, global uchar *out)
+static inline void unshuffle(local const uchar *block, uint size, global uchar *out)
 {
     const uint lane = get_local_id(0), plane_bytes = size / PLANES;
     const bool aligned = GROUP == 1 || (plane_bytes % 4 == 0 && (size_t)out % 16 == 0);

@@ -4,9 +4,11 @@ import sys
 
 import typer
 
+from ingestd.cli.check import check
 from ingestd.cli.doctor import doctor
 from ingestd.cli.record import record
 from ingestd.cli.replay import replay
+from ingestd.cli.run import run
 from ingestd.cli.save import save
 from ingestd.cli.simulate import simulate
 from ingestd.cli.watch import watch
@@ -19,6 +21,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+app.command()(run)
+app.command()(check)
 app.command()(doctor)
 app.command()(simulate)
 app.command()(watch)

@@ -34,9 +34,9 @@ from ingestd.config.fields import (
     size_between,
 )
 from ingestd.config.quantities import GIB, KIB, MIB
+from ingestd.ring import SLOTS_PER_CONNECTION
 
 VERSION = 1
-SLOTS_PER_CONNECTION = 2
 MAX_CONNECTIONS = 256
 DEFAULT_ANALYSIS = "stats"
 
@@ -163,6 +163,8 @@ class Input(Section):
     """How long an ended series waits for missing frames."""
     idle_timeout: Annotated[Duration, Field(gt=0)] = 5.0
     """The silence that closes a series in a format with no end message."""
+    heartbeat_timeout: Duration = 10.0
+    """The silence after which a sender that does not answer PING is given up; 0 for never."""
     frame_fields: dict[str, str] = Field(default_factory=dict)
     """Name -> dotted path of a number in a frame's appendix, user_data or header."""
     cpus: Annotated[list[Count], BeforeValidator(as_list), Field(min_length=1)] | None = None

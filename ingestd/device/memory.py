@@ -1,11 +1,13 @@
 """Host memory that a device can reach: pinned buffers, and the ring's two kinds."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyopencl as cl
@@ -16,7 +18,7 @@ _CL_MEM_LOCATION_HOST_NV = 1
 
 @dataclass
 class PinnedBuffer:
-    """An ALLOC_HOST_PTR buffer, mapped for good. Copy from and to `array`: the buffer itself is off limits."""
+    """An ALLOC_HOST_PTR buffer, mapped for good. Copy from and to `array`, never the buffer itself."""
 
     buffer: cl.Buffer
     array: NDArray[np.uint8]
@@ -25,9 +27,8 @@ class PinnedBuffer:
 def allocate_pinned(queue: cl.CommandQueue, size_bytes: int) -> PinnedBuffer:
     flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
     buffer = _host_only_buffer(queue, flags, size_bytes) or cl.Buffer(queue.context, flags, size_bytes)
-    array, _ = cl.enqueue_map_buffer(
-        queue, buffer, cl.map_flags.READ | cl.map_flags.WRITE, 0, (size_bytes,), np.uint8
-    )
+    access = cast(Any, cl.map_flags.READ | cl.map_flags.WRITE)
+    array, _ = cast(Any, cl.enqueue_map_buffer(queue, buffer, access, 0, (size_bytes,), np.dtype(np.uint8)))
     # Touch every page now, so that the first frames do not pay for it.
     array[::4096] = 0
     return PinnedBuffer(buffer, array)
@@ -41,15 +42,21 @@ def _host_only_buffer(queue: cl.CommandQueue, flags: int, size_bytes: int) -> cl
     if create is None:
         return None
     error = ctypes.c_int32()
-    handle = create(queue.context.int_ptr, flags, _CL_MEM_LOCATION_HOST_NV, size_bytes, None, ctypes.byref(error))
-    return cl.Buffer.from_int_ptr(handle, retain=False) if handle and not error.value else None
+    handle = create(
+        queue.context.int_ptr, flags, _CL_MEM_LOCATION_HOST_NV, size_bytes, None, ctypes.byref(error)
+    )
+    return (
+        cast(cl.Buffer, cl.Buffer.from_int_ptr(handle, retain=False)) if handle and not error.value else None
+    )
 
 
 @functools.cache
 def _nvidia_create_buffer(platform_handle: int) -> Callable[..., Any] | None:
     # PyOpenCL has no binding, and the loader must be the very one that it has loaded.
     mapped = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
-    loaders = sorted((path for path in mapped if "/libOpenCL" in path), key=lambda path: "pyopencl" not in path)
+    loaders = sorted(
+        (path for path in mapped if "/libOpenCL" in path), key=lambda path: "pyopencl" not in path
+    )
     if not loaders:
         return None
     look_up = ctypes.CDLL(loaders[0]).clGetExtensionFunctionAddressForPlatform
@@ -84,6 +91,6 @@ def supports_shared_ring(device: cl.Device, ring_bytes: int) -> bool:
 
 
 def shared_ring(queue: cl.CommandQueue, slots: int, slot_bytes: int) -> RingMemory:
-    whole = cl.fsvm_empty(queue.context, slots * slot_bytes, np.uint8, alignment=128)
+    whole = cl.fsvm_empty(queue.context, slots * slot_bytes, np.dtype(np.uint8), alignment=128)
     whole[::4096] = 0
     return RingMemory("shared", list(whole.reshape(slots, slot_bytes)), cl.SVM(whole))

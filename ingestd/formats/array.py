@@ -40,7 +40,9 @@ def recognises(header: dict[str, Any]) -> bool:
     return header.get("htype") in ("header", "image", "series_end") or "shape" in header
 
 
-def read(messages: Messages, index: int, header: dict[str, Any], fields: FrameFields, events: list[Event]) -> None:
+def read(
+    messages: Messages, index: int, header: dict[str, Any], fields: FrameFields, events: list[Event]
+) -> None:
     parts = range(messages.bounds[index] + 1, messages.bounds[index + 1])
     htype = header.get("htype")
     if htype == "series_end":
@@ -64,7 +66,9 @@ def read(messages: Messages, index: int, header: dict[str, Any], fields: FrameFi
         events.append(BadFrame(key, DEFAULT_CHANNEL, number, str(error)))
         return
     offset, size = messages.starts[filled[0]], len(messages.part(filled[0]))
-    frames = Frames(key, DEFAULT_CHANNEL, layout, [] if number is None else [number], [math.nan], [offset], [size])
+    frames = Frames(
+        key, DEFAULT_CHANNEL, layout, [] if number is None else [number], [math.nan], [offset], [size]
+    )
     if len(filled) > 1 and layout.codec is Codec.RAW and size < layout.frame_bytes:
         frames.joined = b"".join(map(messages.part, filled))
         frames.offsets, frames.sizes = [0], [len(frames.joined)]

@@ -36,7 +36,7 @@ class Spot(NamedTuple):
 
     path: FieldPath
     kind: str
-    """unsigned, tiny (an unsigned inside its head byte), negative, float, text, or length (of a byte string)."""
+    """unsigned, tiny (an unsigned in its head byte), negative, float, text, or length (of bytes)."""
     offset: int
     code: str
     """As in `struct`."""
@@ -54,7 +54,7 @@ class CborReader:
         self.spots: list[Spot] = []
 
     def read(self) -> dict[Any, Any]:
-        if self._item(()) is not self.top:
+        if id(self._item(())) != id(self.top):
             raise FormatError("the CBOR message is not a map")
         if self._position != self._end:
             raise FormatError(f"{self._end - self._position} bytes follow the CBOR message")

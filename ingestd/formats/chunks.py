@@ -48,7 +48,9 @@ def open_chunk(payload: memoryview, layout: Layout) -> tuple[Layout, int]:
         raise FormatError(f"the block size {block_bytes} is no multiple of 8 elements")
     block_bytes = block_bytes or (default_block_bytes(layout.element_bytes) if shuffled else total)
     # A block size beyond the frame means one block, and should not look too large for the device.
-    return layout._replace(block_bytes=min(block_bytes, max(group_bytes, total - total % group_bytes))), skipped
+    return layout._replace(
+        block_bytes=min(block_bytes, max(group_bytes, total - total % group_bytes))
+    ), skipped
 
 
 def open_chunks(frames: Frames, view: memoryview) -> list[Frames | BadFrame]:
@@ -63,9 +65,14 @@ def open_chunks(frames: Frames, view: memoryview) -> list[Frames | BadFrame]:
 
 def _all_alike(frames: Frames, view: memoryview) -> bool:
     count = len(frames)
-    if count == 1 or frames.sizes.count(frames.layout.frame_bytes) == count > 0 and frames.layout.codec is Codec.RAW:
+    if count == 1 or (
+        frames.sizes.count(frames.layout.frame_bytes) == count > 0 and frames.layout.codec is Codec.RAW
+    ):
         return True
-    if frames.layout.codec not in FRAMED_CODECS or min(frames.sizes) <= 8 * frames.layout.element_bytes + HEADER_BYTES:
+    if (
+        frames.layout.codec not in FRAMED_CODECS
+        or min(frames.sizes) <= 8 * frames.layout.element_bytes + HEADER_BYTES
+    ):
         return False
     headers = list(map(_unpack_header, repeat(view), frames.offsets))
     return headers.count(headers[0]) == count

@@ -148,7 +148,9 @@ class _Header:
             dtype = dtype_named(table.get("type", "uint32"))
             layout = make_layout(shape[::-1] if isinstance(shape, list) else shape, dtype, Codec.RAW)
             if len(part) != layout.frame_bytes:
-                raise FormatError(f"it has {len(part)} bytes where its shape and type need {layout.frame_bytes}")
+                raise FormatError(
+                    f"it has {len(part)} bytes where its shape and type need {layout.frame_bytes}"
+                )
             self.start.masks[DEFAULT_CHANNEL] = Mask.of(np.frombuffer(part, dtype).reshape(layout.shape))
         except FormatError as error:
             self.start.mask_fault = str(error)
@@ -188,9 +190,16 @@ class DectrisV1:
                     or detail.encoding != encoding
                     or ends_in_newline is not doubtful
                 ):
-                    series, shape, type_name, encoding = head.series, detail.shape, detail.type, detail.encoding
+                    series, shape, type_name, encoding = (
+                        head.series,
+                        detail.shape,
+                        detail.type,
+                        detail.encoding,
+                    )
                     doubtful = ends_in_newline
-                    frames = Frames(SeriesKey(FAMILY, series), DEFAULT_CHANNEL, _layout(shape, type_name, encoding))
+                    frames = Frames(
+                        SeriesKey(FAMILY, series), DEFAULT_CHANNEL, _layout(shape, type_name, encoding)
+                    )
                     frames.clock_doubtful = doubtful
                     events.append(frames)
                 frames.numbers.append(head.frame)
@@ -224,7 +233,9 @@ class DectrisV1:
             part += 1
         if (header := self._header) is not None:
             # Some senders put the first image into the header's message.
-            while part < stop and (header.awaits_table or kind_of(json_object(messages.part(part))) != "dimage"):
+            while part < stop and (
+                header.awaits_table or kind_of(json_object(messages.part(part))) != "dimage"
+            ):
                 header.add(messages.part(part))
                 part += 1
             if header.is_usable and not header.announced:
@@ -247,9 +258,13 @@ class DectrisV1:
             except FormatError as error:
                 events.append(BadFrame(key, DEFAULT_CHANNEL, number, str(error)))
         else:
-            raise FormatError(f"a message begins with {first.get('htype')!r:.40}, which belongs inside another")
+            raise FormatError(
+                f"a message begins with {first.get('htype')!r:.40}, which belongs inside another"
+            )
 
-    def _read_image(self, messages: Messages, part: int, stop: int, key: SeriesKey, number: int | None) -> Frames:
+    def _read_image(
+        self, messages: Messages, part: int, stop: int, key: SeriesKey, number: int | None
+    ) -> Frames:
         if stop - part < 3:
             raise FormatError(f"the image message has only {stop - part} of its 4 parts")
         detail = read_json(messages.part(part + 1))
@@ -268,7 +283,7 @@ class DectrisV1:
         frames.times = [math.nan if ticks is None else ticks / 1e9]
         frames.offsets, frames.sizes = [messages.starts[part + 2]], [size]
         frames.fields = [self._read_fields(messages, part, stop)] if self._fields else []
-        frames.clock_doubtful = timing[-1:] == b"\n"
+        frames.clock_doubtful = bytes(timing[-1:]) == b"\n"
         return frames
 
     def _read_fields(self, messages: Messages, part: int, stop: int) -> tuple[float, ...]:

@@ -92,7 +92,9 @@ def _read_array(item: Any) -> tuple[Layout, Bytes, FieldPath]:
             element_bytes = 0 if codec is Codec.LZ4_BLOCKS else modifier
     if not isinstance(content, Bytes):
         raise FormatError("the typed array holds no byte string")
-    layout = make_layout(shape, _TYPED_ARRAYS[type_tag], codec, element_bytes, column_major=order == _COLUMN_MAJOR)
+    layout = make_layout(
+        shape, _TYPED_ARRAYS[type_tag], codec, element_bytes, column_major=order == _COLUMN_MAJOR
+    )
     return layout, content, path
 
 
@@ -125,7 +127,9 @@ class DectrisV2:
         fields = list(zip(*columns, strict=True))
         for channel, layout, path in pattern.channels:
             offsets, sizes = template.payload_column(rows, path)
-            events.append(Frames(pattern.key, channel, layout, numbers[:], times[:], offsets, sizes, fields[:]))
+            events.append(
+                Frames(pattern.key, channel, layout, numbers[:], times[:], offsets, sizes, fields[:])
+            )
         return len(rows)
 
     def read(self, messages: Messages, index: int, events: list[Event]) -> None:
@@ -152,7 +156,9 @@ class DectrisV2:
         elif not isinstance(kind, str):
             raise FormatError("the CBOR message has no `type`")
 
-    def _read_image(self, reader: CborReader, view: memoryview, start: int, end: int, events: list[Event]) -> None:
+    def _read_image(
+        self, reader: CborReader, view: memoryview, start: int, end: int, events: list[Event]
+    ) -> None:
         image = reader.top
         key, number, data = _series_key(image), whole_number(image.get("image_id")), image.get("data")
         if number is None and "image_id" in image:
@@ -211,12 +217,15 @@ class DectrisV2:
             if (
                 spot.path in payload_paths
                 if spot.kind == "length"
-                else spot.path[0] not in _STRUCTURAL_KEYS and (spot.kind != "text" or spot.path not in read_texts)
+                else spot.path[0] not in _STRUCTURAL_KEYS
+                and (spot.kind != "text" or spot.path not in read_texts)
             )
         ]
         kinds = {hole.path: hole.kind for hole in holes}
         if kinds.get(("image_id",)) in ("tiny", "unsigned") and payload_paths <= kinds.keys():
-            pattern = _Pattern(Template(view, start, end, holes), _series_key(image), channels, _clock(image), fields)
+            pattern = _Pattern(
+                Template(view, start, end, holes), _series_key(image), channels, _clock(image), fields
+            )
             self._patterns = [pattern, *self._patterns[: _MAX_TEMPLATES - 1]]
 
 
@@ -234,7 +243,9 @@ def _read_start(message: dict[Any, Any], view: memoryview) -> Start:
             try:
                 layout, payload, _ = _read_array(item)
                 source = view if payload.joined is None else memoryview(payload.joined)
-                values = host_decode.decode_chunk(source[payload.offset : payload.offset + payload.size], layout)
+                values = host_decode.decode_chunk(
+                    source[payload.offset : payload.offset + payload.size], layout
+                )
                 start.masks[str(channel)] = Mask.of(values)
             except FormatError as error:
                 start.mask_fault = str(error)

@@ -60,7 +60,9 @@ def make_layout(
     if len(axes) > 2:
         raise FormatError(f"the shape {shape!r:.80} has more than two dimensions")
     if not ((dtype.kind in "ui" and dtype.itemsize <= 4) or (dtype.kind == "f" and dtype.itemsize == 4)):
-        raise FormatError(f"{dtype.name} pixels are not supported; integers of 8, 16 or 32 bits and float32 are")
+        raise FormatError(
+            f"{dtype.name} pixels are not supported; integers of 8, 16 or 32 bits and float32 are"
+        )
     if axes[0] * axes[1] * dtype.itemsize > MAX_FRAME_BYTES:
         raise FormatError(f"a frame of {axes[0]} x {axes[1]} {dtype.name} is over the limit of 1 GiB")
     if not 0 <= element_bytes <= 64:
@@ -175,6 +177,11 @@ class Frames:
     def __len__(self) -> int:
         return len(self.offsets)
 
+    @property
+    def extent(self) -> int:
+        """Bytes from the start of the first payload to the end of the last."""
+        return self.offsets[-1] + self.sizes[-1] - self.offsets[0]
+
     def cut(self, start: int, stop: int | None = None) -> Frames:
         rows = slice(start, stop)
         return replace(
@@ -186,10 +193,26 @@ class Frames:
             fields=self.fields[rows],
         )
 
+    def extend(self, other: Frames) -> bool:
+        """Append `other` if it is of the same kind. Returns whether it was."""
+        if (
+            (self.key, self.layout, self.clock_doubtful) != (other.key, other.layout, other.clock_doubtful)
+            or bool(self.numbers) != bool(other.numbers)
+            or not (self.joined is other.joined is None)
+        ):
+            return False
+        self.numbers += other.numbers
+        self.times += other.times
+        self.offsets += other.offsets
+        self.sizes += other.sizes
+        self.fields += other.fields
+        return True
+
     def keep(self, rows: list[int]) -> None:
-        for column in (self.numbers, self.times, self.offsets, self.sizes, self.fields):
+        columns: list[list[Any]] = [self.numbers, self.times, self.offsets, self.sizes, self.fields]
+        for column in columns:
             if column:
-                column[:] = [column[row] for row in rows]  # type: ignore[assignment]
+                column[:] = [column[row] for row in rows]
 
 
 @dataclass(slots=True)
@@ -213,7 +236,7 @@ Event = Start | End | Frames | BadFrame | Unreadable
 
 
 class Messages(NamedTuple):
-    """Part `i` is `view[starts[i]:ends[i]]`. Message `m` has the parts from `bounds[m]` to `bounds[m + 1]`."""
+    """Part `i` is `view[starts[i]:ends[i]]`. Message `m` has parts `bounds[m]` to `bounds[m + 1]`."""
 
     view: memoryview
     starts: list[int]

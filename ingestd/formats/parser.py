@@ -11,12 +11,23 @@ from ingestd.formats.events import Event, FormatError, Frames, Messages, Unreada
 from ingestd.formats.headers import FrameFields, json_object, read_json
 from ingestd.formats.sls import Sls
 
-_V1_KINDS = ("dheader", "dimage", "dseries_end", "dimage_d", "dconfig", "dflatfield", "dpixelmask", "dcountrate_table")
+_V1_KINDS = (
+    "dheader",
+    "dimage",
+    "dseries_end",
+    "dimage_d",
+    "dconfig",
+    "dflatfield",
+    "dpixelmask",
+    "dcountrate_table",
+)
 _CBOR_MAP, _CBOR_TAG = 5, 6
 
 
 class Parser:
-    def __init__(self, wanted_format: str, port: str, field_paths: Mapping[str, str], *, fast: bool = True) -> None:
+    def __init__(
+        self, wanted_format: str, port: str, field_paths: Mapping[str, str], *, fast: bool = True
+    ) -> None:
         """`fast` is off only in tests, which hold the shortcuts to the answers of the full parsers."""
         self._wanted_format = wanted_format
         self._fields = FrameFields(field_paths)
@@ -39,7 +50,7 @@ class Parser:
                 events.append(Unreadable(str(error)))
             index += 1
         opened: list[Event] = []
-        for event in events:
+        for event in _coalesce(events):
             opened += open_chunks(event, messages.view) if isinstance(event, Frames) else (event,)
         return opened
 
@@ -64,9 +75,26 @@ class Parser:
             array.read(messages, index, header, self._fields, events)
 
 
+def _coalesce(events: list[Event]) -> list[Event]:
+    """Join tables that were read one message at a time, so that what follows runs once for all of them."""
+    joined: list[Event] = []
+    latest: dict[str, Frames] = {}
+    for event in events:
+        if not isinstance(event, Frames):
+            latest.clear()
+        elif event.channel in latest and latest[event.channel].extend(event):
+            continue
+        else:
+            if any(other.key != event.key for other in latest.values()):
+                latest.clear()
+            latest[event.channel] = event
+        joined.append(event)
+    return joined
+
+
 def _format_of(first_part: memoryview, header: dict[str, Any] | None) -> str:
     if header is None:
-        if first_part[:1] == b"{":
+        if bytes(first_part[:1]) == b"{":
             read_json(first_part)
         if not first_part or first_part[0] >> 5 not in (_CBOR_MAP, _CBOR_TAG):
             raise FormatError(f"it begins with neither JSON nor CBOR but {bytes(first_part[:16])!r}")

@@ -59,7 +59,9 @@ class Sls:
             events.append(BadFrame(key, self._channel, number, str(error)))
             return
         ticks = whole_number(header.get("timestamp"))
-        frames = Frames(key, self._channel, layout, [number], [math.nan if ticks is None else ticks / _CLOCK_HZ])
+        frames = Frames(
+            key, self._channel, layout, [number], [math.nan if ticks is None else ticks / _CLOCK_HZ]
+        )
         frames.offsets, frames.sizes = [messages.starts[part]], [messages.ends[part] - messages.starts[part]]
         if self._fields:
             frames.fields = [self._fields.read(header, header.get("addJsonHeader"))]

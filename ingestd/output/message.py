@@ -36,7 +36,9 @@ class Array:
         return description
 
 
-def encode_message(topic: str, header: dict[str, Any], arrays: list[Array] | None) -> list[bytes | memoryview]:
+def encode_message(
+    topic: str, header: dict[str, Any], arrays: list[Array] | None
+) -> list[bytes | memoryview]:
     """The parts of a message. They borrow the arrays' memory. NaN in a header becomes null."""
     if arrays is None:
         return [topic.encode(), _encode_json(header)]

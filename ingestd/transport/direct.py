@@ -190,7 +190,9 @@ class DirectTransport:
 
         await listener.serve(handle)
 
-    async def _receive(self, connection: Connection, claim: Claim, sock: socket.socket, knows_ping: bool) -> None:
+    async def _receive(
+        self, connection: Connection, claim: Claim, sock: socket.socket, knows_ping: bool
+    ) -> None:
         connection.mark_connected()
         logger.info("%s: connection %d is up", connection.endpoint, connection.number)
         self._reading += 1
@@ -199,6 +201,6 @@ class DirectTransport:
             cause = await in_thread(f"receive-{connection.number}", receiver.run)
         finally:
             self._reading -= 1
-            connection.connected = False
+            connection.peers = 0
         level = logging.INFO if cause in ("stopping", "closed by the peer") else logging.WARNING
         logger.log(level, "%s: connection %d ended: %s", connection.endpoint, connection.number, cause)

@@ -21,7 +21,9 @@ from ingestd.transport.span import Span
 QUEUED_MESSAGES = 32
 _COPY_WITHOUT_GIL_BYTES = 64 << 10
 _HANDSHAKE_FAILED = (
-    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 )
 
 logger = logging.getLogger(__name__)
@@ -37,7 +39,6 @@ class _Receiver(RingSink):
         self._slot: Slot | None = None
         self._span: Span | None = None
         self._filled = 0
-        self._peers = 0
         self._socket = context.socket(zmq.SUB if intake.config.input.socket == "sub" else zmq.PULL)
         self._monitor = self._socket.get_monitor_socket(
             zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED
@@ -48,7 +49,7 @@ class _Receiver(RingSink):
         settings, sock = self._intake.config.input, self._socket
         sock.linger = 0
         sock.rcvhwm = QUEUED_MESSAGES
-        sock.ipv6 = endpoint.scheme == "tcp" and ":" in str(endpoint.host)
+        sock.ipv6 = endpoint.is_ipv6
         # Not libzmq's heartbeats: they hang up on a sender whose answer is stuck behind a full ring.
         sock.tcp_keepalive, sock.tcp_keepalive_idle = 1, 10
         sock.tcp_keepalive_intvl, sock.tcp_keepalive_cnt = 5, 4
@@ -82,7 +83,7 @@ class _Receiver(RingSink):
             pass
         finally:
             self._leave_slot()
-            self._connection.connected = False
+            self._connection.peers = 0
             self._socket.disable_monitor()
             self._monitor.close(0)
             self._socket.close()
@@ -90,12 +91,10 @@ class _Receiver(RingSink):
     def _note_event(self) -> None:
         event, connection = recv_monitor_message(self._monitor)["event"], self._connection
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._peers += 1
             connection.mark_connected()
             logger.info("%s: connection %d is up", connection.endpoint, connection.number)
         elif event == zmq.EVENT_DISCONNECTED:
-            self._peers = max(0, self._peers - 1)
-            connection.connected = self._peers > 0
+            connection.peers = max(0, connection.peers - 1)
         else:
             self._intake.log.warn(
                 "handshake", f"{connection.endpoint}: a handshake failed; check the socket type and the keys"
@@ -152,7 +151,7 @@ class _Receiver(RingSink):
     def _flush(self) -> None:
         if (span := self._span) is not None:
             self._span = None
-            span.copied.append((span.begin, self._filled))
+            span.copied_end = self._filled
             self.deliver(span)
 
     def _leave_slot(self) -> None:

@@ -218,8 +218,7 @@ class MessageReader:
         self._starts, self._ends = starts[count:], ends[count:]
         del starts[count:], ends[count:]
         span = Span(self._connection, self._slot, self._begin, starts, ends, message_ends, self._contiguous)
-        if self._copied_end > self._begin:
-            span.copied.append((self._begin, self._copied_end))
+        span.copied_end = self._copied_end
         self._begin = ends[-1]
         self._contiguous = True
         self._small_run += len(message_ends)

@@ -20,11 +20,6 @@ CONNECT_TIMEOUT_S = 3.0
 logger = logging.getLogger(__name__)
 
 
-def _unix_address(endpoint: Endpoint) -> str:
-    path = str(endpoint.path)
-    return "\0" + path[1:] if path.startswith("@") else path
-
-
 def _tune(sock: socket.socket) -> None:
     if sock.family == socket.AF_UNIX:
         return
@@ -48,7 +43,7 @@ async def connect(endpoint: Endpoint) -> socket.socket:
     loop = asyncio.get_running_loop()
     candidates: list[tuple[int, Any]]
     if endpoint.scheme == "ipc":
-        candidates = [(socket.AF_UNIX, _unix_address(endpoint))]
+        candidates = [(socket.AF_UNIX, endpoint.unix_address)]
     else:
         found = await loop.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)
         candidates = [(family, address) for family, _, _, _, address in found]
@@ -60,7 +55,7 @@ async def connect(endpoint: Endpoint) -> socket.socket:
                 sock.setblocking(False)
                 async with asyncio.timeout(CONNECT_TIMEOUT_S):
                     await loop.sock_connect(sock, address)
-                # Retrying a local port in the ephemeral range ends, sooner or later, in TCP's self-connection.
+                # Retrying a local port in the ephemeral range can end in TCP's self-connection.
                 if family != socket.AF_UNIX and sock.getsockname() == sock.getpeername():
                     sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                     raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
@@ -121,7 +116,7 @@ class Listener:
         return socket.create_server(address, family=family, backlog=128)
 
     def _bind_unix(self) -> socket.socket:
-        address = _unix_address(self.endpoint)
+        address = self.endpoint.unix_address
         if not address.startswith("\0") and Path(address).is_socket():
             with socket.socket(socket.AF_UNIX) as probe:
                 if probe.connect_ex(address) == errno.ECONNREFUSED:

@@ -1,0 +1,191 @@
+"""Wiring and life cycle: start, run, drain, stop."""
+
+import asyncio
+import contextlib
+import dataclasses
+import gc
+import logging
+import signal
+import sys
+import time
+from typing import Any
+
+import pyopencl as cl
+
+from ingestd.config.quantities import format_size
+from ingestd.config.schema import Config
+from ingestd.device.assembly import Assembly, assemble
+from ingestd.engine import Engine
+from ingestd.errors import DeviceError
+from ingestd.output.forward import Forwarder
+from ingestd.output.results import Results
+from ingestd.recipe import Recipe
+from ingestd.ring import Ring
+from ingestd.threads import in_thread
+from ingestd.transport.direct import DirectTransport
+from ingestd.transport.intake import Intake
+from ingestd.transport.libzmq import LibzmqTransport
+from ingestd.transport.span import Span
+
+STATUS_INTERVAL_S = 1.0
+# Beyond shutdown_timeout, for the last ledgers to reach their readers.
+LEDGER_GRACE_S = 0.5
+# A receiving thread that has returned from a read waits this long, at most, for the GIL.
+_SWITCH_INTERVAL_S = 0.0002
+
+logger = logging.getLogger(__name__)
+
+
+async def serve(config: Config) -> None:
+    """Run until SIGTERM or SIGINT. Raises for any other end."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    starting = asyncio.create_task(in_thread("start", lambda: assemble(config, Recipe(config))))
+    stopping = asyncio.create_task(stop.wait())
+    await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
+    stopping.cancel()
+    if not stop.is_set():
+        await Daemon(config, starting.result(), stop).run()
+
+
+class Daemon:
+    def __init__(self, config: Config, assembly: Assembly, stop: asyncio.Event) -> None:
+        self.config = config
+        self.assembly = assembly
+        self.state = "running"
+        self._stop = stop
+        self._failure: BaseException | None = None
+        self._loop = asyncio.get_running_loop()
+        self._started_at = time.monotonic()
+        self._status_wanted = asyncio.Event()
+        self.ring = Ring(assembly.memory.arrays)
+        self.results = Results(
+            config.output,
+            assembly.preparer.recipe,
+            may_discard=config.input.when_full == "drop",
+            on_new_reader=self._want_status,
+        )
+        self.forwarder = Forwarder(config.output.forward)
+        self.intake = Intake(config, self.ring, self._deliver)
+        self.engine = Engine(
+            config.input,
+            self.ring,
+            self.intake.connections,
+            assembly.pipeline,
+            assembly.preparer,
+            self.results,
+        )
+        self._transport = (DirectTransport if config.input.transport == "direct" else LibzmqTransport)(
+            self.intake
+        )
+
+    async def run(self) -> None:
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        gc.freeze()
+        outlets = [*self.results.outlets, *self.forwarder.outlets]
+        background = [self._watched(outlet.serve()) for outlet in outlets] + [self._watched(self._report())]
+        engine = self._watched(in_thread("engine", self._run_engine))
+        receiving = self._watched(self._transport.run())
+        logger.info(
+            "ready on %s, with a %s ring of %d x %s",
+            self.assembly.device.name,
+            self.assembly.memory.kind,
+            self.ring.slot_count,
+            format_size(self.ring.slot_bytes),
+        )
+        await self._stop.wait()
+
+        self.state = "failed" if self._failure else "stopping"
+        timeout_s = self.config.shutdown_timeout
+        deadline = time.monotonic() + timeout_s
+        self.intake.stop_at = deadline - 0.75 * timeout_s
+        await asyncio.wait([receiving], timeout=timeout_s / 4 + LEDGER_GRACE_S)
+        self.engine.finish(deadline)
+        await asyncio.wait([engine], timeout=max(0, deadline - time.monotonic()) + LEDGER_GRACE_S)
+        for outlet in (*self.forwarder.outlets, *filter(None, [self.results.push])):
+            await outlet.drain(deadline)
+        self.results.status(self.status())
+        grace = time.monotonic() + LEDGER_GRACE_S
+        await asyncio.gather(*(outlet.drain(grace) for outlet in self.results.outlets if outlet.reader_count))
+        for task in background:
+            task.cancel()
+        await asyncio.wait(background, timeout=LEDGER_GRACE_S)
+        counters = self.status()["counters"]
+        shown = ["received", "processed", "dropped", "corrupt", "duplicate", "late"]
+        shown += ["forwarded", "unforwarded"] if self.forwarder.outlets else []
+        logger.info("stopped: %s", ", ".join(f"{counters[name]} {name}" for name in shown))
+        if self._failure:
+            raise self._failure
+
+    def status(self) -> dict[str, Any]:
+        connections = self.intake.connections
+        counters = dataclasses.asdict(self.engine.counters)
+        for name in ("messages", "bytes_received", "oversized"):
+            counters[name] = sum(getattr(connection, name) for connection in connections)
+        counters |= {"forwarded": self.forwarder.forwarded, "unforwarded": self.forwarder.unforwarded}
+        readers = {"publish": self.results.publish, "push": self.results.push}
+        return {
+            "state": self.state,
+            "uptime_s": time.monotonic() - self._started_at,
+            "device": self.assembly.device.name,
+            "connections": [connection.describe() for connection in connections],
+            "readers": {name: outlet.reader_count for name, outlet in readers.items() if outlet}
+            | (
+                {"forward": sum(o.reader_count for o in self.forwarder.outlets)}
+                if self.forwarder.outlets
+                else {}
+            ),
+            "ring": {
+                "memory": self.assembly.memory.kind,
+                "slots": self.ring.slot_count,
+                "slots_in_use": self.ring.slots_in_use,
+                "holding_back": self.ring.holding_back,
+            },
+            "busy_s": dict(self.assembly.pipeline.busy_s),
+            "open_series": len(self.engine.tracker.open),
+            "counters": counters,
+            "last_ledger": self.results.last_ledger,
+        }
+
+    def _deliver(self, span: Span) -> None:
+        if self.forwarder.outlets:
+            self.forwarder.put(span)
+        self.engine.deliver(span)
+
+    def _run_engine(self) -> None:
+        try:
+            self.engine.run()
+        except (DeviceError, cl.Error) as error:
+            failure = error if isinstance(error, DeviceError) else DeviceError(f"the device failed: {error}")
+            self._loop.call_soon_threadsafe(self._fail, failure)
+            self.engine.discard_until_finished()
+        self.engine.abandon()
+
+    def _watched(self, work: Any) -> asyncio.Task[None]:
+        """A task whose failure is a fault of ours, and ends the daemon."""
+
+        def check(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._fail(error)
+
+        task: asyncio.Task[None] = asyncio.create_task(work)
+        task.add_done_callback(check)
+        return task
+
+    def _fail(self, error: BaseException) -> None:
+        self._failure = self._failure or error
+        self._stop.set()
+
+    def _want_status(self) -> None:
+        self._loop.call_soon_threadsafe(self._status_wanted.set)
+
+    async def _report(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(STATUS_INTERVAL_S):
+                    await self._status_wanted.wait()
+            self._status_wanted.clear()
+            self.results.status(self.status())
+            if time.monotonic() - self.engine.alive_at > self.config.device_timeout + 2 * STATUS_INTERVAL_S:
+                self._fail(self.assembly.device.hung())

@@ -1,0 +1,46 @@
+"""Opens the device, and allocates and compiles all that a configuration needs of it."""
+
+from dataclasses import dataclass
+
+import pyopencl as cl
+
+from ingestd.config.schema import Config
+from ingestd.device.choice import choose_device
+from ingestd.device.context import Device
+from ingestd.device.memory import RingMemory
+from ingestd.device.pipeline import Pipeline
+from ingestd.device.preparation import Preparer
+from ingestd.device.ring_memory import allocate_ring
+from ingestd.errors import DeviceError
+from ingestd.recipe import Recipe
+
+# A GPU needs dozens of large frames in a launch to be busy. A CPU gains little beyond a few.
+GPU_BATCH_BYTES = 1 << 30
+CPU_BATCH_BYTES = 80 << 20
+
+
+@dataclass
+class Assembly:
+    device: Device
+    memory: RingMemory
+    pipeline: Pipeline
+    preparer: Preparer
+
+
+def batch_bytes(config: Config, device: Device) -> int:
+    usual = min(GPU_BATCH_BYTES, device.cl.global_mem_size // 16) if device.is_gpu else CPU_BATCH_BYTES
+    return config.ring.batch_size or min(usual, device.cl.max_mem_alloc_size)
+
+
+def assemble(config: Config, recipe: Recipe) -> Assembly:
+    device = Device(choose_device(config.device), config.device_timeout)
+    memory = allocate_ring(device, config.ring.memory, config.slot_count, config.ring.slot_size)
+    size = batch_bytes(config, device)
+    try:
+        pipeline = Pipeline(device, memory, size)
+        preparer = Preparer(device, recipe, size)
+        for prepared in preparer.warm_up():
+            pipeline.reserve(prepared)
+    except (cl.MemoryError, MemoryError) as error:
+        raise DeviceError(f"{device.name} is out of memory: {error}; lower ring.batch_size") from error
+    return Assembly(device, memory, pipeline, preparer)

@@ -1,0 +1,116 @@
+"""Launches the kernels that turn payloads into frames."""
+
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from ingestd.device.context import Device, kernel_source
+from ingestd.device.feed import frame_stride
+from ingestd.formats.events import Codec, Layout
+
+STATUS_CAUSES = {
+    1: "the payload ends before its last block",
+    2: "the payload does not end where its blocks do",
+    3: "a compressed block is damaged",
+}
+MAX_BLOCK_BYTES = 1 << 17
+# Of the index of blocks that a batch needs.
+MAX_BLOCK_ENTRIES = 1 << 22
+
+_LZ4_SLACK = 64
+# Some drivers keep kernel arguments in local memory.
+_LOCAL_HEADROOM = 1024
+_COPY_TILE_BYTES = 1 << 16
+_U32 = np.uint32
+
+
+def block_count(layout: Layout) -> int:
+    total = layout.frame_bytes
+    blocked = total - total % (8 * layout.element_bytes) if layout.codec is Codec.BSLZ4 else total
+    return -(-blocked // layout.block_bytes)
+
+
+class Decoder:
+    """Compiles all that it can need in its constructor. For one thread at a time."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._group = min(32, device.group_size)
+        self._max_block_bytes = min(MAX_BLOCK_BYTES, device.cl.local_mem_size - _LZ4_SLACK - _LOCAL_HEADROOM)
+        self._starts = device.allocate(4 * MAX_BLOCK_ENTRIES)
+        self._decode: dict[int, cl.Kernel] = {}
+        self._find: dict[int, cl.Kernel] = {}
+        for element in (0, 1, 2, 4):
+            program = device.build(kernel_source("decode.cl"), {"ELEMENT": element, "GROUP": self._group})
+            self._find[element] = _kernel(program, "find_blocks", 4, 2)
+            self._decode[element] = _kernel(program, "decode_blocks", 6, 4)
+        program = device.build(
+            kernel_source("raw.cl"), {"GROUP": device.group_size, "TILE": _COPY_TILE_BYTES}
+        )
+        self._copy = _kernel(program, "copy_payloads", 4, 2)
+        self._swap = _kernel(program, "swap_bytes", 1, 3)
+
+    def obstacle(self, layout: Layout) -> str | None:
+        """What keeps frames like these from being decoded on the device, if anything."""
+        if layout.column_major:
+            return "column-major frames"
+        if layout.codec is Codec.RAW:
+            return None
+        if layout.codec not in (Codec.BSLZ4, Codec.LZ4_BLOCKS):
+            return f"frames in {layout.codec}"
+        if layout.codec is Codec.BSLZ4 and layout.element_bytes not in self._decode:
+            return f"frames shuffled in elements of {layout.element_bytes} bytes"
+        if layout.block_bytes > self._max_block_bytes:
+            return f"{layout.codec} blocks of more than {self._max_block_bytes} bytes"
+        if block_count(layout) >= MAX_BLOCK_ENTRIES:
+            return f"frames of {MAX_BLOCK_ENTRIES} blocks or more"
+        return None
+
+    def max_frames(self, layout: Layout) -> int:
+        return MAX_BLOCK_ENTRIES // (block_count(layout) + 1 if layout.block_bytes else 1)
+
+    def enqueue(
+        self,
+        layout: Layout,
+        count: int,
+        wire: Any,
+        payloads: cl.Buffer,
+        status: cl.Buffer,
+        frames: cl.Buffer,
+        wait_for: list[cl.Event],
+    ) -> tuple[cl.Event, cl.Event]:
+        """Returns the first launch's event and the last one's."""
+        queue, size = self._device.compute_queue, layout.frame_bytes
+        stride, width = frame_stride(size), self._device.group_size
+        tiles = (-(-size // _COPY_TILE_BYTES) * width, count), (width, 1)
+        if layout.codec is Codec.RAW:
+            first = last = self._copy(
+                queue, *tiles, wire, payloads, status, frames, size, stride, wait_for=wait_for
+            )
+        else:
+            element, blocks = layout.element_bytes if layout.codec is Codec.BSLZ4 else 0, block_count(layout)
+            buffers = (wire, payloads, self._starts, status)
+            first = self._find[element](queue, (count,), (1,), *buffers, size, blocks, wait_for=wait_for)
+            block: Any = cl.LocalMemory(-(-layout.block_bytes // 16) * 16 + _LZ4_SLACK)
+            last = self._decode[element](
+                queue,
+                (max(1, blocks) * self._group, count),
+                (self._group, 1),
+                *buffers,
+                frames,
+                block,
+                size,
+                stride,
+                layout.block_bytes,
+                blocks,
+            )
+        if layout.big_endian:
+            last = self._swap(queue, *tiles, frames, size, stride, layout.dtype.itemsize)
+        return first, last
+
+
+def _kernel(program: cl.Program, name: str, buffers: int, numbers: int) -> cl.Kernel:
+    kernel = cl.Kernel(program, name)
+    kernel.set_scalar_arg_dtypes([None] * buffers + [_U32] * numbers)
+    return kernel

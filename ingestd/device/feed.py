@@ -1,0 +1,154 @@
+"""What an analysis is given: the kind of frames to prepare for, and then each batch of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import DTypeLike, NDArray
+
+from ingestd.corrections import Calibration, Shape
+from ingestd.device.context import Device, kernel_source
+
+FRAME_ALIGNMENT = 256
+RULE_BYTES = 256
+
+_BATCH_ARGUMENTS = [None] * 4 + [np.uint32] * 4
+_PIXEL_TYPES = {
+    "uint8": ("uchar", "0"),
+    "uint16": ("ushort", "0"),
+    "uint32": ("uint", "0"),
+    "int8": ("char", "SCHAR_MIN"),
+    "int16": ("short", "SHRT_MIN"),
+    "int32": ("int", "INT_MIN"),
+    "float32": ("float", "-INFINITY"),
+}
+
+
+def frame_stride(frame_bytes: int) -> int:
+    return -(-frame_bytes // FRAME_ALIGNMENT) * FRAME_ALIGNMENT
+
+
+@dataclass(slots=True)
+class Batch:
+    """Decoded frames on the device, of one series and channel."""
+
+    queue: cl.CommandQueue
+    count: int
+    frames: NDArray[np.int64]
+    """Their numbers."""
+    arguments: tuple[Any, ...]
+    """What BATCH stands for in a kernel's parameters."""
+    rows: int = 0
+    """How many rows the plan at hand is to fill."""
+    last_event: cl.Event | None = None
+
+
+class BatchKernel:
+    """A kernel whose first parameter is BATCH."""
+
+    def __init__(
+        self, device: Device, kernel: cl.Kernel, arguments: Sequence[DTypeLike | None] | None
+    ) -> None:
+        further = [None] * (kernel.num_args - len(_BATCH_ARGUMENTS)) if arguments is None else arguments
+        # With declared types a launch costs 3 us instead of 40.
+        kernel.set_scalar_arg_dtypes([*_BATCH_ARGUMENTS, *further])
+        self._kernel = kernel
+        limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.cl)
+        self._group = min(256, limit)
+
+    def __call__(
+        self, batch: Batch, global_size: tuple[int, ...], local_size: tuple[int, ...], *args: Any
+    ) -> None:
+        batch.last_event = self._kernel(batch.queue, global_size, local_size, *batch.arguments, *args)
+
+    def over(self, batch: Batch, width: int, height: int, *args: Any) -> None:
+        """Launch `width` x `height` work-items, and some more across, which the kernel must turn away."""
+        self(batch, (-(-width // self._group) * self._group, height), (self._group, 1), *args)
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Frames of one channel, shape and type, with their corrections."""
+
+    device: Device
+    channel: str
+    """Empty for a channel that no setting names: all such share one feed."""
+    shape: Shape
+    dtype: np.dtype[Any]
+    max_frames: int
+    """No batch has more."""
+    calibration: Calibration
+    flag_values: int
+    maps: cl.Buffer
+
+    @property
+    def pixel_count(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    @property
+    def stride_bytes(self) -> int:
+        return frame_stride(self.pixel_count * self.dtype.itemsize)
+
+    @property
+    def corrected(self) -> bool:
+        """Whether a dark, flat or gain applies."""
+        calibration = self.calibration
+        return not (calibration.dark is None and calibration.flat is None and calibration.gain is None)
+
+    @property
+    def exact(self) -> bool:
+        """Whether pixel values are integers, so that sums of them can be exact."""
+        return self.dtype.kind != "f" and not self.corrected
+
+    @property
+    def unit(self) -> str:
+        return self.calibration.unit
+
+    def kernel(
+        self, file: str, name: str, *, arguments: Sequence[DTypeLike | None] | None = None, **defines: Any
+    ) -> BatchKernel:
+        """A kernel from the built-in files."""
+        return self.kernel_from_source(kernel_source(file), name, arguments=arguments, **defines)
+
+    def kernel_from_source(
+        self, source: str, name: str, *, arguments: Sequence[DTypeLike | None] | None = None, **defines: Any
+    ) -> BatchKernel:
+        """Compile `source` behind pixel.cl.
+
+        `arguments` has the type of each parameter after BATCH, None for a buffer; left out, all are buffers.
+        """
+        raw_type, raw_min = _PIXEL_TYPES[self.dtype.name]
+        calibration = self.calibration
+        shared = {
+            "raw_t": raw_type,
+            "RAW_MIN": raw_min,
+            "RAW_BYTES": self.dtype.itemsize,
+            "EXACT": self.exact,
+            "HAS_DARK": calibration.dark is not None,
+            "HAS_FLAT": calibration.flat is not None,
+            "HAS_GAIN": calibration.gain is not None,
+            "HIGH_GAIN": calibration.high_gain,
+            "FLAG_VALUES": self.flag_values,
+        }
+        program = self.device.build(f"{kernel_source('pixel.cl')}\n{source}", shared | defines)
+        return BatchKernel(self.device, cl.Kernel(program, name), arguments)
+
+    def batch(
+        self,
+        queue: cl.CommandQueue,
+        frames: NDArray[np.int64],
+        pixels: cl.Buffer,
+        status: cl.Buffer,
+        validity: cl.Buffer,
+    ) -> Batch:
+        stride = self.stride_bytes // self.dtype.itemsize
+        return Batch(
+            queue,
+            len(frames),
+            frames,
+            (pixels, status, validity, self.maps, *self.shape, stride, len(frames)),
+        )

@@ -1,0 +1,229 @@
+"""The thread between the ring and the outputs: parse, account, launch, collect, publish.
+
+It never waits for the device or for a reader. Compiling and summarising happen on a worker thread.
+"""
+
+import contextlib
+import logging
+import math
+import queue
+import time
+from collections import deque
+from concurrent.futures import Future
+from functools import partial
+
+from ingestd.config.schema import Input
+from ingestd.device.pipeline import Job, Pipeline
+from ingestd.device.preparation import Preparer
+from ingestd.formats.events import Frames, Messages, Start, Unreadable
+from ingestd.formats.parser import Parser
+from ingestd.logs import RateLimitedLog
+from ingestd.output.results import Results, SeriesSummary, summarise
+from ingestd.ring import Ring
+from ingestd.scheduler import Scheduler
+from ingestd.series import Counters, Run, Series
+from ingestd.threads import Worker
+from ingestd.tracker import Tracker
+from ingestd.transport.span import Connection, Span, merge_spans
+
+IDLE_WAIT_S = 0.05
+# Receiving threads need the GIL between reads. On a fast stream the engine therefore lets spans gather
+# for a few times as long as its last round took, which is also what makes batches grow with the rate.
+GATHER_FACTOR = 3
+MIN_GATHER_S, MAX_GATHER_S = 0.0005, 0.004
+MIN_POLL_S, MAX_POLL_S = 0.00005, 0.002
+
+log = RateLimitedLog(logging.getLogger(__name__))
+
+
+class Engine:
+    def __init__(
+        self,
+        settings: Input,
+        ring: Ring,
+        connections: list[Connection],
+        pipeline: Pipeline,
+        preparer: Preparer,
+        results: Results,
+    ) -> None:
+        self.counters = Counters()
+        self.alive_at = time.monotonic()
+        """When it last went round. It falls behind only if a driver call hangs."""
+        self.worker = Worker("prepare")
+        self.tracker = Tracker(
+            settings, self.counters, self, lambda: sum(max(1, c.peers) for c in connections)
+        )
+        self.scheduler = Scheduler(pipeline, preparer, self.worker, self.counters)
+        self._settings = settings
+        self._ring = ring
+        self._pipeline = pipeline
+        self._results = results
+        self._inbox: queue.SimpleQueue[Span | None] = queue.SimpleQueue()
+        self._spans: list[Span] = []
+        self._parsers: dict[int, Parser] = {}
+        self._closing: list[Series] = []
+        self._summarising: deque[tuple[Series, Future[list[SeriesSummary]] | None]] = deque()
+        self._next_intake_at = 0.0
+        self._finish_by = math.inf
+
+    def deliver(self, span: Span) -> None:
+        """From any thread."""
+        span.slot.hold()
+        self._inbox.put(span)
+
+    def finish(self, deadline: float) -> None:
+        """From any thread, once nothing more is delivered: drain, and make `run` return by the deadline."""
+        self._finish_by = deadline
+        self._inbox.put(None)
+
+    def run(self) -> None:
+        """Raises DeviceError, or PyOpenCL's, when the device fails. `abandon` then settles the ledgers."""
+        self.alive_at = time.monotonic()
+        while self._finish_by == math.inf:
+            self._go_round()
+        self._take_in()
+        self.tracker.close_all()
+        while (self._closing or self._summarising) and time.monotonic() < self._finish_by:
+            self._go_round()
+
+    def abandon(self) -> None:
+        """After `run`: count all that is left as dropped, and publish the ledgers."""
+        self._take_in()
+        self.tracker.close_all()
+        self.scheduler.drop_backlog()
+        for job in self._pipeline.jobs:
+            if job.owner.jobs_in_flight:
+                job.owner.jobs_in_flight -= 1
+                job.owner.series.mark_dropped(job.owner.channel, job.frames.tolist())
+        for series in [*(series for series, _ in self._summarising), *self._closing]:
+            self._results.end(series)
+        self._summarising.clear()
+        self._closing.clear()
+
+    def discard_until_finished(self) -> None:
+        """After a failure: keep the ring moving, so that forwarding can finish, and count what comes."""
+        while self._finish_by == math.inf:
+            self._wait_for_span(IDLE_WAIT_S)
+            self._take_in()
+            self.scheduler.drop_backlog()
+
+    def on_open(self, series: Series) -> None:
+        self.scheduler.expect(series)
+        self._results.start(series)
+
+    def on_frames(self, series: Series, run: Run) -> None:
+        self.scheduler.add(series, run)
+
+    def on_close(self, series: Series) -> None:
+        self._closing.append(series)
+
+    def _go_round(self) -> None:
+        self._pause()
+        began = time.monotonic()
+        held_back = self._ring.holding_back
+        # Frames that wait for their start may fill the ring too. Their timer must run, or none would.
+        is_our_doing = (
+            self.scheduler.has_backlog or self._pipeline.jobs or self._ring.forwarding or self._spans
+        )
+        if not (held_back and is_our_doing):
+            self.tracker.now += min(began - self.alive_at, 5 * IDLE_WAIT_S)
+        self.alive_at = began
+
+        while job := self._pipeline.poll():
+            self._settle(job)
+        drops = self._settings.when_full == "drop"
+        took_in = False
+        if (began >= self._next_intake_at or held_back) and (drops or not self._results.is_overfull):
+            took_in = self._take_in()
+            self.tracker.tick()
+        while not self._results.is_full and self.scheduler.launch():
+            pass
+        if drops and held_back and self._ring.holding_back:
+            self.scheduler.shed_oldest_slot()
+        if self._closing or self._summarising:
+            self._end_drained_series()
+        if took_in and 2 * self._ring.slots_in_use <= self._ring.slot_count + len(self._parsers):
+            gather_s = GATHER_FACTOR * (time.monotonic() - began)
+            self._next_intake_at = began + min(MAX_GATHER_S, max(MIN_GATHER_S, gather_s))
+
+    def _pause(self) -> None:
+        now = time.monotonic()
+        if jobs := self._pipeline.jobs:
+            timeout_s = min(MAX_POLL_S, max(MIN_POLL_S, (now - jobs[0].submitted_at) / 8))
+        elif self.scheduler.has_backlog or self._summarising or self._spans:
+            timeout_s = MAX_POLL_S if self._results.is_full else MIN_GATHER_S
+        else:
+            timeout_s = IDLE_WAIT_S
+        if now < self._next_intake_at:
+            time.sleep(min(timeout_s, self._next_intake_at - now))
+        else:
+            self._wait_for_span(timeout_s)
+
+    def _wait_for_span(self, timeout_s: float) -> None:
+        with contextlib.suppress(queue.Empty):
+            if span := self._inbox.get(timeout=timeout_s):
+                self._spans.append(span)
+
+    def _take_in(self) -> bool:
+        spans, self._spans = self._spans, []
+        spans += filter(None, (self._inbox.get_nowait() for _ in range(self._inbox.qsize())))
+        for span in merge_spans(spans):
+            self._read(span)
+        for span in spans:
+            span.slot.release()
+        return bool(spans)
+
+    def _read(self, span: Span) -> None:
+        connection, settings = span.connection, self._settings
+        if (parser := self._parsers.get(connection.number)) is None:
+            parser = self._parsers[connection.number] = Parser(
+                settings.format, connection.port, settings.frame_fields
+            )
+        for event in parser.parse(Messages(span.slot.view, span.starts, span.ends, [0, *span.message_ends])):
+            if isinstance(event, Frames):
+                self._count_payloads(event, span)
+                span.slot.hold()
+                self.tracker.add(Run(event, span.slot), connection)
+            elif isinstance(event, Start):
+                self.tracker.start(event, connection)
+            elif isinstance(event, Unreadable):
+                self.counters.unreadable += 1
+                log.warn("unreadable", f"{connection.endpoint}: a message cannot be read: {event.cause}")
+            else:
+                self.tracker.add(event, connection)
+
+    def _count_payloads(self, frames: Frames, span: Span) -> None:
+        total = sum(frames.sizes)
+        self.counters.payload_bytes += total
+        # The driver copies what it uploads from ordinary memory.
+        if frames.joined is not None or span.slot.index is None or span.copied_end >= span.ends[-1]:
+            self.counters.payload_bytes_copied += total
+            return
+        for offset, size in zip(frames.offsets, frames.sizes, strict=True):
+            if offset >= span.copied_end:
+                break
+            self.counters.payload_bytes_copied += min(size, span.copied_end - offset)
+
+    def _settle(self, job: Job) -> None:
+        lane = job.owner
+        lane.jobs_in_flight -= 1
+        lane.series.mark_processed(lane.channel, len(job.frames) - len(job.corrupt))
+        for position, cause in sorted(job.corrupt.items()):
+            lane.series.mark_corrupt(lane.channel, int(job.frames[position]), cause)
+        self._results.batch(lane.series, lane.channel, job)
+
+    def _end_drained_series(self) -> None:
+        for series in self._closing[:]:
+            if (lanes := self.scheduler.take_drained(series)) is None:
+                continue
+            self._closing.remove(series)
+            setups = [(lane.channel, lane.setup.result()) for lane in lanes if lane.setup.done()]
+            gathered = [(channel, setup) for channel, setup in setups if setup and setup.summaries]
+            work = self.worker.submit(partial(summarise, gathered)) if gathered else None
+            self._summarising.append((series, work))
+        while self._summarising and ((work := self._summarising[0][1]) is None or work.done()):
+            series = self._summarising[0][0]
+            for summary in work.result() if work else ():
+                self._results.summary(series, summary)
+            self._summarising.popleft()
+            self._results.end(series)

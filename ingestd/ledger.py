@@ -1,0 +1,175 @@
+"""What became of every frame of a series, in any order of arrival and in bounded memory."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_RANGES = 10_000
+PAGE_FRAMES = 1 << 14
+MAX_PAGES = 64
+DUPLICATE_WINDOW = (MAX_PAGES - 1) * PAGE_FRAMES
+COUNTS = ("received", "processed", "dropped", "corrupt", "duplicate")
+
+_ARRIVED, _FAILED = 1, 2
+
+Ranges = NDArray[np.int64]
+"""Rows of inclusive [first, last], ascending and apart."""
+_NO_RANGES: Ranges = np.empty((0, 2), np.int64)
+
+
+def _ranges_of(flags: NDArray[np.bool_], first_frame: int) -> Ranges:
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
+    return (edges.reshape(-1, 2) - [0, 1] + first_frame).astype(np.int64)
+
+
+def union(pieces: Iterable[Ranges]) -> Ranges:
+    rows = np.concatenate([_NO_RANGES, *pieces])
+    if not len(rows):
+        return rows
+    rows = rows[np.argsort(rows[:, 0], kind="stable")]
+    reach = np.maximum.accumulate(rows[:, 1])
+    opens = np.concatenate([[True], rows[1:, 0] - 1 > reach[:-1]])
+    return np.column_stack([rows[opens, 0], reach[np.roll(opens, -1)]])
+
+
+def _size(ranges: Ranges) -> int:
+    return sum(last - first + 1 for first, last in ranges.tolist())
+
+
+def _gaps(seen: Ranges, first: int, last: int) -> Ranges:
+    gaps = []
+    for low, high in seen.tolist():
+        if low > last:
+            break
+        if low > first:
+            gaps.append((first, low - 1))
+        first = max(first, high + 1)
+    if first <= last:
+        gaps.append((first, last))
+    return np.array(gaps, np.int64).reshape(-1, 2)
+
+
+class ChannelLedger:
+    """A byte for each recent frame, in pages. The page used longest ago is folded into lists of ranges."""
+
+    def __init__(self, expected: int | None) -> None:
+        self.expected = expected
+        self.received = self.processed = self.dropped = self.corrupt = self.duplicate = 0
+        self._distinct_expected = 0
+        self._first: int | None = None
+        self._last = -1
+        self._pages: dict[int, bytearray] = {}
+        self._seen = self._failed = _NO_RANGES
+        self._seen_is_whole = self._failed_is_whole = True
+        self._known_up_to = np.iinfo(np.int64).max
+
+    @property
+    def has_all_expected(self) -> bool:
+        return self.expected is not None and self._distinct_expected >= self.expected
+
+    def learn_expected(self, expected: int | None) -> None:
+        """For a start message that came too late to count as the start."""
+        self.expected = expected
+        if expected is not None:
+            seen = self._all_seen()
+            self._distinct_expected = _size(seen[seen[:, 0] < expected].clip(max=expected - 1))
+
+    def has_seen(self, frame: int) -> bool:
+        page = self._pages.get(frame // PAGE_FRAMES)
+        return page is not None and page[frame % PAGE_FRAMES] != 0
+
+    def admit(self, frames: Sequence[int]) -> list[int]:
+        """Count frames as received. Returns the positions of those that are duplicates."""
+        duplicates = []
+        page, base = bytearray(), -PAGE_FRAMES
+        for position, frame in enumerate(frames):
+            offset = frame - base
+            if not 0 <= offset < PAGE_FRAMES:
+                offset = frame % PAGE_FRAMES
+                page, base = self._page(frame // PAGE_FRAMES), frame - offset
+            if page[offset]:
+                duplicates.append(position)
+            else:
+                page[offset] = _ARRIVED
+        lowest, highest = min(frames), max(frames)
+        self._first = lowest if self._first is None else min(self._first, lowest)
+        self._last = max(self._last, highest)
+        self.received += len(frames)
+        self.duplicate += len(duplicates)
+        if self.expected is None or highest < self.expected:
+            self._distinct_expected += len(frames) - len(duplicates)
+        else:
+            self._distinct_expected += sum(frame < self.expected for frame in frames)
+            self._distinct_expected -= sum(frames[position] < self.expected for position in duplicates)
+        return duplicates
+
+    def fail(self, frames: Sequence[int], *, corrupt: bool) -> None:
+        """Frames that were admitted, and are now known to be corrupt or else dropped."""
+        for frame in frames:
+            self._page(frame // PAGE_FRAMES)[frame % PAGE_FRAMES] = _FAILED
+        if corrupt:
+            self.corrupt += len(frames)
+        else:
+            self.dropped += len(frames)
+
+    def report(self) -> dict[str, Any]:
+        first, last = (self._first or 0, self._last) if self.expected is None else (0, self.expected - 1)
+        missing = _gaps(self._all_seen(), first, min(last, self._known_up_to))
+        count = _size(missing)
+        if not self._seen_is_whole:
+            count = max(count, last - first + 1 - self._distinct_expected)
+        failed = union([self._failed, *self._page_ranges(_FAILED)])
+        return {
+            "expected": self.expected,
+            **{name: getattr(self, name) for name in COUNTS},
+            "missing": missing[:MAX_RANGES].tolist(),
+            "missing_count": count,
+            "failed": failed[:MAX_RANGES].tolist(),
+            "truncated": _size(missing[:MAX_RANGES]) < count
+            or len(failed) > MAX_RANGES
+            or not self._failed_is_whole,
+        }
+
+    def _all_seen(self) -> Ranges:
+        return union([self._seen, *self._page_ranges(_ARRIVED)])
+
+    def _page_ranges(self, at_least: int) -> list[Ranges]:
+        return [
+            _ranges_of(np.frombuffer(page, np.uint8) >= at_least, number * PAGE_FRAMES)
+            for number, page in self._pages.items()
+        ]
+
+    def _page(self, number: int) -> bytearray:
+        page = self._pages.pop(number, None) or bytearray(PAGE_FRAMES)
+        if len(self._pages) == MAX_PAGES:
+            self._retire(next(iter(self._pages)))
+        self._pages[number] = page
+        return page
+
+    def _retire(self, number: int) -> None:
+        states = np.frombuffer(self._pages.pop(number), np.uint8)
+        seen = union([self._seen, _ranges_of(states >= _ARRIVED, number * PAGE_FRAMES)])
+        failed = union([self._failed, _ranges_of(states == _FAILED, number * PAGE_FRAMES)])
+        if len(seen) > MAX_RANGES + 1:
+            self._seen_is_whole = False
+            self._known_up_to = min(self._known_up_to, int(seen[MAX_RANGES, 1]))
+        self._failed_is_whole &= len(failed) <= MAX_RANGES
+        self._seen, self._failed = seen[: MAX_RANGES + 1].copy(), failed[:MAX_RANGES].copy()
+
+
+def combine(channels: dict[str, ChannelLedger], expected: int | None, *, whole: bool) -> dict[str, Any]:
+    """The ledger of a series. `whole` says that neither its start nor its end was missed."""
+    by_channel = {name: ledger.report() for name, ledger in channels.items()}
+    reports = list(by_channel.values()) or [ChannelLedger(expected).report()]
+    for report in reports:
+        report["complete"] = whole and not (report["missing_count"] or report["dropped"] or report["corrupt"])
+    total: dict[str, Any] = {"expected": None if expected is None else expected * len(reports)}
+    total |= {name: sum(report[name] for report in reports) for name in (*COUNTS, "missing_count")}
+    total["truncated"] = any(report["truncated"] for report in reports)
+    for name in ("missing", "failed"):
+        ranges = union(np.array(report[name], np.int64).reshape(-1, 2) for report in reports)
+        total[name] = ranges[:MAX_RANGES].tolist()
+        total["truncated"] |= len(ranges) > MAX_RANGES
+    return total | {"complete": all(report["complete"] for report in reports), "channels": by_channel}

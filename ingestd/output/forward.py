@@ -1,0 +1,66 @@
+"""`output.forward`: every input message, sent on from where it lies in the ring."""
+
+import bisect
+import itertools
+import threading
+
+from ingestd.config.endpoint import Endpoint
+from ingestd.output.outlet import Parcel, PushOutlet, without_first_bytes
+from ingestd.transport.span import Span
+
+
+class Forwarder:
+    """A slot is not free until its messages are written, so a slow or absent reader holds the input back."""
+
+    def __init__(self, endpoints: list[Endpoint]) -> None:
+        self.outlets = [PushOutlet(endpoint, "output.forward") for endpoint in endpoints]
+        self._lock = threading.Lock()
+        self._accepted = 0
+        self.forwarded = 0
+
+    @property
+    def unforwarded(self) -> int:
+        with self._lock:
+            return self._accepted - self.forwarded
+
+    def put(self, span: Span) -> None:
+        span.slot.hold(forward=True)
+        with self._lock:
+            self._accepted += len(span.message_ends)
+        self.outlets[span.connection.number % len(self.outlets)].put(_SpanParcel(self, span))
+
+    def _count(self, messages: int) -> None:
+        with self._lock:
+            self.forwarded += messages
+
+
+class _SpanParcel(Parcel):
+    __slots__ = ("_forwarder", "_messages_sent", "_span")
+
+    def __init__(self, forwarder: Forwarder, span: Span) -> None:
+        if span.contiguous:
+            super().__init__([span.slot.view[span.begin : span.ends[-1]]])
+        else:
+            super().__init__([piece for message in span.wire_messages() for piece in message])
+        self._forwarder = forwarder
+        self._span = span
+        self._messages_sent = 0
+
+    def sent(self) -> None:
+        self._forwarder._count(len(self._span.message_ends) - self._messages_sent)
+        self._span.slot.release(forward=True)
+
+    def interrupted(self, written_bytes: int) -> None:
+        """Keep the message that was cut off, and those behind it."""
+        span = self._span
+        if span.contiguous:
+            ends = [span.ends[stop - 1] - span.begin for stop in span.message_ends]
+        else:
+            ends = list(itertools.accumulate(sum(map(len, message)) for message in span.wire_messages()))
+        before = ends[-1] - self.size
+        whole = bisect.bisect_right(ends, before + written_bytes)
+        if whole > self._messages_sent:
+            self._forwarder._count(whole - self._messages_sent)
+            self._messages_sent = whole
+            self.pieces = without_first_bytes(self.pieces, ends[whole - 1] - before)
+            self.size = ends[-1] - ends[whole - 1]

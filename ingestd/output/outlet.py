@@ -1,0 +1,306 @@
+"""Bound PUB and PUSH sockets that speak ZMTP themselves.
+
+libzmq bounds its queues in messages, whatever their size, throws a PUSH queue away when its reader leaves,
+and does not say when a message has gone out. These queues are bounded in bytes, keep what was not written,
+and let forwarding send from the ring. Each reader has a thread that writes and one that listens.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import fcntl
+import itertools
+import logging
+import socket
+import sys
+import termios
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ingestd.config.endpoint import Endpoint
+from ingestd.logs import RateLimitedLog
+from ingestd.threads import in_thread
+from ingestd.transport import sockets, zmtp
+
+MAX_READERS = 256
+MAX_SUBSCRIPTIONS = 1024
+# What Python needs to keep a message, beyond its bytes.
+PARCEL_OVERHEAD_BYTES = 1024
+_WRITE_BYTES = 4 << 20
+_MAX_PIECES = 1024
+
+log = RateLimitedLog(logging.getLogger(__name__))
+
+Pieces = list[bytes | memoryview]
+
+
+class Parcel:
+    """Whole messages in wire form."""
+
+    __slots__ = ("pieces", "size", "topic")
+
+    def __init__(self, pieces: Pieces, topic: bytes = b"") -> None:
+        self.pieces = pieces
+        self.size = sum(map(len, pieces))
+        self.topic = topic
+
+    def sent(self) -> None:
+        """All of it has been written."""
+
+    def interrupted(self, written_bytes: int) -> None:
+        """Its reader left after this many bytes. What it holds afterwards goes to the next one."""
+
+
+@dataclass(eq=False)
+class _Reader:
+    socket: socket.socket
+    gone: bool = False
+    writing: bool = False
+    pong: bytes = b""
+    prefixes: list[bytes] = field(default_factory=list)
+    position: int = 0
+
+
+def without_first_bytes(pieces: Pieces, count: int) -> Pieces:
+    for index, piece in enumerate(pieces):
+        if count < len(piece):
+            return [memoryview(piece)[count:], *pieces[index + 1 :]]
+        count -= len(piece)
+    return []
+
+
+def _write(sock: socket.socket, pieces: Pieces) -> int:
+    """Returns how many bytes went out; fewer than all if the reader has gone."""
+    written = 0
+    with contextlib.suppress(OSError):
+        while pieces:
+            count = sock.sendmsg(pieces[:_MAX_PIECES], (), socket.MSG_NOSIGNAL)
+            written += count
+            pieces = without_first_bytes(pieces, count)
+    return written
+
+
+class Outlet(ABC):
+    socket_type: str
+
+    def __init__(self, endpoint: Endpoint, key: str) -> None:
+        self._listener = sockets.Listener(endpoint, key)
+        self._key = key
+        self._changed = threading.Condition(threading.Lock())
+        self._readers: list[_Reader] = []
+        self._parcels: deque[Parcel] = deque()
+        self.queued_bytes = 0
+
+    @property
+    def reader_count(self) -> int:
+        return len(self._readers)
+
+    async def serve(self) -> None:
+        try:
+            await self._listener.serve(self._attend)
+        finally:
+            self._listener.close()
+
+    async def drain(self, deadline: float) -> None:
+        """Wait until all that is queued has left this host's socket buffers, or until the deadline."""
+        while time.monotonic() < deadline:
+            with self._changed:
+                if not self._parcels and not any(r.writing or _unsent_bytes(r.socket) for r in self._readers):
+                    return
+            await asyncio.sleep(0.005)
+
+    @abstractmethod
+    def _take(self, reader: _Reader) -> list[Parcel]:
+        """The reader's next parcels, if there are any. Called with the lock held."""
+
+    def _settle(self, parcels: list[Parcel], written_bytes: int) -> None:  # noqa: B027
+        """Called with the lock held, after a write."""
+
+    def _subscribe(self, reader: _Reader, prefix: bytes, wanted: bool) -> None:  # noqa: B027
+        pass
+
+    async def _attend(self, sock: socket.socket) -> None:
+        with sock:
+            try:
+                if len(self._readers) >= MAX_READERS:
+                    raise zmtp.ProtocolError(f"it has {MAX_READERS} already")
+                await sockets.shake_hands(sock, self.socket_type)
+            except (OSError, zmtp.ProtocolError) as error:
+                log.warn("refused", f"{self._key}: refused a reader: {error}")
+                return
+            sockets.make_blocking(sock)
+            reader = _Reader(sock)
+            with self._changed:
+                self._readers.append(reader)
+            work = asyncio.gather(
+                in_thread(f"{self._key}-write", lambda: self._keep_writing(reader)),
+                in_thread(f"{self._key}-listen", lambda: self._keep_listening(reader)),
+            )
+            try:
+                await asyncio.shield(work)
+            finally:
+                self._hang_up(reader)
+                await work
+
+    def _hang_up(self, reader: _Reader) -> None:
+        with self._changed:
+            if not reader.gone:
+                reader.gone = True
+                self._readers.remove(reader)
+                self._changed.notify_all()
+        with contextlib.suppress(OSError):
+            reader.socket.shutdown(socket.SHUT_RDWR)
+
+    def _keep_writing(self, reader: _Reader) -> None:
+        while self._write_next(reader):
+            pass
+        self._hang_up(reader)
+
+    def _write_next(self, reader: _Reader) -> bool:
+        with self._changed:
+            while not reader.gone and not (parcels := self._take(reader)) and not reader.pong:
+                self._changed.wait()
+            if reader.gone:
+                return False
+            pong, reader.pong, reader.writing = reader.pong, b"", True
+        written = _write(reader.socket, [*(piece for parcel in parcels for piece in parcel.pieces), pong])
+        is_whole = written == sum(parcel.size for parcel in parcels) + len(pong)
+        with self._changed:
+            reader.writing = False
+            self._settle(parcels, written)
+        return is_whole
+
+    def _keep_listening(self, reader: _Reader) -> None:
+        try:
+            with reader.socket.makefile("rb") as stream:
+                while head := stream.read(1):
+                    size = int.from_bytes(stream.read(8 if head[0] & zmtp.LONG else 1), "big")
+                    if size > zmtp.MAX_COMMAND_BYTES:
+                        raise zmtp.ProtocolError(f"it sent a part of {size} bytes")
+                    self._hear(reader, head[0], stream.read(size))
+        except zmtp.ProtocolError as error:
+            log.warn("reader", f"{self._key}: hung up on a reader: {error}")
+        except OSError:
+            pass
+        self._hang_up(reader)
+
+    def _hear(self, reader: _Reader, flags: int, body: bytes) -> None:
+        name, data = zmtp.split_command(body) if flags & zmtp.COMMAND else (body[:1], body[1:])
+        if name == b"PING":
+            with self._changed:
+                reader.pong = zmtp.pong(data)
+                self._changed.notify_all()
+        elif name in (b"SUBSCRIBE", b"\x01", b"CANCEL", b"\x00"):
+            self._subscribe(reader, data, name in (b"SUBSCRIBE", b"\x01"))
+
+
+def _unsent_bytes(sock: socket.socket) -> int:
+    return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+
+
+class PushOutlet(Outlet):
+    """Each parcel goes to one reader, and waits for one. The caller keeps `queued_bytes` within bounds."""
+
+    socket_type = "PUSH"
+
+    def put(self, parcel: Parcel) -> None:
+        with self._changed:
+            self._parcels.append(parcel)
+            self.queued_bytes += parcel.size + PARCEL_OVERHEAD_BYTES
+            self._changed.notify()
+
+    def _take(self, reader: _Reader) -> list[Parcel]:
+        taken: list[Parcel] = []
+        size = 0
+        while self._parcels and size < _WRITE_BYTES:
+            taken.append(self._parcels.popleft())
+            size += taken[-1].size + PARCEL_OVERHEAD_BYTES
+        return taken
+
+    def _settle(self, parcels: list[Parcel], written_bytes: int) -> None:
+        unsent = []
+        for parcel in parcels:
+            size = parcel.size
+            if written_bytes >= size:
+                parcel.sent()
+                self.queued_bytes -= size + PARCEL_OVERHEAD_BYTES
+            else:
+                parcel.interrupted(max(0, written_bytes))
+                self.queued_bytes -= size - parcel.size
+                unsent.append(parcel)
+            written_bytes -= size
+        if unsent:
+            self._parcels.extendleft(reversed(unsent))
+            self._changed.notify_all()
+
+
+class PubOutlet(Outlet):
+    """All readers share one queue, each with a position in it. One that falls too far behind skips ahead."""
+
+    socket_type = "PUB"
+
+    def __init__(
+        self, endpoint: Endpoint, key: str, limit_bytes: int, on_subscribe: Callable[[bytes], None]
+    ) -> None:
+        super().__init__(endpoint, key)
+        self._limit_bytes = limit_bytes
+        self._on_subscribe = on_subscribe
+        self._first_position = 0
+
+    def put(self, parcel: Parcel) -> None:
+        with self._changed:
+            if not any(parcel.topic.startswith(tuple(reader.prefixes)) for reader in self._readers):
+                return
+            self._parcels.append(parcel)
+            self.queued_bytes += parcel.size + PARCEL_OVERHEAD_BYTES
+            while self.queued_bytes > self._limit_bytes and len(self._parcels) > 1:
+                self._forget_oldest()
+            self._changed.notify_all()
+
+    def _take(self, reader: _Reader) -> list[Parcel]:
+        taken: list[Parcel] = []
+        size, prefixes = 0, tuple(reader.prefixes)
+        reader.position = max(reader.position, self._first_position)
+        unread = self._first_position + len(self._parcels) - reader.position
+        # From the newest end, where a reader that keeps up is, however much a frozen one has left queued.
+        for parcel in reversed(list(itertools.islice(reversed(self._parcels), unread))):
+            if size >= _WRITE_BYTES:
+                break
+            reader.position += 1
+            if parcel.topic.startswith(prefixes):
+                taken.append(parcel)
+                size += parcel.size + PARCEL_OVERHEAD_BYTES
+        self._forget_read()
+        return taken
+
+    def _subscribe(self, reader: _Reader, prefix: bytes, wanted: bool) -> None:
+        with self._changed:
+            if not reader.prefixes:
+                reader.position = self._first_position + len(self._parcels)
+            if wanted and prefix not in reader.prefixes:
+                if len(reader.prefixes) == MAX_SUBSCRIPTIONS:
+                    raise zmtp.ProtocolError(f"it has more than {MAX_SUBSCRIPTIONS} subscriptions")
+                reader.prefixes.append(prefix)
+            elif not wanted and prefix in reader.prefixes:
+                reader.prefixes.remove(prefix)
+        if wanted:
+            self._on_subscribe(prefix)
+
+    def _hang_up(self, reader: _Reader) -> None:
+        super()._hang_up(reader)
+        with self._changed:
+            self._forget_read()
+
+    def _forget_read(self) -> None:
+        slowest = min((reader.position for reader in self._readers), default=sys.maxsize)
+        while self._parcels and self._first_position < slowest:
+            self._forget_oldest()
+
+    def _forget_oldest(self) -> None:
+        self.queued_bytes -= self._parcels.popleft().size + PARCEL_OVERHEAD_BYTES
+        self._first_position += 1

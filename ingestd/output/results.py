@@ -1,0 +1,157 @@
+"""Builds each topic's messages and queues them for `output.publish` and `output.push`."""
+
+import logging
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ingestd.config.schema import Output
+from ingestd.device.pipeline import Job
+from ingestd.device.preparation import Setup, Stage
+from ingestd.logs import RateLimitedLog
+from ingestd.output.message import RESULT_VERSION, Array, encode_message
+from ingestd.output.outlet import Outlet, Parcel, PubOutlet, PushOutlet
+from ingestd.recipe import Recipe
+from ingestd.series import Series
+from ingestd.transport import zmtp
+
+# Room for `start`, `end` and summaries behind a full queue.
+_MIN_SPARE_BYTES = 16 << 20
+
+logger = logging.getLogger(__name__)
+log = RateLimitedLog(logger)
+
+
+class SeriesSummary(NamedTuple):
+    recipe: Recipe
+    stage: Stage
+    channel: str
+    arrays: list[Array]
+
+
+def summarise(setups: list[tuple[str, Setup]]) -> list[SeriesSummary]:
+    """Waits on the device."""
+    return [
+        SeriesSummary(setup.prepared.recipe, stage, channel, setup.summaries[stage.name].finish())
+        for channel, setup in setups
+        for stage in setup.prepared.stages
+        if stage.name in setup.summaries
+    ]
+
+
+class Results:
+    def __init__(
+        self, settings: Output, recipe: Recipe, *, may_discard: bool, on_new_reader: Callable[[], None]
+    ) -> None:
+        """With `may_discard`, even `push` loses messages rather than let them gather without bound."""
+        self.recipe = recipe
+        self.last_ledger: dict[str, Any] | None = None
+        self.publish = self.push = None
+        if settings.publish:
+
+            def on_subscribe(prefix: bytes) -> None:
+                if b"status".startswith(prefix):
+                    on_new_reader()
+
+            self.publish = PubOutlet(settings.publish, "output.publish", settings.queue_size, on_subscribe)
+        if settings.push:
+            self.push = PushOutlet(settings.push, "output.push")
+        self._limit_bytes = settings.queue_size
+        self._may_discard = may_discard
+        self._instance = uuid.uuid4().hex
+        self._lock = threading.Lock()
+        self._sent: Counter[str] = Counter()
+
+    @property
+    def outlets(self) -> list[Outlet]:
+        return [outlet for outlet in (self.publish, self.push) if outlet]
+
+    @property
+    def is_full(self) -> bool:
+        """No batch may start."""
+        return self.push is not None and self.push.queued_bytes >= self._limit_bytes
+
+    @property
+    def is_overfull(self) -> bool:
+        """No series may open either."""
+        spare_bytes = max(self._limit_bytes, _MIN_SPARE_BYTES)
+        return self.push is not None and self.push.queued_bytes >= self._limit_bytes + spare_bytes
+
+    def start(self, series: Series) -> None:
+        metadata = series.start.metadata if series.start else {}
+        header = {"expected": series.expected, "metadata": metadata, "settings": self.recipe.settings}
+        self._send("start", _series_header(series, self.recipe) | header)
+
+    def batch(self, series: Series, channel: str, job: Job) -> None:
+        recipe = job.setup.prepared.recipe
+        times = np.array([time for run in job.runs for time in run.frames.times], np.float64)
+        columns = [Array("frame", job.frames), Array("time", times, unit="s")]
+        if recipe.field_names:
+            fields = np.array([row for run in job.runs for row in run.frames.fields], np.float64)
+            columns += [Array(name, fields[:, index]) for index, name in enumerate(recipe.field_names)]
+        for stage, positions, rows in job.results:
+            own = columns
+            if positions is not None:
+                own = [Array(column.name, column.values[positions], unit=column.unit) for column in columns]
+            arrays = stage.plan.arrays(rows)
+            if summary := job.setup.summaries.get(stage.name):
+                summary.add(own[0].values, arrays)
+            self._send(f"result/{stage.name}/", _stage_header(series, recipe, stage, channel), own + arrays)
+
+    def summary(self, series: Series, summary: SeriesSummary) -> None:
+        header = _stage_header(series, summary.recipe, summary.stage, summary.channel)
+        self._send(f"summary/{summary.stage.name}/", header, summary.arrays)
+
+    def end(self, series: Series) -> None:
+        ledger = series.report()
+        self.last_ledger = {"series": series.key.number, "series_uid": series.uid, **ledger}
+        self._send("end", _series_header(series, self.recipe) | ledger)
+        counts = ", ".join(
+            f"{ledger[name]} {name}" for name in ("received", "processed", "dropped", "corrupt", "duplicate")
+        )
+        logger.log(
+            logging.INFO if ledger["complete"] else logging.WARNING,
+            "%s closed (%s), %s: %s, %d missing",
+            series,
+            ledger["reason"],
+            "complete" if ledger["complete"] else "incomplete",
+            counts,
+            ledger["missing_count"],
+        )
+
+    def status(self, header: dict[str, Any]) -> None:
+        self._send("status", header)
+
+    def _send(self, topic: str, header: dict[str, Any], arrays: list[Array] | None = None) -> None:
+        with self._lock:
+            envelope = {
+                "version": RESULT_VERSION,
+                "instance": self._instance,
+                "sent": time.time(),
+                "seq": self._sent[topic],
+            }
+            self._sent[topic] += 1
+            parcel = Parcel(
+                zmtp.encode_parts(encode_message(topic, header | envelope, arrays)), topic.encode()
+            )
+            if self.publish:
+                self.publish.put(parcel)
+            if self.push is None or topic == "status":
+                return
+            if self._may_discard and self.is_overfull and not topic.startswith("result/"):
+                log.warn("push", f"output.push is not being read, so a `{topic}` message is left out")
+            else:
+                self.push.put(parcel)
+
+
+def _series_header(series: Series, recipe: Recipe) -> dict[str, Any]:
+    return {"series": series.key.number, "series_uid": series.uid, "config": recipe.name}
+
+
+def _stage_header(series: Series, recipe: Recipe, stage: Stage, channel: str) -> dict[str, Any]:
+    return stage.plan.header | _series_header(series, recipe) | {"channel": channel, "type": stage.type_name}

@@ -1,0 +1,204 @@
+"""Frames that wait for the device, and the cutting of batches from them."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import logging
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from ingestd.corrections import Shape
+from ingestd.device.pipeline import Job, Pipeline
+from ingestd.device.preparation import Preparer, Request, Setup
+from ingestd.errors import DeviceError, UserError
+from ingestd.formats.events import Layout
+from ingestd.logs import RateLimitedLog
+from ingestd.series import Counters, Run, Series
+from ingestd.threads import Worker
+
+MAX_LANES_PER_SERIES = 512
+
+logger = logging.getLogger(__name__)
+log = RateLimitedLog(logger)
+
+
+@dataclass(eq=False)
+class Lane:
+    """The frames of one series, channel, shape and type."""
+
+    series: Series
+    channel: str
+    setup: Future[Setup | None]
+    """None where the settings do not suit these frames, which are then dropped."""
+    runs: deque[Run] = field(default_factory=deque)
+    jobs_in_flight: int = 0
+
+    @property
+    def is_drained(self) -> bool:
+        return not self.runs and not self.jobs_in_flight
+
+
+class Scheduler:
+    """Launches the oldest frames first, with all of their lane that fit into one batch."""
+
+    def __init__(self, pipeline: Pipeline, preparer: Preparer, worker: Worker, counters: Counters) -> None:
+        self._pipeline = pipeline
+        self._preparer = preparer
+        self._worker = worker
+        self._counters = counters
+        self._lanes: dict[Series, dict[tuple[str, Shape, np.dtype[Any]], Lane]] = {}
+        self._backlog: set[Lane] = set()
+        self._order = itertools.count()
+        self._obstacles_logged: set[str] = set()
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._backlog)
+
+    def expect(self, series: Series) -> None:
+        """Begin to prepare for what a start message announces. A wrong guess costs only the work."""
+        if series.start is None or (layout := series.start.announced) is None:
+            return
+        for channel in series.start.channels[:4]:
+            self._worker.submit(partial(self._prepare_ahead, _request(series, channel, layout)))
+
+    def add(self, series: Series, run: Run) -> None:
+        frames, lanes = run.frames, self._lanes.setdefault(series, {})
+        key = (frames.channel, frames.layout.shape, frames.layout.dtype)
+        if key not in lanes:
+            if len(lanes) == MAX_LANES_PER_SERIES:
+                log.warn(
+                    "shapes",
+                    f"{series}: frames are dropped: it has over {MAX_LANES_PER_SERIES} shapes and types",
+                )
+                _drop(series, run)
+                return
+            request = _request(series, frames.channel, frames.layout)
+            lanes[key] = Lane(
+                series, frames.channel, self._worker.submit(lambda: self._set_up(series, request))
+            )
+        run.order = next(self._order)
+        lanes[key].runs.append(run)
+        self._backlog.add(lanes[key])
+
+    def launch(self) -> bool:
+        """Start a batch if one is due and a buffer set is free. Returns whether anything happened."""
+        if not self._backlog or not self._pipeline.has_room:
+            return False
+        lane = min(self._backlog, key=lambda lane: lane.runs[0].order)
+        if not lane.setup.done():
+            return False
+        if (setup := lane.setup.result()) is None:
+            self._drop_runs(lane, list(lane.runs))
+            return True
+        runs = self._cut_batch(lane, setup)
+        if not lane.runs:
+            self._backlog.remove(lane)
+        frames = np.array([number for run in runs for number in run.frames.numbers], np.int64)
+        if obstacle := self._pipeline.decoder.obstacle(runs[0].frames.layout):
+            self._counters.decoded_on_host += len(frames)
+            if obstacle not in self._obstacles_logged:
+                self._obstacles_logged.add(obstacle)
+                logger.warning("%s are decoded on the host, which is slower than the device", obstacle)
+        lane.jobs_in_flight += 1
+        self._counters.batches += 1
+        self._pipeline.submit(Job(setup, runs, frames, lane))
+        return True
+
+    def shed_oldest_slot(self) -> None:
+        """Drop the waiting frames of one slot, the oldest that forwarding does not hold anyway."""
+        candidates = [run for lane in self._backlog for run in lane.runs if not run.slot.forward_holds]
+        if candidates:
+            slot = min(candidates, key=lambda run: run.order).slot
+            for lane in list(self._backlog):
+                self._drop_runs(lane, [run for run in lane.runs if run.slot is slot])
+            log.warn(
+                "full", "the ring is full, so frames are dropped from analysis (input.when_full is drop)"
+            )
+
+    def drop_backlog(self) -> None:
+        for lane in list(self._backlog):
+            self._drop_runs(lane, list(lane.runs))
+
+    def take_drained(self, series: Series) -> list[Lane] | None:
+        """A closed series' lanes, once nothing is left in them; until then None."""
+        if all(lane.is_drained for lane in self._lanes.get(series, {}).values()):
+            return list(self._lanes.pop(series, {}).values())
+        return None
+
+    def _drop_runs(self, lane: Lane, runs: list[Run]) -> None:
+        dropped = set(map(id, runs))
+        lane.runs = deque(run for run in lane.runs if id(run) not in dropped)
+        for run in runs:
+            _drop(lane.series, run)
+        if not lane.runs:
+            self._backlog.remove(lane)
+
+    def _cut_batch(self, lane: Lane, setup: Setup) -> list[Run]:
+        pipeline, first = self._pipeline, lane.runs[0]
+        layout, in_place = first.frames.layout, pipeline.is_read_in_place(first)
+        frames_left = min(setup.prepared.max_frames, pipeline.max_frames(layout))
+        bytes_left = pipeline.wire_bytes
+        numbers: list[int] = []
+        for run in lane.runs:
+            frames = run.frames
+            if frames.layout != layout or pipeline.is_read_in_place(run) != in_place:
+                break
+            count = min(len(frames), frames_left)
+            if frames.extent > bytes_left:
+                limit = frames.offsets[0] + bytes_left
+                count = bisect.bisect_right(
+                    range(count), limit, key=lambda i: frames.offsets[i] + frames.sizes[i]
+                )
+            numbers += frames.numbers[: count if numbers else max(1, count)]
+            if count < len(frames):
+                break
+            frames_left -= count
+            bytes_left -= frames.extent
+
+        wanted = setup.prepared.frames_that_fit(numbers)
+        runs = []
+        while wanted:
+            runs.append(
+                lane.runs.popleft() if len(lane.runs[0].frames) <= wanted else lane.runs[0].split(wanted)
+            )
+            wanted -= len(runs[-1].frames)
+        return runs
+
+    def _set_up(self, series: Series, request: Request) -> Setup | None:
+        where = f"{series}, channel {request.channel}"
+        try:
+            setup = self._preparer.setup(request)
+            self._pipeline.reserve(setup.prepared)
+        except DeviceError:
+            raise
+        except (UserError, MemoryError, cl.MemoryError) as error:
+            log.warn("misfit", f"{where}: frames are dropped: {error}")
+            return None
+        for key in self._preparer.recipe.omissions(request.channel):
+            log.warn(
+                "omission", f"{where}: corrections.{key} has no file for this channel, and is not applied"
+            )
+        return setup
+
+    def _prepare_ahead(self, request: Request) -> None:
+        """What goes wrong here is reported when frames do come."""
+        self._pipeline.reserve(self._preparer.prepare(request)[0])
+
+
+def _request(series: Series, channel: str, layout: Layout) -> Request:
+    error_value = series.start.error_value if series.start else None
+    flags = series.key.family.flags_invalid_pixels
+    return Request(channel, layout.shape, layout.dtype, flags, error_value, series.mask_for(channel))
+
+
+def _drop(series: Series, run: Run) -> None:
+    series.mark_dropped(run.frames.channel, run.frames.numbers)
+    run.slot.release()

@@ -1,0 +1,147 @@
+"""One acquisition: its start, its ledgers, and the counters that all series add to."""
+
+from __future__ import annotations
+
+import logging
+import math
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ingestd.formats.events import DEFAULT_CHANNEL, BadFrame, Frames, Mask, SeriesKey, Start
+from ingestd.ledger import ChannelLedger, combine
+from ingestd.logs import RateLimitedLog
+from ingestd.ring import Slot
+
+MAX_CHANNELS = 256
+
+log = RateLimitedLog(logging.getLogger(__name__))
+
+
+@dataclass(slots=True)
+class Counters:
+    """Totals since the daemon started. docs/results.md defines them."""
+
+    received: int = 0
+    processed: int = 0
+    dropped: int = 0
+    corrupt: int = 0
+    duplicate: int = 0
+    late: int = 0
+    unreadable: int = 0
+    series: int = 0
+    batches: int = 0
+    decoded_on_host: int = 0
+    payload_bytes: int = 0
+    payload_bytes_copied: int = 0
+
+
+@dataclass(slots=True)
+class Run:
+    """Frames on their way to the device, with one hold on the slot that they lie in."""
+
+    frames: Frames
+    slot: Slot
+    order: int = 0
+
+    def split(self, count: int) -> Run:
+        """Take the first `count` frames off as a run of their own."""
+        self.slot.hold()
+        head = Run(self.frames.cut(0, count), self.slot, self.order)
+        self.frames = self.frames.cut(count)
+        return head
+
+
+class Series:
+    def __init__(self, key: SeriesKey, start: Start | None, counters: Counters, now: float) -> None:
+        self.key = key
+        self.start = start
+        self.uid = uuid.uuid4().hex
+        self.expected = start.expected if start else None
+        self.ledgers: dict[str, ChannelLedger] = {}
+        self.ended = False
+        self.end_missed = False
+        self.superseded = False
+        self.reason: str | None = None
+        """Set when it closes. It then takes no more frames."""
+        self.opened_at = self.active_at = now
+        self.start_connections: set[int] = set()
+        self.left_by: set[int] = set()
+        """Connections that have moved on to a later series."""
+        self.last_frame_on: dict[int, int] = {}
+        self._counters = counters
+
+    def __str__(self) -> str:
+        return f"series {self.uid[:8] if self.key.number is None else self.key.number}"
+
+    @property
+    def started(self) -> bool:
+        """False if the start message, or the mask in it, was missed."""
+        return self.start.mask_fault is None if self.start else not self.key.family.has_start
+
+    @property
+    def has_all_expected(self) -> bool:
+        if not self.ledgers:
+            return self.expected == 0
+        return all(ledger.has_all_expected for ledger in self.ledgers.values())
+
+    def mask_for(self, channel: str) -> Mask | None:
+        return self.start.mask_for(channel) if self.start else None
+
+    def admit(self, frames: Frames) -> bool:
+        """Enter frames in the ledger and take the duplicates out. Returns whether any are left to process."""
+        ledger = self._ledger(frames.channel)
+        if ledger is None:
+            return False
+        if not frames.numbers:
+            frames.numbers = list(range(ledger.received, ledger.received + len(frames)))
+        clock_known = self.start.clock_known if self.start else None
+        if clock_known is False or (clock_known is None and frames.clock_doubtful):
+            frames.times = [math.nan] * len(frames)
+        if duplicates := self._enter(ledger, frames.numbers):
+            frames.keep(sorted(set(range(len(frames))).difference(duplicates)))
+        return len(frames) > 0
+
+    def admit_bad(self, bad: BadFrame) -> None:
+        announced = self.start.channels if self.start else (DEFAULT_CHANNEL,)
+        for channel in list(self.ledgers or announced) if bad.channel is None else [bad.channel]:
+            if (ledger := self._ledger(channel)) is not None:
+                number = ledger.received if bad.number is None else bad.number
+                if not self._enter(ledger, [number]):
+                    self.mark_corrupt(channel, number, bad.cause)
+
+    def mark_processed(self, channel: str, count: int) -> None:
+        self.ledgers[channel].processed += count
+        self._counters.processed += count
+
+    def mark_corrupt(self, channel: str, frame: int, cause: str) -> None:
+        self.ledgers[channel].fail([frame], corrupt=True)
+        self._counters.corrupt += 1
+        log.warn("corrupt", f"{self}, channel {channel}, frame {frame} is corrupt: {cause}")
+
+    def mark_dropped(self, channel: str, frames: Sequence[int]) -> None:
+        self.ledgers[channel].fail(frames, corrupt=False)
+        self._counters.dropped += len(frames)
+
+    def report(self) -> dict[str, Any]:
+        has_its_end = (self.ended and not self.end_missed) or not self.key.family.has_end
+        ledger = combine(self.ledgers, self.expected, whole=self.started and has_its_end)
+        return ledger | {"started": self.started, "reason": self.reason}
+
+    def _ledger(self, channel: str) -> ChannelLedger | None:
+        if channel not in self.ledgers:
+            if len(self.ledgers) == MAX_CHANNELS:
+                self._counters.unreadable += 1
+                log.warn("channels", f"{self} has more than {MAX_CHANNELS} channels; '{channel}' is left out")
+                return None
+            self.ledgers[channel] = ChannelLedger(self.expected)
+        return self.ledgers[channel]
+
+    def _enter(self, ledger: ChannelLedger, numbers: list[int]) -> list[int]:
+        duplicates = ledger.admit(numbers)
+        self._counters.received += len(numbers)
+        if duplicates:
+            self._counters.duplicate += len(duplicates)
+            log.warn("duplicate", f"{self}: frame {numbers[duplicates[0]]} came before, and is left out")
+        return duplicates

@@ -1,0 +1,29 @@
+import contextlib
+import itertools
+
+import pytest
+
+from ingestd.device.loader import prepare_opencl_environment
+from tests.harness import DEVICE, Daemon
+
+prepare_opencl_environment()
+
+
+@pytest.fixture
+def start_daemon(tmp_path):
+    """Starts daemons that end with the test. Relative file names start at `tmp_path`."""
+    with contextlib.ExitStack() as running:
+        yield lambda **sections: running.enter_context(Daemon(tmp_path, **sections))
+
+
+@pytest.fixture(scope="session")
+def series_numbers():
+    """For tests that share a daemon."""
+    return itertools.count(100)
+
+
+@pytest.fixture(scope="session")
+def cl_device():
+    from ingestd.device.choice import choose_device
+
+    return choose_device(DEVICE)

@@ -1,0 +1,278 @@
+"""The daemon as a process, with plain pyzmq peers on both sides."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+import yaml
+import zmq
+
+TIMEOUT_S = 90
+DEVICE = os.environ.get("INGESTD_TEST_DEVICE", "auto")
+IMAGES_AND_STATS = {"stats": {"type": "stats"}, "image": {"type": "image"}}
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+
+
+def wait_until(condition, what, timeout=TIMEOUT_S):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.005)
+    return result
+
+
+def decode(parts):
+    """The result format, read with NumPy alone."""
+
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    header = json.loads(parts[1], parse_constant=refuse)
+    arrays = {
+        entry["name"]: np.frombuffer(part, entry["dtype"]).reshape(entry["shape"])
+        for entry, part in zip(header.get("arrays", []), parts[2:], strict=True)
+    }
+    return parts[0].decode(), header, arrays
+
+
+@dataclass
+class Outcome:
+    """All that was published of one series."""
+
+    start: dict
+    ledger: dict = None
+    results: dict = field(default_factory=lambda: defaultdict(list))
+    summaries: dict = field(default_factory=lambda: defaultdict(list))
+
+    def _of(self, messages, channel):
+        chosen = [entry for entry in messages if channel in (None, entry[0]["channel"])]
+        assert len({header["channel"] for header, _ in chosen}) <= 1, "name the channel"
+        return chosen
+
+    def result(self, name, channel=None):
+        """An analysis's arrays, joined over batches in the order of publication."""
+        messages = self._of(self.results[name], channel)
+        assert messages, f"no result of {name}; ledger: {self.ledger}"
+        return {
+            entry["name"]: np.concatenate([arrays[entry["name"]] for _, arrays in messages])
+            if entry["per_frame"] or entry.get("ragged")
+            else messages[0][1][entry["name"]]
+            for entry in messages[0][0]["arrays"]
+        }
+
+    def summary(self, name, channel=None):
+        [(_, arrays)] = self._of(self.summaries[name], channel)
+        return arrays
+
+    def counts(self, *names):
+        return tuple(self.ledger[name] for name in names)
+
+
+class Daemon:
+    """`ingestd run` on a configuration whose sections are the keyword arguments.
+
+    Unless `input` names endpoints, `sender` is a PUSH socket that the daemon has connected to.
+    Results are read from `output.push`, and status from `output.publish`.
+    """
+
+    def __init__(self, folder, *, env=None, prefix=(), wait=True, read_results=True, **sections):
+        self.folder = folder
+        self.context = zmq.Context()
+        self.context.linger = 0
+        self._sockets = []
+        self.config = {"device": DEVICE, "analyses": IMAGES_AND_STATS} | sections
+        self.config["ring"] = {"slot_size": "4 MiB", "batch_size": "16 MiB"} | sections.get("ring", {})
+        self.config["input"] = dict(sections.get("input", {}))
+        if "endpoints" not in self.config["input"]:
+            self.sender = self.socket(zmq.PUSH)
+            self.sender.bind("tcp://127.0.0.1:*")
+            self.config["input"]["endpoints"] = [self.sender.last_endpoint.decode()]
+        unique = f"ipc://@ingestd-test-{os.getpid()}-{time.monotonic_ns()}"
+        defaults = {"publish": f"{unique}-publish", "push": f"{unique}-push"}
+        self.config["output"] = self.output = defaults | sections.get("output", {})
+        self.config_file = folder / "ingestd.yaml"
+        self.config_file.write_text(yaml.safe_dump(self.config, sort_keys=False))
+        self._log_file = folder / "ingestd.log"
+        with self._log_file.open("w") as log:
+            self.process = subprocess.Popen(
+                [*prefix, sys.executable, "-m", "ingestd", "run", str(self.config_file)],
+                stderr=log,
+                stdout=log,
+                env=os.environ | (env or {}),
+            )
+        self._status = self.subscriber("status")
+        self.reader = self.connect(zmq.PULL, self.output["push"]) if read_results else None
+        self._open = {}
+        self._next_seq = defaultdict(int)
+        if wait:
+            try:
+                self.wait_until_connected()
+            except BaseException:
+                self.close()
+                raise
+
+    def wait_until_connected(self):
+        if not hasattr(self, "sender"):
+            return self.status()
+        return self.status(lambda status: all(entry["connected"] for entry in status["connections"]))
+
+    def socket(self, kind, **options):
+        made = self.context.socket(kind)
+        made.sndtimeo = made.rcvtimeo = TIMEOUT_S * 1000
+        made.reconnect_ivl = 10
+        for name, value in options.items():
+            setattr(made, name, value)
+        self._sockets.append(made)
+        return made
+
+    def connect(self, kind, address, **options):
+        made = self.socket(kind, **options)
+        made.connect(address)
+        return made
+
+    def subscriber(self, *topics, **options):
+        made = self.connect(zmq.SUB, self.output["publish"], **options)
+        for topic in topics:
+            made.subscribe(topic)
+        return made
+
+    @property
+    def log(self):
+        return self._log_file.read_text()
+
+    def receive(self, source):
+        deadline = time.monotonic() + TIMEOUT_S
+        while not source.poll(100):
+            assert self.process.poll() is None or source.poll(500), f"the daemon has exited:\n{self.log}"
+            assert time.monotonic() < deadline, f"no message from the daemon:\n{self.log}"
+        return decode(source.recv_multipart())
+
+    def status(self, condition=lambda status: True):
+        """The first status from now on that meets the condition. Each new subscription prompts one."""
+        asked_at = time.time()
+        while True:
+            self._status.subscribe("status")
+            _, status, _ = self.receive(self._status)
+            while self._status.poll(0):
+                _, status, _ = self.receive(self._status)
+            if status["sent"] >= asked_at and condition(status):
+                return status
+            assert time.time() < asked_at + TIMEOUT_S, f"timed out on {status}\n{self.log}"
+            self._status.poll(10)
+
+    def wait_for_counter(self, name, at_least):
+        return self.status(lambda status: status["counters"][name] >= at_least)["counters"]
+
+    def send(self, messages):
+        for message in messages:
+            self.sender.send_multipart(message)
+
+    def next_outcome(self):
+        """Read until a series ends."""
+        while True:
+            topic, header, arrays = self.receive(self.reader)
+            assert header["seq"] == self._next_seq[topic]
+            self._next_seq[topic] += 1
+            kind, _, name = topic.rstrip("/").partition("/")
+            if kind == "start":
+                self._open[header["series_uid"]] = Outcome(header)
+            elif kind == "end":
+                outcome = self._open.pop(header["series_uid"])
+                outcome.ledger = header
+                handled = outcome.counts("processed", "dropped", "corrupt", "duplicate")
+                assert header["received"] == sum(handled)
+                return outcome
+            else:
+                outcome = self._open[header["series_uid"]]
+                (outcome.results if kind == "result" else outcome.summaries)[name].append((header, arrays))
+
+    def run(self, messages):
+        self.send(messages)
+        return self.next_outcome()
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        return self.process.wait(TIMEOUT_S)
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        for made in self._sockets:
+            made.close()
+        self.context.term()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        log = self.log
+        self.close()
+        if kind:
+            print(log)
+        assert "Traceback" not in log, log
+
+
+def random_frames(shape, dtype, count, seed=0):
+    """Mostly small counts, which compress, with the type's extremes among them."""
+    dtype, random = np.dtype(dtype), np.random.default_rng(seed)
+    frames = random.poisson(1.5, (count, *shape)).astype(dtype)
+    wild = random.random(frames.shape) < 0.02
+    if dtype.kind == "f":
+        frames += random.normal(0, 1, frames.shape).astype(dtype)
+        frames[wild] = random.choice([np.nan, 1e6, -3.5], wild.sum())
+    else:
+        limits = np.iinfo(dtype)
+        frames[wild] = random.choice([limits.min, limits.max, limits.max - 1, limits.max // 3], wild.sum())
+    return frames
+
+
+def valid_pixels(frames, flagged=True):
+    """`invalid_values: auto`. Streams in the `array` format flag nothing."""
+    if frames.dtype.kind == "f":
+        return ~np.isnan(frames)
+    limits = np.iinfo(frames.dtype)
+    if not flagged:
+        return np.ones(frames.shape, bool)
+    return (frames != limits.max) & ((frames != limits.min) | (frames.dtype.kind == "u"))
+
+
+def assert_stats(result, frames, valid):
+    """`frames` and `valid` have a row for each row of the result."""
+    exact = frames.dtype.kind != "f"
+    values = frames.astype(np.int64 if exact else np.float64)
+    largest = [frame[ok].max() if ok.any() else 0 for frame, ok in zip(values, valid, strict=True)]
+    assert result["sum"].dtype == result["max"].dtype == values.dtype
+    np.testing.assert_array_equal(result["valid"], valid.sum(axis=(1, 2)))
+    if exact:
+        np.testing.assert_array_equal(result["sum"], np.where(valid, values, 0).sum(axis=(1, 2)))
+        np.testing.assert_array_equal(result["max"], largest)
+    else:
+        np.testing.assert_allclose(result["sum"], np.where(valid, values, 0).sum(axis=(1, 2)), rtol=1e-6)
+        np.testing.assert_allclose(result["max"], largest, rtol=1e-6)
+
+
+def assert_came_through(outcome, frames, *, count=None, flagged=True, channel=None, in_order=True):
+    """The series cycled through `frames`; `image` and `stats` must show just that."""
+    count = len(frames) if count is None else count
+    images, stats = outcome.result("image", channel), outcome.result("stats", channel)
+    for result in (images, stats):
+        numbers = result["frame"].tolist()
+        assert (numbers if in_order else sorted(numbers)) == list(range(count))
+    native = frames.astype(frames.dtype.newbyteorder("<"))
+    assert images["image"].dtype == native.dtype
+    assert images["image"].shape[1:] == native.shape[1:]
+    assert images["image"].tobytes() == native[images["frame"] % len(frames)].tobytes()
+    expected = native[stats["frame"] % len(frames)]
+    assert_stats(stats, expected, valid_pixels(expected, flagged))
+    assert outcome.ledger["complete"], outcome.ledger
