@@ -23,7 +23,8 @@ from ingestd.ring import Ring
 from ingestd.series import Run
 from tests.harness import DEVICE
 
-BATCH_BYTES = 80 << 20
+# Oclgrind's race detector keeps a hundred bytes for each byte of every buffer.
+BATCH_BYTES = 512 << 10 if "OCLGRIND_DATA_RACES" in os.environ else 80 << 20
 
 
 @functools.cache
@@ -35,7 +36,7 @@ def shared_device():
 @functools.cache
 def shared_pipeline(batch_bytes=BATCH_BYTES):
     device = shared_device()
-    memory = pinned_ring(device.side_queue, 2, batch_bytes + (8 << 20))
+    memory = pinned_ring(device.side_queue, 2, batch_bytes + batch_bytes // 8)
     return Pipeline(device, memory, batch_bytes), Ring(memory.arrays).join()
 
 

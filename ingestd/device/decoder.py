@@ -15,8 +15,8 @@ STATUS_CAUSES = {
     3: "a compressed block is damaged",
 }
 MAX_BLOCK_BYTES = 1 << 17
-# Of the index of blocks that a batch needs.
-MAX_BLOCK_ENTRIES = 1 << 22
+# The index of a batch's blocks has room for blocks of this size. Smaller ones make for smaller batches.
+INDEXED_BLOCK_BYTES = 64
 
 _LZ4_SLACK = 64
 # Some drivers keep kernel arguments in local memory.
@@ -34,11 +34,12 @@ def block_count(layout: Layout) -> int:
 class Decoder:
     """Compiles all that it can need in its constructor. For one thread at a time."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, batch_bytes: int) -> None:
         self._device = device
         self._group = min(32, device.group_size)
         self._max_block_bytes = min(MAX_BLOCK_BYTES, device.cl.local_mem_size - _LZ4_SLACK - _LOCAL_HEADROOM)
-        self._starts = device.allocate(4 * MAX_BLOCK_ENTRIES)
+        self._index_entries = max(1 << 16, batch_bytes // INDEXED_BLOCK_BYTES)
+        self._starts = device.allocate(4 * self._index_entries)
         self._decode: dict[int, cl.Kernel] = {}
         self._find: dict[int, cl.Kernel] = {}
         for element in (0, 1, 2, 4):
@@ -63,12 +64,12 @@ class Decoder:
             return f"frames shuffled in elements of {layout.element_bytes} bytes"
         if layout.block_bytes > self._max_block_bytes:
             return f"{layout.codec} blocks of more than {self._max_block_bytes} bytes"
-        if block_count(layout) >= MAX_BLOCK_ENTRIES:
-            return f"frames of {MAX_BLOCK_ENTRIES} blocks or more"
+        if block_count(layout) >= self._index_entries:
+            return f"frames of {self._index_entries} blocks or more"
         return None
 
     def max_frames(self, layout: Layout) -> int:
-        return MAX_BLOCK_ENTRIES // (block_count(layout) + 1 if layout.block_bytes else 1)
+        return self._index_entries // (block_count(layout) + 1 if layout.block_bytes else 1)
 
     def enqueue(
         self,

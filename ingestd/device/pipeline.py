@@ -29,6 +29,7 @@ from ingestd.series import Run
 
 STAGES = ("upload", "compute", "download")
 HOST_DECODE_BYTES = 32 << 20
+MAX_WIRE_BYTES = 256 << 20
 _TABLE_BYTES = 16 * MAX_BATCH_FRAMES
 _STATUS_BYTES = 4 * MAX_BATCH_FRAMES
 
@@ -84,7 +85,7 @@ class _BufferSet:
         self.status = device.allocate(_STATUS_BYTES)
         self.host_table = allocate_pinned(device.side_queue, _TABLE_BYTES)
         self.payloads = self.host_table.array.view(np.uint64).reshape(-1, 2)
-        self.landing = allocate_pinned(device.side_queue, 4 << 20)
+        self.landing = allocate_pinned(device.side_queue, _STATUS_BYTES)
         """Selections go up from here, and status and results come down to it."""
         self.staging: PinnedBuffer | None = None
 
@@ -96,8 +97,8 @@ class Pipeline:
         self, device: Device, memory: RingMemory, batch_bytes: int, buffer_sets: int = BUFFER_SETS
     ) -> None:
         self.device = device
-        self.decoder = Decoder(device)
-        self.wire_bytes = min(batch_bytes + (1 << 20), 256 << 20)
+        self.decoder = Decoder(device, batch_bytes)
+        self.wire_bytes = min(batch_bytes + batch_bytes // 16, MAX_WIRE_BYTES)
         self.timings: deque[Timing] = deque(maxlen=1024)
         self.busy_s = dict.fromkeys(STAGES, 0.0)
         self._memory = memory
