@@ -1,0 +1,157 @@
+"""pyFAI's .poni geometry files, checked: pyFAI itself fills in defaults for whatever it cannot find."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import math
+import warnings
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import TYPE_CHECKING, Any
+
+from ingestd.config.fields import suggest
+from ingestd.config.text import read_text
+from ingestd.errors import ConfigError
+
+if TYPE_CHECKING:
+    from pyFAI.integrator.azimuthal import AzimuthalIntegrator
+
+_REQUIRED = ("distance", "poni1", "poni2", "rot1", "rot2", "rot3")
+_POSITIVE = ("distance", "wavelength", "pixelsize1", "pixelsize2")
+_NUMBERS = (*_REQUIRED, *_POSITIVE, "poni_version")
+# Far beyond any X-ray, electron or neutron experiment, and far below a figure in nm or angstroms.
+_LONGEST_WAVELENGTH_M = 1e-5
+
+
+def load_geometry(path: Path) -> AzimuthalIntegrator:
+    """A new integrator for a .poni file of any version. Raises ConfigError for what is wrong with it."""
+    entries = _entries(read_text(path))
+    try:
+        with quiet_pyfai():
+            _check_numbers(entries)
+            _resolve_detector(entries, path.parent)
+            return _integrator(entries)
+    except Exception as error:  # for a bad detector or spline, pyFAI raises anything
+        raise ConfigError(f"cannot use {path}: {error}") from None
+
+
+def geometry_shape(integrator: AzimuthalIntegrator) -> tuple[int, int] | None:
+    """The detector's (rows, columns); None where the file gives only a pixel size."""
+    shape = integrator.detector.shape
+    return None if shape is None else (int(shape[0]), int(shape[1]))
+
+
+def geometry_files(integrator: AzimuthalIntegrator) -> list[Path]:
+    """The spline or detector description that the .poni file refers to."""
+    config = integrator.detector.get_config()
+    return [Path(name) for key, name in config.items() if key.lower() in ("splinefile", "filename") and name]
+
+
+@contextlib.contextmanager
+def quiet_pyfai() -> Iterator[None]:
+    """Keep pyFAI's remarks and tracebacks out of the log; what matters is raised by our own checks."""
+    logger = logging.getLogger("pyFAI")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _entries(text: str) -> dict[str, Any]:
+    """As in pyFAI, the last value of a key counts: old versions append each new calibration."""
+    entries = {}
+    for line in text.splitlines():
+        key, colon, value = line.strip().partition(":")
+        if colon and not key.startswith("#"):
+            key = key.strip().lower()
+            entries["distance" if key == "dist" else key] = value.strip()
+    return {key: value for key, value in entries.items() if value.lower() not in ("none", "")}
+
+
+def _check_numbers(entries: dict[str, Any]) -> None:
+    missing = [key.capitalize() for key in _REQUIRED if key not in entries]
+    if len(missing) == len(_REQUIRED):
+        raise ValueError("it is not a .poni file; save one from pyFAI-calib2")
+    if missing:
+        raise ValueError(f"it has no {', '.join(missing)}; is it cut short?")
+    for key in (key for key in _NUMBERS if key in entries):
+        try:
+            number = float(entries[key])
+        except ValueError:
+            number = math.nan
+        if not math.isfinite(number):
+            hint = "; write a decimal point" if "," in entries[key] else ""
+            raise ValueError(f"{key.capitalize()} is {entries[key]!r}, which is not a number{hint}")
+        if key in _POSITIVE and number <= 0:
+            raise ValueError(f"{key.capitalize()} must be positive, not {entries[key]}")
+    if float(entries.get("wavelength", 0)) > _LONGEST_WAVELENGTH_M:
+        raise ValueError(f"Wavelength is {entries['wavelength']}; give it in metres, such as 1e-10")
+    if entries.get("parallax", "true").lower() not in ("true", "false"):
+        raise ValueError(f"Parallax is {entries['parallax']!r}; write True or False")
+
+
+def _resolve_detector(entries: dict[str, Any], folder: Path) -> None:
+    """Check the detector's name and settings, and give the files that they name absolute paths."""
+    from pyFAI import detectors
+
+    name = entries.get("detector", "Detector")
+    known = detectors.Detector.registry
+    if not (name.lower() in known or name.lower().replace(" ", "_") in known or hasattr(detectors, name)):
+        if not PureWindowsPath(name).suffix[1:2].isalpha():
+            raise ValueError(f"pyFAI knows no detector {name!r}; {_detector_hint(name, known)}")
+        entries["detector"] = _find_file(name, folder)
+    if "splinefile" in entries:
+        entries["splinefile"] = _find_file(entries["splinefile"], folder)
+    if "detector_config" in entries:
+        entries.setdefault("detector", name)
+        entries["detector_config"] = _detector_config(entries["detector_config"], folder)
+    elif float(entries.get("poni_version", 1)) >= 2 and "detector" not in entries:
+        raise ValueError("it has no Detector")
+
+
+def _detector_hint(name: str, known: dict[str, Any]) -> str:
+    hint = suggest(name, {kind.__name__ for kind in known.values()})
+    return hint if hint.startswith("did") else "write Detector, with the pixel size in Detector_config"
+
+
+def _detector_config(text: str, folder: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"Detector_config is not valid JSON ({error})") from None
+    if not isinstance(config, dict):
+        raise ValueError("Detector_config must be a JSON object")
+    for key, value in config.items():
+        if key.lower() in ("splinefile", "filename") and value:
+            config[key] = _find_file(str(value), folder)
+    shape = config.get("max_shape") or [1, 1]
+    if not (isinstance(shape, list) and len(shape) == 2 and all(type(n) is int and n > 0 for n in shape)):
+        raise ValueError(f"max_shape is {shape}; it must be [rows, columns]")
+    return config
+
+
+def _find_file(written: str, folder: Path) -> str:
+    """pyFAI writes the absolute paths of the calibrating machine, so also look beside the .poni file."""
+    for candidate in (folder / written.replace("\\", "/"), folder / PureWindowsPath(written).name):
+        if candidate.is_file():
+            return str(candidate.absolute())
+    raise ValueError(f"it refers to {written}, which does not exist; put that file beside it")
+
+
+def _integrator(entries: dict[str, Any]) -> AzimuthalIntegrator:
+    from pyFAI.integrator.azimuthal import AzimuthalIntegrator
+
+    integrator = AzimuthalIntegrator()
+    try:
+        integrator.set_config(entries)
+    except Exception as error:
+        raise ValueError(f"pyFAI cannot set up its detector: {str(error) or 'a file is damaged'}") from None
+    sizes = (integrator.detector.pixel1, integrator.detector.pixel2)
+    if not all(size is not None and 0 < size < math.inf for size in sizes):
+        raise ValueError("it gives no positive pixel size, and no detector that has one")
+    return integrator
