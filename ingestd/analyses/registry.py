@@ -11,6 +11,8 @@ ENTRY_POINT_GROUP = "ingestd.analyses"
 _BUILT_IN = {
     "stats": "ingestd.analyses.stats:Stats",
     "image": "ingestd.analyses.image:Image",
+    "peaks": "ingestd.analyses.peaks:Peaks",
+    "regions": "ingestd.analyses.regions:Regions",
 }
 
 
