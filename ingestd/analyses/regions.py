@@ -1,0 +1,221 @@
+"""`regions`: sums and centres of mass over rectangles, annuli and weight files."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import AfterValidator, Field, model_validator
+
+from ingestd.analyses.base import Analysis, Output, Plan, Summary
+from ingestd.analyses.region_runs import RUN_LANES, Runs, annulus_runs, rect_runs, tabulate, weighted_runs
+from ingestd.analyses.scan_maps import ScanMaps
+from ingestd.config.fields import AnalysisSettings, Count, PerChannelFile, Section, SettingError, file_for
+from ingestd.config.files import read_image
+from ingestd.config.quantities import format_size
+from ingestd.corrections import Shape, check_shape
+from ingestd.errors import ConfigError, UserError
+from ingestd.output.message import Array
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+    from ingestd.device.feed import Batch, Feed
+
+MAX_SCAN_BYTES = 4 << 30
+_MAX_COORDINATE = 10_000_000
+_MAX_GROUP = 128
+
+logger = logging.getLogger(__name__)
+
+
+def _not_empty(span: tuple[int, int]) -> tuple[int, int]:
+    if span[0] >= span[1]:
+        raise ValueError(f"{list(span)} holds no pixel; it is [first, one past the last]")
+    return span
+
+
+_Index = Annotated[Count, Field(ge=0, le=_MAX_COORDINATE)]
+_Span = Annotated[tuple[_Index, _Index], AfterValidator(_not_empty)]
+_Coordinate = Annotated[float, Field(ge=-_MAX_COORDINATE, le=_MAX_COORDINATE)]
+_Radius = Annotated[float, Field(ge=0, le=_MAX_COORDINATE)]
+_Steps = Annotated[Count, Field(ge=1)]
+
+
+class Rect(Section):
+    rows: _Span
+    """[first, one past the last]."""
+    columns: _Span
+
+
+class Annulus(Section):
+    """The pixels with inner <= distance < outer."""
+
+    center: tuple[_Coordinate, _Coordinate]
+    """[row, column]."""
+    inner: _Radius = 0
+    outer: _Radius
+
+    @model_validator(mode="after")
+    def _check_radii(self) -> Self:
+        if self.outer <= self.inner:
+            raise SettingError(f"must be more than inner, which is {self.inner:g}", "outer")
+        return self
+
+
+class Region(Section):
+    rect: Rect | None = None
+    annulus: Annulus | None = None
+    weights: PerChannelFile | None = None
+    """An image of the frames' shape, by which each pixel is multiplied."""
+
+    @model_validator(mode="after")
+    def _check_one_kind(self) -> Self:
+        if sum(kind is not None for kind in (self.rect, self.annulus, self.weights)) != 1:
+            raise ValueError("needs exactly one of rect, annulus and weights")
+        return self
+
+
+class RegionsSettings(AnalysisSettings):
+    regions: dict[str, Region]
+    """Name -> region, in the order of the results."""
+    center_of_mass: bool = False
+    scan: tuple[_Steps, _Steps] | None = None
+    """[rows, columns] of a raster scan, for maps in the summary."""
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if not self.regions:
+            raise SettingError(
+                "is empty; name one, as in corner: {rect: {rows: [0, 8], columns: [0, 8]}}", "regions"
+            )
+        if self.scan:
+            size_bytes = self.scan[0] * self.scan[1] * len(self.regions) * (24 if self.center_of_mass else 8)
+            if size_bytes > MAX_SCAN_BYTES:
+                raise SettingError(
+                    f"its maps would take {format_size(size_bytes)}, and the limit is "
+                    f"{format_size(MAX_SCAN_BYTES)}; use fewer regions, or build the maps from the results",
+                    "scan",
+                )
+        return self
+
+
+class Regions(Analysis[RegionsSettings]):
+    Settings = RegionsSettings
+
+    def __init__(self, settings: RegionsSettings) -> None:
+        super().__init__(settings)
+        self._weights: dict[Path, tuple[Shape, Runs]] = {}
+        for region in settings.regions.values():
+            files = region.weights.values() if isinstance(region.weights, dict) else [region.weights]
+            for file in files:
+                if file is not None and file not in self._weights:
+                    self._weights[file] = _read_weights(file)
+
+    def frame_shape(self, channel: str) -> Shape | None:
+        files = [file_for(region.weights, channel) for region in self.settings.regions.values()]
+        shapes = {self._weights[file][0]: file for file in files if file}
+        if len(shapes) > 1:
+            listed = ", ".join(f"{file} is {rows} x {columns}" for (rows, columns), file in shapes.items())
+            raise ConfigError(f"weight files differ in shape: {listed}")
+        return next(iter(shapes), None)
+
+    def prepare(self, feed: Feed) -> Plan:
+        regions = {name: self._runs(name, region, feed) for name, region in self.settings.regions.items()}
+        return _RegionsPlan(feed, regions, self.settings)
+
+    def _runs(self, name: str, region: Region, feed: Feed) -> Runs:
+        if rect := region.rect:
+            return rect_runs(rect.rows, rect.columns, feed.shape)
+        if annulus := region.annulus:
+            return annulus_runs(annulus.center, annulus.inner, annulus.outer, feed.shape)
+        if (file := file_for(region.weights, feed.channel)) is None:
+            raise UserError(
+                f"regions.{name}.weights has no file for this channel; add one, or set `channels`"
+            )
+        shape, runs = self._weights[file]
+        check_shape(f"regions.{name}.weights ({file})", shape, feed.shape)
+        return runs
+
+
+def _read_weights(file: Path) -> tuple[Shape, Runs]:
+    with np.errstate(over="ignore"):
+        weights = read_image(file).astype(np.float32)
+    if bad := np.count_nonzero(~np.isfinite(weights)):
+        raise ConfigError(f"{file} has {bad} weights that are NaN or infinite; use 0 to leave a pixel out")
+    return (weights.shape[0], weights.shape[1]), weighted_runs(weights)
+
+
+class _RegionsPlan(Plan):
+    def __init__(self, feed: Feed, regions: dict[str, Runs], settings: RegionsSettings) -> None:
+        tables = tabulate(list(regions.values()), feed.shape)
+        self._integer = feed.exact and all(runs.weights is None for runs in regions.values())
+        terms = 3 if settings.center_of_mass else 1
+        shape = (tables.tile_count, terms)
+        tiles = Output(np.int64, shape) if self._integer else Output(np.float32, (*shape, 2))
+        super().__init__({"tiles": tiles}, {"regions": list(regions)})
+        self._settings = settings
+        self._unit = feed.unit
+        self._frame_shape = feed.shape
+        self._empty = [name for name, runs in regions.items() if not len(runs.rows)]
+        self._first_tiles = tables.first_tiles
+        self._tables = [feed.device.upload(t) for t in (tables.runs, tables.tile_starts, tables.weights)]
+        self._group = min(feed.device.group_size, _MAX_GROUP)
+        self._width = tables.tile_count * self._group
+        self._kernel = feed.kernel(
+            "regions.cl",
+            "sum_tiles",
+            INTEGER=self._integer,
+            TERMS=terms,
+            GROUP=self._group,
+            LANES=min(self._group, RUN_LANES),
+        )
+
+    def enqueue(self, batch: Batch, outputs: Mapping[str, cl.Buffer]) -> None:
+        self._kernel(batch, (self._width, batch.count), (self._group, 1), *self._tables, outputs["tiles"])
+
+    def arrays(self, rows: Mapping[str, NDArray[Any]]) -> list[Array]:
+        # Not said while preparing, which is also done for a made-up shape at start-up.
+        if self._empty:
+            names, self._empty = ", ".join(self._empty), []
+            logger.warning("regions with no pixel in frames of %d x %d: %s", *self._frame_shape, names)
+        return self._named(rows["tiles"])
+
+    def begin_series(self) -> Summary | None:
+        if self._settings.scan is None:
+            return None
+        tiles = self.outputs["tiles"]
+        return ScanMaps(self._settings.scan, self._named(np.empty((0, *tiles.shape), tiles.dtype)))
+
+    @property
+    def summarises(self) -> bool:
+        return self._settings.scan is not None
+
+    def _named(self, tiles: NDArray[Any]) -> list[Array]:
+        with np.errstate(invalid="ignore"):
+            total = self._per_region(tiles[:, :, 0], np.int64 if self._integer else np.float64)
+            arrays = [Array("sum", total, unit=self._unit)]
+            if self._settings.center_of_mass:
+                divisor = total.astype(np.float64)
+                divisor[total == 0] = np.nan
+                centers = np.empty((*total.shape, 2))
+                for axis in (0, 1):
+                    # A whole region's moment may outgrow int64.
+                    moment = self._per_region(tiles[:, :, 1 + axis], np.float64)
+                    np.divide(moment, divisor, out=centers[:, :, axis])
+                arrays.append(Array("center_of_mass", centers, unit="pixels"))
+        return arrays
+
+    def _per_region(self, term: NDArray[Any], dtype: type[np.generic]) -> NDArray[Any]:
+        if self._integer:
+            values = term.astype(dtype)
+        else:
+            values = term[:, :, 0].astype(dtype)
+            np.add(values, term[:, :, 1], out=values, where=np.isfinite(values))
+        if values.shape[1] == len(self._first_tiles):
+            return values
+        return np.add.reduceat(values, self._first_tiles, axis=1)
