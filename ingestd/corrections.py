@@ -33,6 +33,8 @@ def check_shape(what: str, shape: tuple[int, ...], frame_shape: Shape) -> None:
 class Calibration:
     """One channel's files."""
 
+    mask: NDArray[np.bool_] | None = None
+    """The mask file alone."""
     masked: NDArray[np.bool_] | None = None
     """With the pixels whose dark or flat cannot be used."""
     dark: NDArray[np.float32] | None = None
@@ -85,7 +87,8 @@ class Calibration:
 def load_calibration(settings: Corrections, channel: str) -> Calibration:
     calibration = Calibration()
     if (mask := calibration._read("mask", file_for(settings.mask, channel))) is not None:
-        calibration._mask(mask != 0)
+        calibration.mask = mask != 0
+        calibration._mask(calibration.mask)
     with np.errstate(over="ignore"):
         if (dark := calibration._read("dark", file_for(settings.dark, channel))) is not None:
             calibration.dark = dark.astype(np.float32)

@@ -11,6 +11,7 @@ ENTRY_POINT_GROUP = "ingestd.analyses"
 _BUILT_IN = {
     "stats": "ingestd.analyses.stats:Stats",
     "image": "ingestd.analyses.image:Image",
+    "azimuthal": "ingestd.analyses.azimuthal:Azimuthal",
     "peaks": "ingestd.analyses.peaks:Peaks",
     "regions": "ingestd.analyses.regions:Regions",
 }

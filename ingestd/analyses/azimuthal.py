@@ -1,0 +1,152 @@
+"""`azimuthal`: I(q) and its errors, from pyFAI's matrix applied on the device."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingestd.analyses import tiling
+from ingestd.analyses.azimuthal_matrix import AzimuthalSettings, Matrix, MatrixBuilder
+from ingestd.analyses.base import Analysis, Output, Plan
+from ingestd.config.fields import file_for
+from ingestd.corrections import check_shape
+from ingestd.errors import UserError
+from ingestd.output.message import Array
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+    from ingestd.device.context import Device
+    from ingestd.device.feed import Batch, Feed
+
+# For the runs' sums between the two kernels; it bounds a batch only where there are very many bins.
+_SCRATCH_BYTES = 256 << 20
+_RUN_SUM_BYTES = 16
+_CPU_PATCH_SEGMENTS = 256
+_GROUPS_PER_COMPUTE_UNIT = 16
+_RUNS_PER_TEAM_MEMBER = 4
+
+
+class Azimuthal(Analysis[AzimuthalSettings]):
+    Settings = AzimuthalSettings
+
+    def __init__(self, settings: AzimuthalSettings) -> None:
+        super().__init__(settings)
+        paths = settings.poni.values() if isinstance(settings.poni, dict) else [settings.poni]
+        self._builders = {path: MatrixBuilder(path, settings) for path in paths}
+        # Weak, so that a matrix leaves the device with the last plan that uses it.
+        self._uploaded: weakref.WeakValueDictionary[Any, _DeviceMatrix] = weakref.WeakValueDictionary()
+
+    def frame_shape(self, channel: str) -> tuple[int, int] | None:
+        path = file_for(self.settings.poni, channel)
+        return None if path is None else self._builders[path].shape
+
+    def prepare(self, feed: Feed) -> Plan:
+        if (path := file_for(self.settings.poni, feed.channel)) is None:
+            raise UserError("poni has no file for this channel; add one, or list the others under channels")
+        builder = self._builders[path]
+        check_shape(f"the detector in {path}", builder.shape or feed.shape, feed.shape)
+        # First, so that a trial shape which the ranges miss still gets the kernels compiled.
+        kernels = _Kernels(feed)
+        key = (feed.device, path, feed.shape, id(feed.calibration))
+        if (matrix := self._uploaded.get(key)) is None:
+            built = builder.matrix(feed.shape, feed.calibration.mask, _patch_segments(feed.device))
+            matrix = self._uploaded[key] = _DeviceMatrix(feed, built)
+        return _AzimuthalPlan(feed, self.settings, kernels, matrix)
+
+
+def _patch_segments(device: Device) -> int:
+    return device.group_size if device.parallel_form else _CPU_PATCH_SEGMENTS
+
+
+class _Kernels:
+    def __init__(self, feed: Feed) -> None:
+        defines = {
+            "GROUP": feed.device.group_size,
+            "TILE_COLUMNS": tiling.TILE_COLUMNS,
+            "MAX_TILE_ROWS": tiling.max_tile_rows(_patch_segments(feed.device)),
+            "PITCH": tiling.PITCH,
+        }
+        self.sum_runs = feed.kernel(
+            "azimuthal.cl", "sum_runs", arguments=[*[None] * 6, np.uint32, np.float32, np.uint32], **defines
+        )
+        self.sum_bins = feed.kernel(
+            "azimuthal.cl", "sum_bins", arguments=[*[None] * 5, *[np.uint32] * 3], **defines
+        )
+
+
+class _DeviceMatrix:
+    """It does not depend on the pixel type."""
+
+    def __init__(self, feed: Feed, matrix: Matrix) -> None:
+        tiled, flat, upload = matrix.tiled, feed.calibration.flat, feed.device.upload
+        with np.errstate(invalid="ignore"):
+            norms = tiled.weights_times(matrix.normalization if flat is None else matrix.normalization * flat)
+        self.by_patch = [
+            upload(array) for array in (tiled.patches, tiled.run_starts, tiled.offsets, tiled.weights, norms)
+        ]
+        self.by_bin = [upload(tiled.bin_starts), upload(tiled.bin_runs)]
+        self.patches, self.runs, self.bins = (
+            len(tiled.patches),
+            len(tiled.bin_runs),
+            len(tiled.bin_starts) - 1,
+        )
+        self.radial, self.azimuth = matrix.radial, matrix.azimuth
+
+
+class _AzimuthalPlan(Plan):
+    def __init__(
+        self, feed: Feed, settings: AzimuthalSettings, kernels: _Kernels, matrix: _DeviceMatrix
+    ) -> None:
+        shape = (settings.sectors, settings.bins) if settings.sectors else (settings.bins,)
+        frame_bytes = matrix.runs * _RUN_SUM_BYTES
+        max_frames = max(1, min(feed.max_frames, _SCRATCH_BYTES // frame_bytes))
+        outputs = {name: Output(np.float32, shape, feed.unit) for name in ("intensity", "sigma")}
+        super().__init__(outputs, max_frames=max_frames)
+        self.matrix = matrix
+        self._kernels = kernels
+        self._sums = feed.device.allocate(max_frames * frame_bytes)
+        self._least_variance = 1.0 if settings.errors == "poisson" else 0.0
+        self._axes = [Array("radial", matrix.radial, per_frame=False, unit=settings.unit)]
+        if settings.sectors:
+            self._axes.append(Array("azimuth", matrix.azimuth, per_frame=False, unit="deg"))
+
+        self._group = feed.device.group_size
+        # Small frames have too few patches to fill the device, so their batches are divided as well.
+        self._batch_parts = -(-feed.device.cl.max_compute_units * _GROUPS_PER_COMPUTE_UNIT // matrix.patches)
+        self._team = min(
+            self._group, 1 << (matrix.runs // (matrix.bins * _RUNS_PER_TEAM_MEMBER)).bit_length()
+        )
+
+    def enqueue(self, batch: Batch, outputs: Mapping[str, cl.Buffer]) -> None:
+        matrix, group = self.matrix, self._group
+        frames_per_group = -(-batch.count // self._batch_parts)
+        self._kernels.sum_runs(
+            batch,
+            (matrix.patches * group, -(-batch.count // frames_per_group)),
+            (group, 1),
+            *matrix.by_patch,
+            self._sums,
+            matrix.runs,
+            self._least_variance,
+            frames_per_group,
+        )
+        self._kernels.sum_bins(
+            batch,
+            (-(-matrix.bins * self._team // group) * group, batch.count),
+            (group, 1),
+            *matrix.by_bin,
+            self._sums,
+            outputs["intensity"],
+            outputs["sigma"],
+            matrix.runs,
+            matrix.bins,
+            self._team,
+        )
+
+    def arrays(self, rows: Mapping[str, NDArray[Any]]) -> list[Array]:
+        return [*super().arrays(rows), *self._axes]

@@ -1,0 +1,192 @@
+"""The settings of `azimuthal`, and the matrix that pyFAI builds from them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
+
+from ingestd.analyses import tiling
+from ingestd.analyses.array_cache import Arrays, cached
+from ingestd.analyses.poni import geometry_files, geometry_shape, load_geometry, quiet_pyfai
+from ingestd.config.fields import AnalysisSettings, Count, PerChannelFile, SettingError, suggest
+from ingestd.corrections import Shape
+from ingestd.errors import ConfigError, UserError
+
+MAX_BINS = 1 << 22
+# Raise this when the same inputs come to give other arrays, so that cached ones are not used.
+_FORMAT = 1
+_MATRIX_SETTINGS = {
+    *("bins", "sectors", "unit", "split"),
+    *("radial_range", "azimuth_range", "solid_angle", "polarization"),
+}
+
+logger = logging.getLogger(__name__)
+
+
+def _pair(value: Any) -> Any:
+    if not isinstance(value, list | tuple) or len(value) != 2 or None in value:
+        raise ValueError("expected two numbers, [lowest, highest]")
+    return value
+
+
+Range = Annotated[tuple[FiniteFloat, FiniteFloat], BeforeValidator(_pair)]
+
+
+class AzimuthalSettings(AnalysisSettings):
+    poni: PerChannelFile
+    """pyFAI's geometry file."""
+    bins: Annotated[Count, Field(ge=1, le=MAX_BINS)] = 1000
+    """Points along the radial axis."""
+    unit: str = "q_nm^-1"
+    """One of pyFAI's radial units."""
+    split: Literal["no", "bbox", "pseudo", "full"] = "bbox"
+    """How a pixel is shared between bins."""
+    radial_range: Range | None = None
+    """In `unit`; left out, all that the unmasked pixels cover."""
+    azimuth_range: Range | None = None
+    """In degrees, within [-180, 180] or [0, 360]."""
+    solid_angle: bool = True
+    """Correct for each pixel's solid angle."""
+    polarization: Annotated[FiniteFloat, Field(ge=-1, le=1)] | None = None
+    """pyFAI's polarisation factor; left out, no correction."""
+    errors: Literal["poisson", "counts"] = "poisson"
+    """A pixel's variance is its counts: at least 1 with poisson, as in pyFAI, and at least 0 with counts."""
+    sectors: Annotated[Count, Field(ge=1, le=MAX_BINS)] | None = None
+    """Azimuthal bins, for a result in two dimensions."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_is_a_word(cls, given: Any) -> Any:
+        """YAML can read `split: no` as false."""
+        return given | {"split": "no"} if isinstance(given, dict) and given.get("split") is False else given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.radial_range and self.radial_range[0] >= self.radial_range[1]:
+            raise SettingError("the first limit must be below the second", "radial_range")
+        low, high = self.azimuth_range or (0, 1)
+        if not (-180 <= low < high <= 180 or 0 <= low < high <= 360):
+            raise SettingError(
+                "give rising limits within [-180, 180] or within [0, 360], such as [150, 210]",
+                "azimuth_range",
+            )
+        if self.bins * (self.sectors or 1) > MAX_BINS:
+            raise SettingError(f"bins times sectors may be at most {MAX_BINS}", "sectors")
+        return self
+
+
+@dataclass(frozen=True)
+class Matrix:
+    tiled: tiling.TiledMatrix
+    normalization: NDArray[np.float32]
+    """Each pixel's solid angle times its polarisation."""
+    radial: NDArray[np.float64]
+    azimuth: NDArray[np.float64]
+    """Empty without sectors."""
+
+
+class MatrixBuilder:
+    """For one .poni file, which is read once, here. Raises ConfigError if the settings do not suit it."""
+
+    def __init__(self, path: Path, settings: AzimuthalSettings) -> None:
+        self.path = path
+        self._settings = settings
+        self._integrator = integrator = load_geometry(path)
+        self.shape = geometry_shape(integrator)
+        self._unit = _radial_unit(settings.unit)
+        if not integrator.wavelength and not (self._unit.space in ("r", "2th") or "angle" in settings.unit):
+            raise ConfigError(
+                f"{path} has no Wavelength, which {settings.unit} needs; add it, or use 2th_deg"
+            )
+        if settings.azimuth_range and settings.azimuth_range[1] > 180:
+            # pyFAI would leave out all beyond its cut at 180 degrees.
+            integrator.setChiDiscAtZero()
+        self._identity = [
+            integrator.get_config(),
+            self.shape,
+            [hashlib.sha256(file.read_bytes()).hexdigest() for file in geometry_files(integrator)],
+            settings.model_dump(include=_MATRIX_SETTINGS),
+        ]
+
+    def matrix(self, shape: Shape, mask: NDArray[np.bool_] | None, lanes: int) -> Matrix:
+        """Without a `mask`, pyFAI takes that of its detector model, if there is one."""
+        import pyFAI
+
+        layout = [_FORMAT, tiling.SEGMENT, tiling.TILE_COLUMNS, tiling.PITCH, tiling.max_tile_rows(lanes)]
+        mask_digest = None if mask is None else hashlib.sha256(np.packbits(mask).tobytes()).hexdigest()
+        inputs = [pyFAI.version, self._identity, shape, mask_digest, lanes, layout]
+        key = hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()
+        arrays = cached(key, lambda: self._build(shape, mask, lanes))
+        normalization, radial, azimuth = (arrays.pop(name) for name in ("normalization", "radial", "azimuth"))
+        return Matrix(tiling.TiledMatrix(**arrays), normalization, radial, azimuth)
+
+    def _build(self, shape: Shape, mask: NDArray[np.bool_] | None, lanes: int) -> Arrays:
+        settings, began = self._settings, time.monotonic()
+        try:
+            with quiet_pyfai():
+                (weights, pixels, starts), arrays = self._ask_pyfai(shape, mask)
+        except MemoryError:
+            raise UserError("there is not enough memory to build the matrix; use fewer bins") from None
+        except Exception as error:
+            raise UserError(f"pyFAI cannot integrate {self.path} in {settings.unit}: {error}") from error
+        finally:
+            self._integrator.reset(collect_garbage=False)  # it holds many times a frame's size
+
+        # pyFAI orders its rows by bin and then sector; results go by sector and then bin.
+        places = np.arange(len(starts) - 1, dtype=np.int32).reshape(-1, settings.bins).T.ravel()
+        bins = np.repeat(places, np.diff(starts))
+        used = weights != 0
+        if not used.any():
+            raise UserError(
+                f"no unmasked pixel of {self.path} lies within radial_range (in {settings.unit}) and azimuth_range"
+            )
+        if not (np.isfinite(arrays["radial"]).all() and np.isfinite(weights).all()):
+            raise UserError(f"{settings.unit} is not finite over the whole detector; mask the beam centre")
+        tiled = tiling.tile_matrix(bins[used], pixels[used], weights[used], len(places), shape, lanes)
+        logger.debug("built the matrix for %s in %.1f s", self.path, time.monotonic() - began)
+        return vars(tiled) | arrays
+
+    def _ask_pyfai(self, shape: Shape, mask: NDArray[np.bool_] | None) -> tuple[Any, Arrays]:
+        """The steps of its integrate1d and integrate2d: a CSR matrix, the normalisation and the axes."""
+        from pyFAI.units import CHI_DEG
+
+        integrator, settings, unit = self._integrator, self._settings, self._unit
+        radial_range = settings.radial_range and tuple(limit / unit.scale for limit in settings.radial_range)
+        engine = integrator.setup_sparse_integrator(
+            shape,
+            (settings.bins, settings.sectors) if settings.sectors else settings.bins,
+            integrator.mask if mask is None else mask,
+            radial_range,
+            integrator.normalize_azimuth_range(settings.azimuth_range),
+            unit=(unit, CHI_DEG) if settings.sectors else unit,
+            split="full" if settings.split == "pseudo" else settings.split,
+            algo="CSR",
+            scale=False,
+        )
+        normalization = np.ones(shape, np.float32)
+        if settings.solid_angle:
+            normalization *= integrator.solidAngleArray(shape)
+        if settings.polarization is not None:
+            normalization *= integrator.polarization(shape, settings.polarization)
+        return engine.lut, {
+            "normalization": normalization,
+            "radial": (engine.bin_centers0 if settings.sectors else engine.bin_centers) * unit.scale,
+            "azimuth": engine.bin_centers1 * CHI_DEG.scale if settings.sectors else np.empty(0),
+        }
+
+
+def _radial_unit(name: str) -> Any:
+    from pyFAI.units import RADIAL_UNITS
+
+    if name not in RADIAL_UNITS:
+        raise ConfigError(f"pyFAI has no radial unit {name!r}; {suggest(name, RADIAL_UNITS)}")
+    return RADIAL_UNITS[name]
