@@ -14,6 +14,8 @@ _BUILT_IN = {
     "azimuthal": "ingestd.analyses.azimuthal:Azimuthal",
     "peaks": "ingestd.analyses.peaks:Peaks",
     "regions": "ingestd.analyses.regions:Regions",
+    "accumulate": "ingestd.analyses.accumulate:Accumulate",
+    "kernel": "ingestd.analyses.kernel:UserKernel",
 }
 
 
