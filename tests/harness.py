@@ -86,7 +86,7 @@ class Daemon:
     Results are read from `output.push`, and status from `output.publish`.
     """
 
-    def __init__(self, folder, *, env=None, prefix=(), wait=True, read_results=True, **sections):
+    def __init__(self, folder, *, env=None, command=None, wait=True, read_results=True, **sections):
         self.folder = folder
         self.context = zmq.Context()
         self.context.linger = 0
@@ -106,7 +106,7 @@ class Daemon:
         self._log_file = folder / "ingestd.log"
         with self._log_file.open("w") as log:
             self.process = subprocess.Popen(
-                [*prefix, sys.executable, "-m", "ingestd", "run", str(self.config_file)],
+                [*(command or [sys.executable, "-m", "ingestd"]), "run", str(self.config_file)],
                 stderr=log,
                 stdout=log,
                 env=os.environ | (env or {}),

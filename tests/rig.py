@@ -47,7 +47,7 @@ class Rig:
         file = Path(folder) / "rig.yaml"
         sockets = {"input": {"endpoints": "ipc://@rig-in"}, "output": {"publish": "ipc://@rig-out"}}
         file.write_text(yaml.safe_dump(sockets | sections, sort_keys=False))
-        self.pipeline, self._claim = shared_pipeline(batch_bytes)
+        self.pipeline, self.claim = shared_pipeline(batch_bytes)
         self.preparer = Preparer(self.pipeline.device, Recipe(load_config(file)), batch_bytes)
 
     def process(self, frames, *, lost=(), **options):
@@ -104,7 +104,7 @@ class Rig:
         }
 
     def _run(self, setup, layout, channel, payloads, numbers):
-        slot = self._claim.take(0)
+        slot = self.claim.take(0)
         table = Frames(None, channel, layout, numbers)
         position = 1
         for payload in payloads:

@@ -27,15 +27,15 @@ class Assembly:
     preparer: Preparer
 
 
-def batch_bytes(config: Config, device: Device) -> int:
+def usual_batch_bytes(device: Device) -> int:
     usual = min(GPU_BATCH_BYTES, device.cl.global_mem_size // 16) if device.is_gpu else CPU_BATCH_BYTES
-    return config.ring.batch_size or min(usual, device.cl.max_mem_alloc_size)
+    return min(usual, device.cl.max_mem_alloc_size)
 
 
 def assemble(config: Config, recipe: Recipe) -> Assembly:
     device = Device(choose_device(config.device), config.device_timeout)
     memory = allocate_ring(device, config.ring.memory, config.slot_count, config.ring.slot_size)
-    size = batch_bytes(config, device)
+    size = config.ring.batch_size or usual_batch_bytes(device)
     try:
         pipeline = Pipeline(device, memory, size)
         preparer = Preparer(device, recipe, size)

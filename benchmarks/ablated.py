@@ -1,0 +1,34 @@
+"""The daemon with one idea taken away: `python -m benchmarks.ablated IDEA run CONFIG`."""
+
+import functools
+import sys
+
+import numpy as np
+
+from ingestd.cli.main import main
+from ingestd.device.loader import prepare_opencl_environment
+
+
+def take_away(idea):
+    prepare_opencl_environment()
+    from ingestd.device import assembly, memory
+
+    if idea == "pinned":
+        assembly.allocate_ring = lambda _device, _kind, slots, slot_bytes: memory.RingMemory(
+            "pageable", [np.ones(slot_bytes, np.uint8) for _ in range(slots)]
+        )
+    elif idea == "second-set":
+        assembly.Pipeline = functools.partial(assembly.Pipeline, buffer_sets=1)
+    elif idea == "batches":
+        assembly.Pipeline.max_frames = lambda *_: 1
+    elif idea == "warm-slots":
+        from ingestd.transport import reader
+
+        reader.WARM_BYTES = sys.maxsize
+    else:
+        sys.exit(f"unknown idea {idea}")
+
+
+if __name__ == "__main__":
+    take_away(sys.argv.pop(1))
+    main()

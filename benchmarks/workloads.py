@@ -1,0 +1,168 @@
+"""What is sent, how the daemon is configured for it, and what the results must be."""
+
+import functools
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ingestd.formats.events import Codec, make_layout
+from ingestd.formats.host_decode import decode_chunk
+from ingestd.simulator.frames import jungfrau_gains, jungfrau_pedestals, make_frames
+from ingestd.simulator.geometry import poni_text
+from ingestd.simulator.streams import EncodedFrames, make_stream
+
+BINS = 1000
+_SHAPES = {"4M": (2162, 2068), "16M": (4362, 4148), "96": (96, 96), "jungfrau": (512, 1024)}
+_PATTERNS = {"4M": ("powder", 8), "16M": ("powder", 4), "96": ("stem", 64), "jungfrau": ("jungfrau", 8)}
+_ANNULI = {"bright": (0, 12), "inner": (12, 24), "outer": (24, 46)}
+_FOLDER = tempfile.TemporaryDirectory(prefix="ingestd-benchmark-")
+
+
+def real_chunks(source):
+    """The compressed frames of a sample capture and their shape, or None without the samples."""
+    if not (samples := os.environ.get("INGESTD_SAMPLES")):
+        return None
+    if source == "real 4M":
+        return [Path(samples, f"v1_eiger1_4m/streamfile_{n}").read_bytes() for n in (12, 16, 20)], (
+            2167,
+            2070,
+        )
+    image = Path(samples, "v2_eiger2_16m/image.cbor").read_bytes()
+    return [image[image.index(b"bslz4") + 11 :]], (4362, 4148)
+
+
+@functools.cache
+def frames_of(source):
+    if source.startswith("real"):
+        chunks, shape = real_chunks(source)
+        layout = make_layout(shape, np.dtype("uint16"), Codec.BSLZ4)
+        return np.stack([decode_chunk(memoryview(chunk), layout) for chunk in chunks])
+    pattern, count = _PATTERNS[source]
+    if pattern != "powder":
+        return make_frames(pattern, _SHAPES[source], "uint16", count)
+    with ThreadPoolExecutor() as pool:
+        return np.concatenate(
+            list(pool.map(lambda s: make_frames(pattern, _SHAPES[source], "uint16", 1, s), range(count)))
+        )
+
+
+@functools.cache
+def encoded(source):
+    frames = frames_of(source)
+    if source.startswith("real"):
+        return EncodedFrames(frames.shape[1:], frames.dtype, "bslz4", real_chunks(source)[0])
+    return make_stream("sls" if source == "jungfrau" else "dectris-v2", frames).frames
+
+
+@functools.cache
+def poni_file(shape):
+    path = Path(_FOLDER.name, "{}x{}.poni".format(*shape))
+    path.write_text(poni_text(shape))
+    return str(path)
+
+
+@functools.cache
+def expected_sums(source):
+    frames = frames_of(source)
+    if source != "jungfrau":
+        return np.array([frame.sum(dtype=np.int64, where=frame != 65535) for frame in frames])
+    stage = np.minimum(frames >> 14, 2)
+    pedestals, gains = jungfrau_pedestals(frames.shape[1:]), jungfrau_gains(frames.shape[1:])
+    energy = ((frames & 0x3FFF) - np.choose(stage, pedestals).astype(float)) / np.choose(stage, gains)
+    return energy.sum(axis=(1, 2), where=~np.isin(frames, [0xFFFF, 0xC000, 0x4000]))
+
+
+@functools.cache
+def expected_intensities(source):
+    """From pyFAI's histogram engine, which shares no matrix with the daemon."""
+    import pyFAI
+
+    frames = frames_of(source)
+
+    def integrate(frame):
+        integrator = pyFAI.load(poni_file(frame.shape))
+        method = ("bbox", "histogram", "cython")
+        return integrator.integrate1d(frame, BINS, method=method, dummy=65535, delta_dummy=0.5).intensity
+
+    with ThreadPoolExecutor() as pool:
+        return np.array(list(pool.map(integrate, frames)))
+
+
+@functools.cache
+def expected_regions(source):
+    frames = np.where(frames_of(source) == 65535, 0, frames_of(source)).astype(np.int64)
+    rows, columns = np.indices(frames.shape[1:])
+    distance = np.hypot(rows - 48, columns - 48)
+    inside = np.array([*((low <= distance) & (distance < high) for low, high in _ANNULI.values()), rows < 48])
+    sums = np.einsum("fyx,ryx->fr", frames, inside)
+    moments = np.einsum("fyx,ryx,ayx->fra", frames, inside, np.array([rows, columns]), optimize=True)
+    return sums, moments / sums[..., None]
+
+
+@dataclass(frozen=True)
+class Workload:
+    source: str
+    analyses: tuple[str, ...] = ("stats", "azimuthal")
+    connections: int = 1
+    format: str = "dectris-v2"
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+    @property
+    def shape(self):
+        return encoded(self.source).shape
+
+    @property
+    def payload_bytes(self):
+        return float(np.mean([len(payload) for payload in encoded(self.source).payloads]))
+
+    @property
+    def ports(self):
+        """slsReceiver has a socket for each connection, and every one of them sends every frame."""
+        return self.connections if self.format == "sls" else 1
+
+    def sections(self, addresses):
+        """The daemon's configuration."""
+        regions = {
+            name: {"annulus": {"center": [48, 48], "inner": low, "outer": high}}
+            for name, (low, high) in _ANNULI.items()
+        } | {"half": {"rect": {"rows": [0, 48], "columns": [0, 96]}}}
+        known = {
+            "stats": {"type": "stats"},
+            "azimuthal": {"type": "azimuthal", "poni": poni_file(self.shape), "bins": BINS, "split": "bbox"},
+            "regions": {"type": "regions", "center_of_mass": True, "regions": regions},
+        }
+        sections = {"analyses": {name: known[name] for name in self.analyses}}
+        if self.format != "sls":
+            return sections | {"input": {"endpoints": addresses, "connections": self.connections}}
+        files = {name: f"{_FOLDER.name}/{name}.npy" for name in ("pedestal", "gain")}
+        np.save(files["pedestal"], jungfrau_pedestals(self.shape))
+        np.save(files["gain"], jungfrau_gains(self.shape))
+        return sections | {
+            "input": {"endpoints": addresses, "socket": "sub"},
+            "corrections": {"jungfrau": files},
+        }
+
+    def check(self, name, arrays):
+        """Raises unless a result message is right."""
+        which = arrays["frame"] % len(frames_of(self.source))
+        if name == "stats":
+            tolerance = 1e-5 if self.source == "jungfrau" else 0
+            np.testing.assert_allclose(arrays["sum"], expected_sums(self.source)[which], rtol=tolerance)
+        elif name == "regions":
+            sums, centres = expected_regions(self.source)
+            np.testing.assert_array_equal(arrays["sum"], sums[which])
+            np.testing.assert_allclose(arrays["center_of_mass"], centres[which], rtol=1e-5)
+        else:
+            self.check_intensities(arrays["intensity"], which)
+
+    def check_intensities(self, intensities, which):
+        expected = expected_intensities(self.source)[which]
+        # pyFAI puts its `dummy` value into an empty bin.
+        wrong = ~(np.abs(intensities - expected) <= 1e-4 * np.abs(expected) + 1e-7) & (expected != 65535)
+        assert not wrong.any(), f"{wrong.sum()} bins differ from pyFAI's"
