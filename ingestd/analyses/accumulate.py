@@ -1,0 +1,102 @@
+"""`accumulate`: the sum, mean and maximum of each pixel over a series."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingestd.analyses.base import Analysis, Plan, Summary
+from ingestd.config.fields import AnalysisSettings
+from ingestd.output.message import Array
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+    from ingestd.device.feed import Batch, Feed
+
+# A batch of 16-bit pixels then sums within 32 bits.
+_MAX_BATCH_FRAMES = 32768
+_WORK_ITEMS_TO_FILL_A_GPU = 1 << 18
+_MAX_SLICES = 32
+_CPU_SPAN_PIXELS = 1024
+
+
+class Accumulate(Analysis[AnalysisSettings]):
+    def prepare(self, feed: Feed) -> Plan:
+        return _AccumulatePlan(feed)
+
+
+class _AccumulatePlan(Plan):
+    def __init__(self, feed: Feed) -> None:
+        super().__init__(max_frames=_MAX_BATCH_FRAMES)
+        self.feed = feed
+        parallel = feed.device.parallel_form
+        wanted = _WORK_ITEMS_TO_FILL_A_GPU // feed.pixel_count if parallel else 1
+        self.slices = max(1, min(wanted, _MAX_SLICES))
+        self._span = 1 if parallel else _CPU_SPAN_PIXELS
+        self._kernel = feed.kernel("accumulate.cl", "accumulate", SPAN=self._span)
+
+    def enqueue(self, batch: Batch, outputs: Mapping[str, cl.Buffer]) -> None:
+        """There is no result for a frame: the summary does all the work."""
+
+    def begin_series(self) -> Summary:
+        return _RunningImages(self)
+
+    def add_to(self, batch: Batch, *images: cl.Buffer) -> None:
+        width, slices = -(-self.feed.pixel_count // self._span), min(self.slices, batch.count)
+        if self._span == 1:
+            self._kernel.over(batch, width, slices, *images)
+        else:
+            self._kernel(batch, (width, slices), (1, 1), *images)
+
+
+class _RunningImages(Summary):
+    def __init__(self, plan: _AccumulatePlan) -> None:
+        feed, device = plan.feed, plan.feed.device
+        self._plan = plan
+        self._shape = (plan.slices, *feed.shape)
+        self._max_dtype = feed.dtype if feed.exact else np.dtype(np.float32)
+        size = plan.slices * feed.pixel_count
+        lowest = np.iinfo(feed.dtype).min if feed.exact else -np.inf
+        self._sums = device.allocate(8 * size)
+        self._maxima = (
+            device.allocate(self._max_dtype.itemsize * size)
+            if lowest == 0
+            else device.upload(np.full(size, lowest, self._max_dtype))
+        )
+        self._invalid_counts = device.allocate(8 * size)
+        self._frame_counts = device.allocate(8 * plan.slices)
+
+    def enqueue(self, batch: Batch) -> None:
+        self._plan.add_to(batch, self._sums, self._maxima, self._invalid_counts, self._frame_counts)
+
+    def finish(self) -> list[Array]:
+        feed, download = self._plan.feed, self._plan.feed.device.download
+        frames = download(self._frame_counts, np.int64, self._shape[:1]).sum()
+        count = _merged(np.add, download(self._invalid_counts, np.int64, self._shape))
+        np.subtract(frames, count, out=count)
+        with np.errstate(invalid="ignore"):
+            if feed.exact:
+                total = _merged(np.add, download(self._sums, np.int64, self._shape))
+            else:
+                pairs = download(self._sums, np.float32, (*self._shape, 2))
+                total = _merged(np.add, np.add(pairs[..., 0], pairs[..., 1], dtype=np.float64))
+            mean = total / count
+        largest = _merged(np.maximum, download(self._maxima, self._max_dtype, self._shape)).astype(
+            total.dtype
+        )
+        largest[count == 0] = 0
+        return [
+            Array("sum", total, per_frame=False, unit=feed.unit),
+            Array("mean", mean, per_frame=False, unit=feed.unit),
+            Array("max", largest, per_frame=False, unit=feed.unit),
+            Array("count", count, per_frame=False, unit="frames"),
+        ]
+
+
+def _merged(merge: np.ufunc, slices: NDArray[Any]) -> NDArray[Any]:
+    image: NDArray[Any] = slices[0] if len(slices) == 1 else merge.reduce(slices)
+    return image

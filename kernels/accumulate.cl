@@ -1,0 +1,100 @@
+// Adds a batch to each pixel's running sum and maximum. Launched over (span of pixels, slice).
+//
+// Frames too small to fill a GPU are dealt out to several slices, each with running images of its own,
+// which the host merges. Large frames are bound by memory, so an image is touched only where it changes:
+// hence the count of invalid values, which are rare, and not of valid ones.
+//
+// Build constants:
+//   SPAN  pixels for each work-item: 1 on a GPU; many on a CPU, whose compiler vectorises along them
+
+#if !EXACT
+
+typedef float2 Sum, BatchSum;
+typedef float Value;
+#define VALUE_OF(pixel) (pixel).value
+#define LOWEST (-INFINITY)
+
+static inline BatchSum add_value(BatchSum sum, Value value)
+{
+    return add_compensated(sum, value);
+}
+
+static inline void add_batch(global Sum *sum, BatchSum batch_sum)
+{
+    const float2 merged = merge_compensated(*sum, batch_sum);
+    // Fold the residue back in. Over millions of frames it would grow, and have rounding errors of its own.
+    *sum = isfinite(merged.x) ? add_compensated((float2)(merged.x, 0.0f), merged.y) : (float2)(merged.x, 0.0f);
+}
+
+#else
+
+typedef long Sum;
+#if RAW_BYTES == 4
+typedef long BatchSum;
+#else
+typedef int BatchSum;  // a batch has at most 32768 frames
+#endif
+typedef raw_t Value;
+#define VALUE_OF(pixel) (pixel).raw
+#define LOWEST RAW_MIN
+
+static inline BatchSum add_value(BatchSum sum, Value value)
+{
+    return sum + value;
+}
+
+static inline void add_batch(global Sum *sum, BatchSum batch_sum)
+{
+    if (batch_sum != 0)
+        *sum += batch_sum;
+}
+
+#endif
+
+kernel void accumulate(BATCH, global Sum *restrict sums, global Value *restrict maxima,
+                       global long *restrict invalid_counts, global long *restrict frame_counts)
+{
+    const Batch batch = OPEN_BATCH;
+    const size_t first = get_global_id(0) * SPAN;
+    if (first >= batch.pixels)
+        return;
+    const uint slice = get_global_id(1), slices = get_global_size(1);
+    const uint width = SPAN == 1 ? 1 : min((size_t)SPAN, batch.pixels - first);
+
+    BatchSum sum[SPAN];
+    Value largest[SPAN];
+    ushort valid[SPAN];
+    for (uint i = 0; i < width; i++) {
+        sum[i] = 0;
+        largest[i] = LOWEST;
+        valid[i] = 0;
+    }
+    uint sound_frames = 0;
+#if SPAN == 1
+#pragma unroll 4
+#endif
+    for (uint frame = slice; frame < batch.count; frame += slices) {
+        // Not a branch, so that a GPU can have the reads of several frames under way.
+        const bool sound = frame_is_sound(&batch, frame);
+        sound_frames += sound;
+        for (size_t i = 0; i < width; i++) {
+            const Pixel pixel = read_pixel(&batch, frame, first + i);
+            const bool taken = pixel.valid & sound;
+            const Value candidate = taken ? VALUE_OF(pixel) : LOWEST;
+            sum[i] = add_value(sum[i], taken ? VALUE_OF(pixel) : 0);
+            largest[i] = candidate > largest[i] ? candidate : largest[i];
+            valid[i] += taken;
+        }
+    }
+
+    for (uint i = 0; i < width; i++) {
+        const size_t place = (size_t)slice * batch.pixels + first + i;
+        if (largest[i] > maxima[place])
+            maxima[place] = largest[i];
+        add_batch(sums + place, sum[i]);
+        if (valid[i] != sound_frames)
+            invalid_counts[place] += sound_frames - valid[i];
+    }
+    if (first == 0)
+        frame_counts[slice] += sound_frames;
+}
