@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,15 @@ import pyopencl as cl
 from numpy.typing import DTypeLike, NDArray
 
 from ingestd.corrections import Calibration, Shape
-from ingestd.device.context import Device, kernel_source
+from ingestd.device.context import BuildError, Device, kernel_source
+from ingestd.errors import ConfigError
 
 FRAME_ALIGNMENT = 256
 RULE_BYTES = 256
 
 _BATCH_ARGUMENTS = [None] * 4 + [np.uint32] * 4
+_ZERO_WORD = np.zeros(1, np.uint32)
+_MAX_COMPILER_LINES = 30
 _PIXEL_TYPES = {
     "uint8": ("uchar", "0"),
     "uint16": ("ushort", "0"),
@@ -46,6 +51,10 @@ class Batch:
     """How many rows the plan at hand is to fill."""
     last_event: cl.Event | None = None
 
+    def clear(self, buffer: cl.Buffer, size_bytes: int) -> None:
+        """Zero the start of a buffer, up to a whole 4 bytes, for the kernels that follow."""
+        self.last_event = cl.enqueue_fill_buffer(self.queue, buffer, _ZERO_WORD, 0, -(-size_bytes // 4) * 4)
+
 
 class BatchKernel:
     """A kernel whose first parameter is BATCH."""
@@ -54,10 +63,15 @@ class BatchKernel:
         self, device: Device, kernel: cl.Kernel, arguments: Sequence[DTypeLike | None] | None
     ) -> None:
         further = [None] * (kernel.num_args - len(_BATCH_ARGUMENTS)) if arguments is None else arguments
+        if kernel.num_args != len(_BATCH_ARGUMENTS) + len(further):
+            raise ConfigError(
+                f"kernel {kernel.function_name} does not take BATCH and {len(further)} further parameters"
+            )
         # With declared types a launch costs 3 us instead of 40.
         kernel.set_scalar_arg_dtypes([*_BATCH_ARGUMENTS, *further])
         self._kernel = kernel
         limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.cl)
+        self.max_group_size: int = limit
         self._group = min(256, limit)
 
     def __call__(
@@ -137,6 +151,28 @@ class Feed:
         program = self.device.build(f"{kernel_source('pixel.cl')}\n{source}", shared | defines)
         return BatchKernel(self.device, cl.Kernel(program, name), arguments)
 
+    def user_kernel(
+        self,
+        source: str,
+        name: str,
+        *,
+        file: Path | str,
+        arguments: Sequence[DTypeLike | None] | None = None,
+        **defines: Any,
+    ) -> BatchKernel:
+        """`kernel_from_source` for the text of someone's `file`, whose mistakes are ConfigErrors."""
+        located = f"#line 1 {json.dumps(str(file), ensure_ascii=False)}\n{source}\n"
+        try:
+            return self.kernel_from_source(located, name, arguments=arguments, **defines)
+        except BuildError as error:
+            raise ConfigError(
+                f"{file} does not compile for {self.dtype.name} pixels:\n{_compiler_lines(str(error))}"
+            ) from error
+        except cl.LogicError as error:
+            if error.code != cl.status_code.INVALID_KERNEL_NAME:
+                raise
+            raise ConfigError(f"{file} has no kernel {name!r}") from error
+
     def batch(
         self,
         queue: cl.CommandQueue,
@@ -152,3 +188,10 @@ class Feed:
             frames,
             (pixels, status, validity, self.maps, *self.shape, stride, len(frames)),
         )
+
+
+def _compiler_lines(report: str) -> str:
+    """The compiler's own words, without those that PyOpenCL puts around them."""
+    wrapping = ("clBuildProgram failed", "Build on <", "(options: ", "(source saved as ")
+    lines = [line for line in report.splitlines() if line.strip() and not line.startswith(wrapping)]
+    return "\n".join(lines[:_MAX_COMPILER_LINES]) or report
