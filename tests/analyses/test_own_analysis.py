@@ -257,6 +257,16 @@ def test_both_examples_through_the_daemon(start_daemon, photons, plugin_path):
     assert outcome.results["spectrum"][0][0]["onto"] == "columns"
 
 
+def test_a_compile_error_for_a_later_pixel_type_costs_only_that_series(start_daemon, tmp_path, photons):
+    with (tmp_path / "photons.cl").open("a") as file:
+        file.write("#if RAW_BYTES == 1\n#error too few bits\n#endif\n")
+    daemon = start_daemon(analyses=photons)
+    for series, (dtype, counts) in enumerate([("uint8", (0, 3)), ("uint16", (3, 0))], 1):
+        stream = make_stream("dectris-v2", random_frames((16, 16), dtype, 3), "bslz4", series=series)
+        assert daemon.run(stream.messages()).counts("processed", "dropped") == counts
+    assert re.search(r"photons\.cl:18:.*too few bits", daemon.log)
+
+
 def test_the_tutorial_shows_the_example_and_the_whole_public_surface():
     tutorial = (ROOT / "docs/own-analysis.md").read_text()
     assert (KERNEL_EXAMPLE / "photons.cl").read_text() in tutorial
