@@ -21,12 +21,19 @@ typedef struct {
     uint first_run, end_run;
 } Patch;
 
-// An invalid pixel is stored as NaN counts. `sums` are (signal, normalisation, variance, 0).
+// A tile is stored as signals, NaN where invalid. With a dark, the variances need a second array.
+// `sums` are (signal, normalisation, variance, 0).
 #define RUN_PARAMETERS                                                                                  \
     global const Patch *restrict patches, global const uint *restrict run_starts,                       \
         global const ushort16 *restrict offsets, global const float16 *restrict weights,                \
         global const float16 *restrict norms, global float4 *restrict sums, const uint runs,            \
-        const float least_variance, const uint frames_per_group
+        const float least_variance, const float dark_variance, const uint frames_per_group
+
+static inline float variance_with_dark(Pixel pixel, float least_variance, float dark_variance)
+{
+    const float dark = dark_variance * (pixel.counts - pixel.signal);
+    return (pixel.counts > least_variance ? pixel.counts : least_variance) + (dark > 0.0f ? dark : 0.0f);
+}
 
 #if GROUP > 1
 
@@ -35,12 +42,12 @@ typedef struct {
     step(s0) step(s1) step(s2) step(s3) step(s4) step(s5) step(s6) step(s7) step(s8) step(s9) step(sa)  \
         step(sb) step(sc) step(sd) step(se) step(sf)
 
-static inline float4 add_entry(float4 sum, float counts, float signal, float weight, float norm, float least)
+static inline float4 add_entry(float4 sum, float signal, float variance, float weight, float norm)
 {
-    if (counts == counts) {
+    if (signal == signal) {
         sum.x = fma(weight, signal, sum.x);
         sum.y += norm;
-        sum.z = fma(weight * fmax(counts, least), weight, sum.z);
+        sum.z = fma(weight * variance, weight, sum.z);
     }
     return sum;
 }
@@ -48,7 +55,7 @@ static inline float4 add_entry(float4 sum, float counts, float signal, float wei
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void sum_runs(BATCH, RUN_PARAMETERS)
 {
     const Batch batch = OPEN_BATCH;
-    local float counts[PADDING + 1], signals[HAS_DARK ? PADDING + 1 : 1];
+    local float signals[PADDING + 1], variances[HAS_DARK ? PADDING + 1 : 1];
     local float4 segment_sums[GROUP];
     const Patch patch = patches[get_group_id(0)];
     const uint lane = get_local_id(0);
@@ -72,16 +79,16 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void sum_runs(BATCH, R
     const uint run = min(patch.first_run + lane, patch.end_run - 1);
     const uint run_begin = run_starts[run] - first_segment, run_end = run_starts[run + 1] - first_segment;
     if (lane == 0)
-        counts[PADDING] = signals[HAS_DARK * PADDING] = NAN;
+        signals[PADDING] = variances[HAS_DARK * PADDING] = NAN;
 
     for (uint frame = first_frame; frame < end_frame; frame++) {
 #pragma unroll
         for (uint k = 0; k < PIXELS_PER_LANE; k++) {
             const uint at = (lane + k * GROUP) / TILE_COLUMNS * PITCH + (lane + k * GROUP) % TILE_COLUMNS;
             const Pixel pixel = correct_pixel(&batch, raw[k], indices[k]);
-            counts[at] = pixel.valid ? pixel.counts : NAN;
+            signals[at] = pixel.valid ? pixel.signal : NAN;
             if (HAS_DARK)
-                signals[at] = pixel.signal;
+                variances[at] = variance_with_dark(pixel, least_variance, dark_variance);
         }
         // The next frame is on its way while this one is summed.
         global const raw_t *next = frame_pixels(&batch, min(frame + 1, end_frame - 1));
@@ -93,8 +100,8 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void sum_runs(BATCH, R
         if (first_segment + lane < end_segment) {
             float4 sum = 0.0f;
 #define ADD(s)                                                                                          \
-    sum = add_entry(sum, counts[offset.s], HAS_DARK ? signals[offset.s] : counts[offset.s], weight.s,   \
-                    norm.s, least_variance);
+    sum = add_entry(sum, signals[offset.s],                                                             \
+                    HAS_DARK ? variances[offset.s] : fmax(signals[offset.s], least_variance), weight.s, norm.s);
             EACH_ENTRY(ADD)
             segment_sums[lane] = sum;
         }
@@ -127,39 +134,41 @@ static inline float add_across(float16 terms)
 }
 
 static inline void correct_row(const Batch *batch, uint frame, size_t first, size_t columns,
-                               float *restrict counts, float *restrict signals)
+                               float least_variance, float dark_variance, float *restrict signals,
+                               float *restrict variances)
 {
     for (size_t column = 0; column < columns; column++) {
         const Pixel pixel = read_pixel(batch, frame, first + column);
-        counts[column] = pixel.valid ? pixel.counts : NAN;
+        signals[column] = pixel.valid ? pixel.signal : NAN;
         if (HAS_DARK)
-            signals[column] = pixel.signal;
+            variances[column] = variance_with_dark(pixel, least_variance, dark_variance);
     }
 }
 
 kernel __attribute__((reqd_work_group_size(1, 1, 1))) void sum_runs(BATCH, RUN_PARAMETERS)
 {
     const Batch batch = OPEN_BATCH;
-    float counts[PADDING + 1], signals[PADDING + 1];
+    float signals[PADDING + 1], variances[PADDING + 1];
     const Patch patch = patches[get_group_id(0)];
     const uint first_frame = get_group_id(1) * frames_per_group;
     const uint end_frame = min(first_frame + frames_per_group, batch.count);
     const float16 least = least_variance, zero = 0.0f;
-    counts[PADDING] = signals[PADDING] = NAN;
+    signals[PADDING] = variances[PADDING] = NAN;
 
     for (uint frame = first_frame; frame < end_frame; frame++) {
         for (uint row = 0; row < patch.rows; row++)
-            correct_row(&batch, frame, patch.origin + row * batch.columns, patch.columns, counts + row * PITCH,
-                        signals + row * PITCH);
+            correct_row(&batch, frame, patch.origin + row * batch.columns, patch.columns, least_variance,
+                        dark_variance, signals + row * PITCH, variances + row * PITCH);
         for (uint run = patch.first_run; run < patch.end_run; run++) {
             float16 signal = 0.0f, norm = 0.0f, variance = 0.0f;
             for (size_t segment = run_starts[run]; segment < run_starts[run + 1]; segment++) {
                 global const ushort *at = (global const ushort *)(offsets + segment);
-                const float16 count = gather(counts, at), weight = weights[segment];
-                const int16 valid = count == count;
-                signal += valid ? weight * (HAS_DARK ? gather(signals, at) : count) : zero;
+                const float16 value = gather(signals, at), weight = weights[segment];
+                const float16 spread = HAS_DARK ? gather(variances, at) : value > least ? value : least;
+                const int16 valid = value == value;
+                signal += valid ? weight * value : zero;
                 norm += valid ? norms[segment] : zero;
-                variance += valid ? weight * weight * (count > least ? count : least) : zero;
+                variance += valid ? weight * weight * spread : zero;
             }
             sums[(size_t)frame * runs + run] =
                 (float4)(add_across(signal), add_across(norm), add_across(variance), 0.0f);
@@ -198,7 +207,7 @@ kernel void sum_bins(BATCH, global const uint *restrict bin_starts, global const
     }
 #endif
     if (member == 0 && bin < bins) {
-        intensity[frame * bins + bin] = sum.y != 0.0f ? sum.x / sum.y : NAN;
-        sigma[frame * bins + bin] = sum.y != 0.0f ? sqrt(sum.z) / sum.y : NAN;
+        intensity[frame * bins + bin] = sum.y > 0.0f ? sum.x / sum.y : NAN;
+        sigma[frame * bins + bin] = sum.y > 0.0f ? sqrt(sum.z) / sum.y : NAN;
     }
 }

@@ -50,23 +50,59 @@ static inline Tile merge_tiles(Tile a, Tile b)
     return (Tile){merge_compensated(a.sum, b.sum), fmax(a.max, b.max), a.valid + b.valid};
 }
 
-static inline Tile add_pixel(Tile tile, Pixel pixel)
-{
-    const float candidate = pixel.valid ? pixel.value : -INFINITY;
-    return (Tile){add_compensated(tile.sum, pixel.valid ? pixel.value : 0.0f),
-                  candidate > tile.max ? candidate : tile.max, tile.valid + pixel.valid};
-}
+#if GROUP > 1
 
 static inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end)
 {
     Tile tile = {(float2)0.0f, -INFINITY, 0};
-#if GROUP > 1
 #pragma unroll 4
-#endif
-    for (size_t i = begin; i < end; i += GROUP)
-        tile = add_pixel(tile, read_pixel(batch, frame, i));
+    for (size_t i = begin; i < end; i += GROUP) {
+        const Pixel pixel = read_pixel(batch, frame, i);
+        const float candidate = pixel.valid ? pixel.value : -INFINITY;
+        tile = (Tile){add_compensated(tile.sum, pixel.valid ? pixel.value : 0.0f),
+                      candidate > tile.max ? candidate : tile.max, tile.valid + pixel.valid};
+    }
     return tile;
 }
+
+#else
+
+#define LANES 16
+#define STRIP (32 * LANES)
+
+// A compiler may not reorder a float sum, so it cannot vectorise one. It does vectorise the corrections,
+// a strip at a time, and the sums are written out as vectors. An invalid pixel is stored as NaN.
+static inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end)
+{
+    float values[STRIP], totals[LANES], residues[LANES], maxima[LANES];
+    float16 total = 0.0f, residue = 0.0f, largest = -INFINITY;
+    Tile tile = {(float2)0.0f, -INFINITY, 0};
+    for (; begin < end; begin += STRIP) {
+        const size_t length = min((size_t)STRIP, end - begin);
+        for (size_t i = 0; i < length; i++) {
+            const Pixel pixel = read_pixel(batch, frame, begin + i);
+            values[i] = pixel.valid ? pixel.value : NAN;
+            tile.valid += pixel.valid;
+        }
+        for (size_t i = length; i % LANES; i++)
+            values[i] = NAN;
+        for (size_t i = 0; i < length; i += LANES) {
+            const float16 value = vload16(0, values + i), term = value == value ? value : (float16)0.0f;
+            const float16 sum = total + term, taken = sum - total;
+            residue += (total - (sum - taken)) + (term - taken);
+            total = sum;
+            largest = value > largest ? value : largest;
+        }
+    }
+    vstore16(total, 0, totals);
+    vstore16(residue, 0, residues);
+    vstore16(largest, 0, maxima);
+    for (int i = 0; i < LANES; i++)
+        tile = merge_tiles(tile, (Tile){(float2)(totals[i], residues[i]), maxima[i], 0});
+    return tile;
+}
+
+#endif
 
 #endif
 

@@ -72,7 +72,10 @@ class _Kernels:
             "PITCH": tiling.PITCH,
         }
         self.sum_runs = feed.kernel(
-            "azimuthal.cl", "sum_runs", arguments=[*[None] * 6, np.uint32, np.float32, np.uint32], **defines
+            "azimuthal.cl",
+            "sum_runs",
+            arguments=[*[None] * 6, np.uint32, *[np.float32] * 2, np.uint32],
+            **defines,
         )
         self.sum_bins = feed.kernel(
             "azimuthal.cl", "sum_bins", arguments=[*[None] * 5, *[np.uint32] * 3], **defines
@@ -111,6 +114,8 @@ class _AzimuthalPlan(Plan):
         self._kernels = kernels
         self._sums = feed.device.allocate(max_frames * frame_bytes)
         self._least_variance = 1.0 if settings.errors == "poisson" else 0.0
+        # pyFAI's integrate2d counts the dark's own noise, and its integrate1d does not.
+        self._dark_variance = 1.0 if settings.errors == "poisson" and settings.sectors else 0.0
         self._axes = [Array("radial", matrix.radial, per_frame=False, unit=settings.unit)]
         if settings.sectors:
             self._axes.append(Array("azimuth", matrix.azimuth, per_frame=False, unit="deg"))
@@ -133,6 +138,7 @@ class _AzimuthalPlan(Plan):
             self._sums,
             matrix.runs,
             self._least_variance,
+            self._dark_variance,
             frames_per_group,
         )
         self._kernels.sum_bins(

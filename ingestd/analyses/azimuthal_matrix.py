@@ -23,7 +23,7 @@ from ingestd.errors import ConfigError, UserError
 
 MAX_BINS = 1 << 22
 # Raise this when the same inputs come to give other arrays, so that cached ones are not used.
-_FORMAT = 1
+_FORMAT = 2
 _MATRIX_SETTINGS = {
     *("bins", "sectors", "unit", "split"),
     *("radial_range", "azimuth_range", "solid_angle", "polarization"),
@@ -147,7 +147,8 @@ class MatrixBuilder:
         used = weights != 0
         if not used.any():
             raise UserError(
-                f"no unmasked pixel of {self.path} lies within radial_range (in {settings.unit}) and azimuth_range"
+                f"no unmasked pixel of {self.path} lies within "
+                f"radial_range (in {settings.unit}) and azimuth_range (in degrees)"
             )
         if not (np.isfinite(arrays["radial"]).all() and np.isfinite(weights).all()):
             raise UserError(f"{settings.unit} is not finite over the whole detector; mask the beam centre")
@@ -172,6 +173,8 @@ class MatrixBuilder:
             algo="CSR",
             scale=False,
         )
+        if settings.sectors and settings.split in ("pseudo", "full"):
+            _mend_first_pixel(integrator, engine, shape, (unit, CHI_DEG))
         normalization = np.ones(shape, np.float32)
         if settings.solid_angle:
             normalization *= integrator.solidAngleArray(shape)
@@ -182,6 +185,29 @@ class MatrixBuilder:
             "radial": (engine.bin_centers0 if settings.sectors else engine.bin_centers) * unit.scale,
             "azimuth": engine.bin_centers1 * CHI_DEG.scale if settings.sectors else np.empty(0),
         }
+
+
+def _mend_first_pixel(integrator: Any, engine: Any, shape: Shape, units: tuple[Any, Any]) -> None:
+    """With full splitting in 2D, pyFAI adds uninitialised memory to the weights of the first pixel it meets.
+
+    So have it split two copies of that pixel, and take the weights of the second.
+    """
+    weights, pixels, starts = engine.lut
+    if not len(pixels):
+        return
+    first = pixels.min()
+    corners = integrator.array_from_unit(shape, "corner", units, scale=False)[divmod(first, shape[1])]
+    methods = {"array_from_unit": lambda *_, **__: np.array([[corners, corners]])}
+    twins = type("Twins", (type(integrator),), methods)(detector=integrator.detector)
+    twins.chiDiscAtPi = integrator.chiDiscAtPi
+    ranges = (engine.pos0_min, engine.pos0_maxin), (engine.pos1_min, engine.pos1_maxin)
+    twin_weights, twin, twin_starts = twins.setup_sparse_integrator(
+        (1, 2), engine.bins, None, *ranges, unit=units, split="full", algo="CSR", scale=False
+    ).lut
+    second, spoilt = np.flatnonzero(twin == 1), np.flatnonzero(pixels == first)
+    by_bin = np.zeros(len(starts), np.float32)
+    by_bin[np.searchsorted(twin_starts, second, side="right")] = twin_weights[second]
+    weights[spoilt] = by_bin[np.searchsorted(starts, spoilt, side="right")]
 
 
 def _radial_unit(name: str) -> Any:

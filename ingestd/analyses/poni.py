@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import json
 import logging
 import math
@@ -147,11 +148,22 @@ def _integrator(entries: dict[str, Any]) -> AzimuthalIntegrator:
     from pyFAI.integrator.azimuthal import AzimuthalIntegrator
 
     integrator = AzimuthalIntegrator()
+    integrator.auto_gc = False  # or each change of a setting stops every thread for a collection
     try:
         integrator.set_config(entries)
     except Exception as error:
         raise ValueError(f"pyFAI cannot set up its detector: {str(error) or 'a file is damaged'}") from None
+    _check_nothing_ignored(entries.get("detector_config", {}), integrator.detector)
     sizes = (integrator.detector.pixel1, integrator.detector.pixel2)
     if not all(size is not None and 0 < size < math.inf for size in sizes):
         raise ValueError("it gives no positive pixel size, and no detector that has one")
     return integrator
+
+
+def _check_nothing_ignored(config: dict[str, Any], detector: Any) -> None:
+    """pyFAI passes over keys that it does not know; of those, the ones that look mistyped are refused."""
+    known = {"binning", *inspect.signature(type(detector)).parameters, *detector.get_config()}
+    known |= {"pixel1", "pixel2", "splinefile", "max_shape", "orientation", "sensor"}
+    for key in config:
+        if key.lower() not in map(str.lower, known) and (hint := suggest(key, known)).startswith("did"):
+            raise ValueError(f"Detector_config has the unknown key {key!r}; {hint}")
