@@ -27,6 +27,9 @@ REAL_SHAPE = (2167, 2070)
 # The capture's header has no beam position. This is where the background's spread within rings is least.
 REAL_CENTER = (1085.6, 1019.7)
 MATCH_PIXELS = 2.0
+# pyFAI is timed with each work-group size, and its best counts. On a CPU its default takes minutes a frame.
+GPU_BLOCK_SIZES = (64, 256, None)
+CPU_BLOCK_SIZE = 16
 # The same rules as ours by default, as far as pyFAI has them. It has no threshold on a whole spot.
 PYFAI_SETTINGS = {
     "error_model": "azimuthal",
@@ -163,7 +166,7 @@ def compare_speed(batch_bytes):
     print("ingestd:", report["ingestd"], flush=True)
 
     trials = []
-    for block_size in (None, 256) if ours.device.is_gpu else (None,):
+    for block_size in GPU_BLOCK_SIZES if ours.device.is_gpu else (CPU_BLOCK_SIZE,):
         theirs = PyFAI(ours.device.context, center, gaps, block_size)
         trial = against_planted(theirs.find(frames[0]), planted) | {
             "block_size": block_size,
@@ -188,7 +191,9 @@ def real_frame(samples):
 def compare_lists(frame, batch_bytes):
     ours = Ours(REAL_CENTER, batch_bytes)
     [our_list] = ours.find(frame[None])
-    theirs = PyFAI(ours.device.context, REAL_CENTER, frame == INVALID)
+    theirs = PyFAI(
+        ours.device.context, REAL_CENTER, frame == INVALID, 256 if ours.device.is_gpu else CPU_BLOCK_SIZE
+    )
     report = {"ingestd": len(our_list)}
     if ours.device.is_gpu:
         report["ingestd_frames_per_s"] = ours.time(frame[None], 64, 10)

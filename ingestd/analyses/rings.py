@@ -1,4 +1,4 @@
-"""Divides a frame into thin rings about the beam, and picks the pixels that stand for each one's background."""
+"""Divides a frame into thin rings about the beam, and picks the pixels that measure their background."""
 
 from dataclasses import dataclass
 from typing import Any
