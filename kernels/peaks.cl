@@ -11,6 +11,9 @@
 
 #define MIN_BACKGROUND_PIXELS 16
 
+// A Batch must never reach a real call: it would have to live in memory, and Oclgrind rejects the result.
+#define FLATTENED __attribute__((always_inline, flatten))
+
 #define PASTE(a, b) a##b
 #define EIGHT_OF(type) PASTE(type, 8)
 
@@ -56,10 +59,12 @@ static inline float sum_over_ring(float8 terms, local float *shared)
     return sum8(terms);
 }
 
+FLATTENED
 static inline float sampled_value(const Batch *batch, uint frame, global const uint *sample, uint at, uint size)
 {
     // No branch, so that all of a work-item's reads are under way together. The list has a spare entry.
-    const Pixel pixel = read_pixel(batch, frame, sample[min(at, size)]);
+    const uint index = sample[min(at, size)];
+    const Pixel pixel = correct_pixel(batch, frame_pixels(batch, frame)[index], index);
     return ((at < size) & pixel.valid & (fabs(pixel.value) < INFINITY)) ? pixel.value : NAN;
 }
 
@@ -119,11 +124,12 @@ kernel __attribute__((reqd_work_group_size(RING_GROUP, 1, 1))) void clip_rings(
     }
 }
 
+FLATTENED
 static inline Neighbour neighbour(const Batch *batch, const Background *background, uint frame, int row, int column)
 {
     const bool inside = ((uint)row < batch->rows) & ((uint)column < batch->columns);
     const uint index = inside ? row * batch->columns + column : 0, ring = background->ring_of[index];
-    const Pixel pixel = read_pixel(batch, frame, index);
+    const Pixel pixel = correct_pixel(batch, frame_pixels(batch, frame)[index], index);
     const float2 moments = background->moments[ring];
     const float excess = pixel.value - moments.x;
     const bool usable = inside & pixel.valid & (fabs(excess) < INFINITY);
@@ -132,6 +138,7 @@ static inline Neighbour neighbour(const Batch *batch, const Background *backgrou
 }
 
 // The signal-to-noise ratio of the spot that has its maximum at this pixel, or 0 if there is none.
+FLATTENED
 static inline float spot_snr(const Batch *batch, const Background *background, constant Settings *settings,
                              uint frame, uint index)
 {
@@ -161,6 +168,7 @@ static inline float spot_snr(const Batch *batch, const Background *background, c
 }
 
 // A bit for each of 8 pixels that may be strong. The mask is not read: spot_snr applies the whole rule.
+FLATTENED
 static inline uint screen(const Batch *batch, const Background *background, uint frame, uint octet)
 {
     // Frames and ring_of are aligned and padded, so these are single wide reads.
