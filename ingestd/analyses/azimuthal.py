@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingestd.analyses import tiling
-from ingestd.analyses.azimuthal_matrix import AzimuthalSettings, Matrix, MatrixBuilder
+from ingestd.analyses.azimuthal_matrix import AzimuthalSettings, Matrix, MatrixBuilder, dark_adds_variance
 from ingestd.analyses.base import Analysis, Output, Plan
 from ingestd.config.fields import file_for
 from ingestd.corrections import check_shape
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from ingestd.device.context import Device
     from ingestd.device.feed import Batch, Feed
 
-# For the runs' sums between the two kernels; it bounds a batch only where there are very many bins.
-_SCRATCH_BYTES = 256 << 20
+# The runs' sums may take this, or half as much as a batch's frames. Only very fine bins need more.
+_SCRATCH_BYTES = 32 << 20
 _RUN_SUM_BYTES = 16
 _CPU_PATCH_SEGMENTS = 256
 _GROUPS_PER_COMPUTE_UNIT = 16
@@ -107,15 +107,15 @@ class _AzimuthalPlan(Plan):
     ) -> None:
         shape = (settings.sectors, settings.bins) if settings.sectors else (settings.bins,)
         frame_bytes = matrix.runs * _RUN_SUM_BYTES
-        max_frames = max(1, min(feed.max_frames, _SCRATCH_BYTES // frame_bytes))
+        scratch_bytes = max(_SCRATCH_BYTES, feed.max_frames * feed.stride_bytes // 2)
+        max_frames = max(1, min(feed.max_frames, scratch_bytes // frame_bytes))
         outputs = {name: Output(np.float32, shape, feed.unit) for name in ("intensity", "sigma")}
         super().__init__(outputs, max_frames=max_frames)
         self.matrix = matrix
         self._kernels = kernels
         self._sums = feed.device.allocate(max_frames * frame_bytes)
         self._least_variance = 1.0 if settings.errors == "poisson" else 0.0
-        # pyFAI's integrate2d counts the dark's own noise, and its integrate1d does not.
-        self._dark_variance = 1.0 if settings.errors == "poisson" and settings.sectors else 0.0
+        self._dark_variance = 1.0 if dark_adds_variance(settings) else 0.0
         self._axes = [Array("radial", matrix.radial, per_frame=False, unit=settings.unit)]
         if settings.sectors:
             self._axes.append(Array("azimuth", matrix.azimuth, per_frame=False, unit="deg"))

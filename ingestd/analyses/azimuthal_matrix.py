@@ -63,6 +63,11 @@ class AzimuthalSettings(AnalysisSettings):
     sectors: Annotated[Count, Field(ge=1, le=MAX_BINS)] | None = None
     """Azimuthal bins, for a result in two dimensions."""
 
+    @property
+    def csr_split(self) -> str:
+        """For a sparse matrix, pyFAI takes full splitting in the place of its approximation."""
+        return "full" if self.split == "pseudo" else self.split
+
     @model_validator(mode="before")
     @classmethod
     def _no_is_a_word(cls, given: Any) -> Any:
@@ -169,11 +174,11 @@ class MatrixBuilder:
             radial_range,
             integrator.normalize_azimuth_range(settings.azimuth_range),
             unit=(unit, CHI_DEG) if settings.sectors else unit,
-            split="full" if settings.split == "pseudo" else settings.split,
+            split=settings.csr_split,
             algo="CSR",
             scale=False,
         )
-        if settings.sectors and settings.split in ("pseudo", "full"):
+        if settings.sectors and settings.csr_split == "full":
             _mend_first_pixel(integrator, engine, shape, (unit, CHI_DEG))
         normalization = np.ones(shape, np.float32)
         if settings.solid_angle:
@@ -185,6 +190,15 @@ class MatrixBuilder:
             "radial": (engine.bin_centers0 if settings.sectors else engine.bin_centers) * unit.scale,
             "azimuth": engine.bin_centers1 * CHI_DEG.scale if settings.sectors else np.empty(0),
         }
+
+
+def dark_adds_variance(settings: AzimuthalSettings) -> bool:
+    """Whether pyFAI's Poisson model counts the dark's own noise, as it does for some of its 2D methods."""
+    from pyFAI.method_registry import IntegrationMethod
+
+    dimensions = 2 if settings.sectors else 1
+    method = IntegrationMethod.select_method(dimensions, settings.csr_split, "csr", "cython")[0]
+    return settings.errors == "poisson" and not method.manage_variance
 
 
 def _mend_first_pixel(integrator: Any, engine: Any, shape: Shape, units: tuple[Any, Any]) -> None:
