@@ -5,6 +5,7 @@ import sys
 import typer
 
 from ingestd.cli.check import check
+from ingestd.cli.demo import demo
 from ingestd.cli.doctor import doctor
 from ingestd.cli.record import record
 from ingestd.cli.replay import replay
@@ -23,6 +24,7 @@ app = typer.Typer(
 
 app.command()(run)
 app.command()(check)
+app.command()(demo)
 app.command()(doctor)
 app.command()(simulate)
 app.command()(watch)

@@ -1,0 +1,28 @@
+"""`ingestd demo`."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from ingestd.cli.signals import exit_on_signal
+
+
+def demo(
+    device: Annotated[str, typer.Option(help="auto, gpu, cpu, or part of a device's name.")] = "auto",
+    seconds: Annotated[
+        float, typer.Option(min=0, help="How long frames flow; the last series is then finished.")
+    ] = 8,
+) -> None:
+    """Run the daemon on a simulated powder detector, show I(q) live, and check the results."""
+    exit_on_signal()
+    # A closed terminal must clear the temporary folder too.
+    signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))
+    from ingestd.demo.session import run_demo
+
+    try:
+        run_demo(device, seconds)
+    except SystemExit:
+        print("Stopped before the end, so there is no verdict.", file=sys.stderr)
+        raise

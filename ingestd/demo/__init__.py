@@ -1,0 +1,1 @@
+"""`ingestd demo`: a daemon and a simulated detector as processes, watched and checked."""
