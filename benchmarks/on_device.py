@@ -1,5 +1,6 @@
 """The device by itself, on its own clock: the decoder, each analysis, and the overlap of the three queues."""
 
+import itertools
 import shutil
 import subprocess
 import tempfile
@@ -13,9 +14,8 @@ from ingestd.device.memory import pinned_ring
 from ingestd.device.pipeline import STAGES, Job
 from ingestd.device.preparation import Request
 from ingestd.formats.chunks import open_chunk
-from ingestd.formats.events import Codec, Frames, make_layout
-from ingestd.series import Run
-from tests.rig import Rig, shared_device
+from ingestd.formats.events import Codec, make_layout
+from tests.rig import Rig, lay_out, shared_device
 
 
 class _Resident:
@@ -35,24 +35,20 @@ class _Resident:
         self.layout, skipped = open_chunk(memoryview(chunks.payloads[0]), layout)
         self.setup = self.rig.preparer.setup(Request("0", layout.shape, layout.dtype))
         self.pipeline.reserve(self.setup.prepared)
-        self.count = self.setup.prepared.frames_that_fit(
-            list(range(min(count, self.setup.prepared.max_frames)))
-        )
+        prepared = self.setup.prepared
+        self.count = prepared.frames_that_fit(np.arange(min(count, prepared.max_frames)))
+        payloads = itertools.islice(itertools.cycle(chunks.payloads), self.count)
         self._slot = self.rig.claim.take(0)
-        self._table, position = Frames(None, "0", self.layout), 1
-        for frame in range(self.count):
-            payload = chunks.payloads[frame % len(chunks.payloads)][skipped:]
-            self._slot.view[position : position + len(payload)] = payload
-            self._table.offsets.append(position)
-            self._table.sizes.append(len(payload))
-            position += len(payload) + 233
+        self._run = lay_out(
+            self._slot, "0", self.layout, [memoryview(payload)[skipped:] for payload in payloads]
+        )
 
     def run(self, batches, overlap):
         pipeline, done, submitted = self.pipeline, 0, 0
         while done < batches:
             if submitted < batches and pipeline.has_room and (overlap or submitted == done):
                 self._slot.hold()
-                pipeline.submit(Job(self.setup, [Run(self._table, self._slot)], np.arange(self.count)))
+                pipeline.submit(Job(self.setup, [self._run], np.arange(self.count)))
                 submitted += 1
             elif job := pipeline.poll():
                 assert not job.corrupt
@@ -80,8 +76,8 @@ def compute_time(workload, count):
 
 
 def timeline():
-    """Event times under a backlog. An image every 16 frames gives the download queue something to carry."""
-    resident = _Resident(Workload("4M"), 48, {"image": {"type": "image", "every": 16}})
+    """Event times under a backlog. One image a batch gives the download queue something to carry."""
+    resident = _Resident(Workload("4M", ("stats",)), 96, {"image": {"type": "image", "every": 96}})
     timings = resident.run(16, overlap=True)[8:]
     origin = timings[0].stages[0][0]
     spans = {

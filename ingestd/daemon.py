@@ -3,10 +3,8 @@
 import asyncio
 import contextlib
 import dataclasses
-import gc
 import logging
 import signal
-import sys
 import time
 from typing import Any
 
@@ -26,12 +24,11 @@ from ingestd.transport.direct import DirectTransport
 from ingestd.transport.intake import Intake
 from ingestd.transport.libzmq import LibzmqTransport
 from ingestd.transport.span import Span
+from ingestd.tuning import tune_interpreter
 
 STATUS_INTERVAL_S = 1.0
 # Beyond shutdown_timeout, for the last ledgers to reach their readers.
 LEDGER_GRACE_S = 0.5
-# A receiving thread that has returned from a read waits this long, at most, for the GIL.
-_SWITCH_INTERVAL_S = 0.0002
 
 logger = logging.getLogger(__name__)
 
@@ -81,8 +78,7 @@ class Daemon:
         )
 
     async def run(self) -> None:
-        sys.setswitchinterval(_SWITCH_INTERVAL_S)
-        gc.freeze()
+        tune_interpreter()
         outlets = [*self.results.outlets, *self.forwarder.outlets]
         background = [self._watched(outlet.serve()) for outlet in outlets] + [self._watched(self._report())]
         engine = self._watched(in_thread("engine", self._run_engine))

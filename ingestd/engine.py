@@ -12,6 +12,8 @@ from collections import deque
 from concurrent.futures import Future
 from functools import partial
 
+import numpy as np
+
 from ingestd.config.schema import Input
 from ingestd.device.pipeline import Job, Pipeline
 from ingestd.device.preparation import Preparer
@@ -179,7 +181,10 @@ class Engine:
             parser = self._parsers[connection.number] = Parser(
                 settings.format, connection.port, settings.frame_fields
             )
-        for event in parser.parse(Messages(span.slot.view, span.starts, span.ends, [0, *span.message_ends])):
+        bounds = np.concatenate([[0], span.message_ends])
+        for event in parser.parse(
+            Messages(span.slot.view, np.asarray(span.starts), np.asarray(span.ends), bounds)
+        ):
             if isinstance(event, Frames):
                 self._count_payloads(event, span)
                 span.slot.hold()
@@ -193,16 +198,14 @@ class Engine:
                 self.tracker.add(event, connection)
 
     def _count_payloads(self, frames: Frames, span: Span) -> None:
-        total = sum(frames.sizes)
+        total = int(frames.sizes.sum())
         self.counters.payload_bytes += total
         # The driver copies what it uploads from ordinary memory.
-        if frames.joined is not None or span.slot.index is None or span.copied_end >= span.ends[-1]:
+        if frames.joined is not None or span.slot.index is None:
             self.counters.payload_bytes_copied += total
-            return
-        for offset, size in zip(frames.offsets, frames.sizes, strict=True):
-            if offset >= span.copied_end:
-                break
-            self.counters.payload_bytes_copied += min(size, span.copied_end - offset)
+        elif frames.offsets[0] < span.copied_end:
+            copied = (span.copied_end - frames.offsets).clip(0, frames.sizes)
+            self.counters.payload_bytes_copied += int(copied.sum())
 
     def _settle(self, job: Job) -> None:
         lane = job.owner

@@ -13,6 +13,7 @@ DUPLICATE_WINDOW = (MAX_PAGES - 1) * PAGE_FRAMES
 COUNTS = ("received", "processed", "dropped", "corrupt", "duplicate")
 
 _ARRIVED, _FAILED = 1, 2
+_FEW_FRAMES = 24
 
 Ranges = NDArray[np.int64]
 """Rows of inclusive [first, last], ascending and apart."""
@@ -80,20 +81,13 @@ class ChannelLedger:
         page = self._pages.get(frame // PAGE_FRAMES)
         return page is not None and page[frame % PAGE_FRAMES] != 0
 
-    def admit(self, frames: Sequence[int]) -> list[int]:
+    def admit(self, frames: NDArray[np.int64]) -> list[int]:
         """Count frames as received. Returns the positions of those that are duplicates."""
-        duplicates = []
-        page, base = bytearray(), -PAGE_FRAMES
-        for position, frame in enumerate(frames):
-            offset = frame - base
-            if not 0 <= offset < PAGE_FRAMES:
-                offset = frame % PAGE_FRAMES
-                page, base = self._page(frame // PAGE_FRAMES), frame - offset
-            if page[offset]:
-                duplicates.append(position)
-            else:
-                page[offset] = _ARRIVED
-        lowest, highest = min(frames), max(frames)
+        if len(frames) > _FEW_FRAMES and (frames[1:] > frames[:-1]).all():
+            duplicates, lowest, highest = self._mark_ascending(frames), frames.item(0), frames.item(-1)
+        else:
+            listed = frames.tolist()
+            duplicates, lowest, highest = self._mark_each(listed), min(listed), max(listed)
         self._first = lowest if self._first is None else min(self._first, lowest)
         self._last = max(self._last, highest)
         self.received += len(frames)
@@ -101,8 +95,7 @@ class ChannelLedger:
         if self.expected is None or highest < self.expected:
             self._distinct_expected += len(frames) - len(duplicates)
         else:
-            self._distinct_expected += sum(frame < self.expected for frame in frames)
-            self._distinct_expected -= sum(frames[position] < self.expected for position in duplicates)
+            self._distinct_expected += int((np.delete(frames, duplicates) < self.expected).sum())
         return duplicates
 
     def fail(self, frames: Sequence[int], *, corrupt: bool) -> None:
@@ -131,6 +124,32 @@ class ChannelLedger:
             or len(failed) > MAX_RANGES
             or not self._failed_is_whole,
         }
+
+    def _mark_each(self, frames: list[int]) -> list[int]:
+        duplicates = []
+        for position, frame in enumerate(frames):
+            page = self._page(frame // PAGE_FRAMES)
+            if page[frame % PAGE_FRAMES]:
+                duplicates.append(position)
+            else:
+                page[frame % PAGE_FRAMES] = _ARRIVED
+        return duplicates
+
+    def _mark_ascending(self, frames: NDArray[np.int64]) -> list[int]:
+        duplicates: list[int] = []
+        start = 0
+        while start < len(frames):
+            number = frames.item(start) // PAGE_FRAMES
+            stop = int(frames.searchsorted(number * PAGE_FRAMES + (PAGE_FRAMES - 1), "right"))
+            page, offsets = (
+                np.frombuffer(self._page(number), np.uint8),
+                frames[start:stop] - number * PAGE_FRAMES,
+            )
+            before = page[offsets]
+            page[offsets] = np.maximum(before, _ARRIVED)
+            duplicates += (np.flatnonzero(before) + start).tolist()
+            start = stop
+        return duplicates
 
     def _all_seen(self) -> Ranges:
         return union([self._seen, *self._page_ranges(_ARRIVED)])

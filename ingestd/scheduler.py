@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
 import logging
 from collections import deque
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyopencl as cl
+from numpy.typing import NDArray
 
 from ingestd.corrections import Shape
 from ingestd.device.pipeline import Job, Pipeline
@@ -101,7 +101,7 @@ class Scheduler:
         runs = self._cut_batch(lane, setup)
         if not lane.runs:
             self._backlog.remove(lane)
-        frames = np.array([number for run in runs for number in run.frames.numbers], np.int64)
+        frames = np.concatenate([run.frames.numbers for run in runs])
         if obstacle := self._pipeline.decoder.obstacle(runs[0].frames.layout):
             self._counters.decoded_on_host += len(frames)
             if obstacle not in self._obstacles_logged:
@@ -146,24 +146,22 @@ class Scheduler:
         layout, in_place = first.frames.layout, pipeline.is_read_in_place(first)
         frames_left = min(setup.prepared.max_frames, pipeline.max_frames(layout))
         bytes_left = pipeline.wire_bytes
-        numbers: list[int] = []
+        numbers: list[NDArray[np.int64]] = []
         for run in lane.runs:
             frames = run.frames
-            if frames.layout != layout or pipeline.is_read_in_place(run) != in_place:
+            if not frames_left or frames.layout != layout or pipeline.is_read_in_place(run) != in_place:
                 break
-            count = min(len(frames), frames_left)
-            if frames.extent > bytes_left:
-                limit = frames.offsets[0] + bytes_left
-                count = bisect.bisect_right(
-                    range(count), limit, key=lambda i: frames.offsets[i] + frames.sizes[i]
-                )
-            numbers += frames.numbers[: count if numbers else max(1, count)]
+            count, extent = min(len(frames), frames_left), frames.extent
+            if extent > bytes_left:
+                ends = frames.offsets + frames.sizes - frames.offsets[0]
+                count = min(count, int(ends.searchsorted(bytes_left, "right")))
+            numbers.append(frames.numbers[: count if numbers else max(1, count)])
             if count < len(frames):
                 break
             frames_left -= count
-            bytes_left -= frames.extent
+            bytes_left -= extent
 
-        wanted = setup.prepared.frames_that_fit(numbers)
+        wanted = setup.prepared.frames_that_fit(np.concatenate(numbers))
         runs = []
         while wanted:
             runs.append(
@@ -200,5 +198,5 @@ def _request(series: Series, channel: str, layout: Layout) -> Request:
 
 
 def _drop(series: Series, run: Run) -> None:
-    series.mark_dropped(run.frames.channel, run.frames.numbers)
+    series.mark_dropped(run.frames.channel, run.frames.numbers.tolist())
     run.slot.release()

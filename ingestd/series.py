@@ -9,7 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ingestd.formats.events import DEFAULT_CHANNEL, BadFrame, Frames, Mask, SeriesKey, Start
+import numpy as np
+from numpy.typing import NDArray
+
+from ingestd.formats.events import DEFAULT_CHANNEL, UNNUMBERED, BadFrame, Frames, Mask, SeriesKey, Start
 from ingestd.ledger import ChannelLedger, combine
 from ingestd.logs import RateLimitedLog
 from ingestd.ring import Slot
@@ -94,13 +97,13 @@ class Series:
         ledger = self._ledger(frames.channel)
         if ledger is None:
             return False
-        if not frames.numbers:
-            frames.numbers = list(range(ledger.received, ledger.received + len(frames)))
+        if (numbers := frames.numbers).min() == UNNUMBERED:
+            numbers[:] = np.where(numbers == UNNUMBERED, ledger.received + np.arange(len(frames)), numbers)
         clock_known = self.start.clock_known if self.start else None
         if clock_known is False or (clock_known is None and frames.clock_doubtful):
-            frames.times = [math.nan] * len(frames)
+            frames.rows["time"] = math.nan
         if duplicates := self._enter(ledger, frames.numbers):
-            frames.keep(sorted(set(range(len(frames))).difference(duplicates)))
+            frames.rows = np.delete(frames.rows, duplicates)
         return len(frames) > 0
 
     def admit_bad(self, bad: BadFrame) -> None:
@@ -108,7 +111,7 @@ class Series:
         for channel in list(self.ledgers or announced) if bad.channel is None else [bad.channel]:
             if (ledger := self._ledger(channel)) is not None:
                 number = ledger.received if bad.number is None else bad.number
-                if not self._enter(ledger, [number]):
+                if not self._enter(ledger, np.array([number])):
                     self.mark_corrupt(channel, number, bad.cause)
 
     def mark_processed(self, channel: str, count: int) -> None:
@@ -138,7 +141,7 @@ class Series:
             self.ledgers[channel] = ChannelLedger(self.expected)
         return self.ledgers[channel]
 
-    def _enter(self, ledger: ChannelLedger, numbers: list[int]) -> list[int]:
+    def _enter(self, ledger: ChannelLedger, numbers: NDArray[np.int64]) -> list[int]:
         duplicates = ledger.admit(numbers)
         self._counters.received += len(numbers)
         if duplicates:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ingestd.config.schema import Input
-from ingestd.formats.events import BadFrame, End, SeriesKey, Start
+from ingestd.formats.events import UNNUMBERED, BadFrame, End, SeriesKey, Start
 from ingestd.logs import RateLimitedLog
 from ingestd.series import Counters, Run, Series
 from ingestd.transport.span import Connection
@@ -165,8 +165,8 @@ class Tracker:
         """How many frames of the run go on where the series left off, before one that begins again."""
         ledger = series.ledgers.get(run.frames.channel)
         last = series.last_frame_on.get(connection.number, -1)
-        for count, frame in enumerate(run.frames.numbers):
-            if frame <= last or (ledger is not None and ledger.has_seen(frame)):
+        for count, frame in enumerate(run.frames.numbers.tolist()):
+            if frame != UNNUMBERED and (frame <= last or (ledger is not None and ledger.has_seen(frame))):
                 return count
             last = frame
         return len(run.frames)
@@ -218,7 +218,7 @@ class Tracker:
         elif isinstance(item, BadFrame):
             series.admit_bad(item)
         elif series.admit(item.frames):
-            series.last_frame_on[connection.number] = item.frames.numbers[-1]
+            series.last_frame_on[connection.number] = item.frames.numbers.item(-1)
             self._listener.on_frames(series, item)
         else:
             item.slot.release()

@@ -4,6 +4,7 @@
 //   ELEMENT  bytes that were shuffled as one element (1, 2 or 4); 0 for HDF5's lz4 framing, which
 //            shuffles nothing and may store a block as it is
 //   GROUP    work-items that share a block: 1 on a CPU, 32 on a GPU
+//   WALKERS  work-items that share the search for a frame's blocks on a GPU; a multiple of 32
 //
 // `payloads` has an (offset into `wire`, size) pair for each frame; the chunk's 12-byte header is not
 // part of it. Frames lie `stride` bytes apart in `frames`.
@@ -15,37 +16,7 @@
 
 #define LEFTOVER(frame_bytes) (ELEMENT ? (frame_bytes) % (8 * max(ELEMENT, 1)) : 0)
 
-static inline uint big_endian_word(global const uchar *p)
-{
-    return (uint)p[0] << 24 | (uint)p[1] << 16 | (uint)p[2] << 8 | p[3];
-}
-
-// A chunk has no index: follow the length words. Each frame gets `blocks` + 1 entries in `starts`:
-// where each length word stands and, last, where the blocks end plus one, or 0 if they do not add up.
-kernel void find_blocks(global const uchar *wire, global const ulong2 *payloads, global uint *starts,
-                        global int *status, uint frame_bytes, uint blocks)
-{
-    const uint frame = get_global_id(0);
-    global const uchar *chunk = wire + payloads[frame].x;
-    const uint size = payloads[frame].y;
-    starts += (size_t)frame * (blocks + 1);
-
-    uint position = 0, block = 0;
-    for (; block < blocks && size - position >= 4; block++) {
-        const uint length = big_endian_word(chunk + position);
-        if (length > size - position - 4)
-            break;
-        starts[block] = position;
-        position += 4 + length;
-    }
-    const uint rest = size - position;
-    const int found = block < blocks || rest < LEFTOVER(frame_bytes) ? CUT_SHORT
-                      : rest > LEFTOVER(frame_bytes)                 ? TRAILING_BYTES
-                                                                     : SOUND;
-    starts[blocks] = found == SOUND ? position + 1 : 0;
-    status[frame] = found;
-}
-
+#include "find_blocks.cl"
 #include "lz4.cl"
 #include "unshuffle.cl"
 

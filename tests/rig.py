@@ -17,7 +17,7 @@ from ingestd.device.memory import pinned_ring
 from ingestd.device.pipeline import Job, Pipeline
 from ingestd.device.preparation import Preparer, Request
 from ingestd.formats.chunks import open_chunk
-from ingestd.formats.events import Codec, Frames, Mask, make_layout
+from ingestd.formats.events import Codec, Frames, Kind, Mask, make_layout
 from ingestd.recipe import Recipe
 from ingestd.ring import Ring
 from ingestd.series import Run
@@ -38,6 +38,15 @@ def shared_pipeline(batch_bytes=BATCH_BYTES):
     device = shared_device()
     memory = pinned_ring(device.side_queue, 2, batch_bytes + batch_bytes // 8)
     return Pipeline(device, memory, batch_bytes), Ring(memory.arrays).join()
+
+
+def lay_out(slot, channel, layout, payloads):
+    """Put payloads into a slot at odd offsets, as headers between them would."""
+    sizes = np.array([len(payload) for payload in payloads])
+    offsets = np.cumsum(sizes + 3) - sizes - 2
+    for offset, payload in zip(offsets, payloads, strict=True):
+        slot.view[offset : offset + len(payload)] = payload
+    return Run(Frames.of_columns(Kind(None, channel, layout), 0, 0.0, offsets, sizes), slot)
 
 
 class Rig:
@@ -74,7 +83,7 @@ class Rig:
         )
         setup = self.preparer.setup(request)
         self.pipeline.reserve(setup.prepared)
-        numbers = list(range(len(payloads)) if numbers is None else numbers)
+        numbers = np.array(range(len(payloads)) if numbers is None else numbers, np.int64)
         limit = min(batch or len(payloads), setup.prepared.max_frames, self.pipeline.max_frames(layout))
         self.corrupt, self.timings, gathered, done = [], [], {}, 0
         while done < len(payloads):
@@ -105,14 +114,7 @@ class Rig:
 
     def _run(self, setup, layout, channel, payloads, numbers):
         slot = self.claim.take(0)
-        table = Frames(None, channel, layout, numbers)
-        position = 1
-        for payload in payloads:
-            slot.view[position : position + len(payload)] = payload
-            table.offsets.append(position)
-            table.sizes.append(len(payload))
-            position += len(payload) + 3
-        job = Job(setup, [Run(table, slot)], np.array(numbers, np.int64))
+        job = Job(setup, [lay_out(slot, channel, layout, payloads)], numbers)
         self.pipeline.submit(job)
         while self.pipeline.poll() is None:
             self.pipeline.device.download_queue.finish()

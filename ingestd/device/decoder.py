@@ -18,6 +18,7 @@ MAX_BLOCK_BYTES = 1 << 17
 # The index of a batch's blocks has room for blocks of this size. Smaller ones make for smaller batches.
 INDEXED_BLOCK_BYTES = 64
 
+_MANY_BLOCKS = 128
 _LZ4_SLACK = 64
 # Some drivers keep kernel arguments in local memory.
 _LOCAL_HEADROOM = 1024
@@ -36,15 +37,19 @@ class Decoder:
 
     def __init__(self, device: Device, batch_bytes: int) -> None:
         self._device = device
-        self._group = min(32, device.group_size)
+        self._group = 32 if device.group_size >= 32 else 1
         self._max_block_bytes = min(MAX_BLOCK_BYTES, device.cl.local_mem_size - _LZ4_SLACK - _LOCAL_HEADROOM)
         self._index_entries = max(1 << 16, batch_bytes // INDEXED_BLOCK_BYTES)
         self._starts = device.allocate(4 * self._index_entries)
         self._decode: dict[int, cl.Kernel] = {}
         self._find: dict[int, cl.Kernel] = {}
+        self._find_many: dict[int, cl.Kernel] = {}
+        sizes = {"GROUP": self._group, "WALKERS": device.group_size}
         for element in (0, 1, 2, 4):
-            program = device.build(kernel_source("decode.cl"), {"ELEMENT": element, "GROUP": self._group})
-            self._find[element] = _kernel(program, "find_blocks", 4, 2)
+            program = device.build(kernel_source("decode.cl"), sizes | {"ELEMENT": element})
+            self._find[element] = _kernel(program, "find_blocks", 4, 3)
+            if self._group > 1:
+                self._find_many[element] = _kernel(program, "find_many_blocks", 4, 3)
             self._decode[element] = _kernel(program, "decode_blocks", 6, 4)
         program = device.build(
             kernel_source("raw.cl"), {"GROUP": device.group_size, "TILE": _COPY_TILE_BYTES}
@@ -92,7 +97,12 @@ class Decoder:
         else:
             element, blocks = layout.element_bytes if layout.codec is Codec.BSLZ4 else 0, block_count(layout)
             buffers = (wire, payloads, self._starts, status)
-            first = self._find[element](queue, (count,), (1,), *buffers, size, blocks, wait_for=wait_for)
+            if self._find_many and blocks >= _MANY_BLOCKS:
+                find, items, group, extra = self._find_many[element], count * width, width, layout.block_bytes
+            else:
+                find, group, extra = self._find[element], self._group, count
+                items = -(-count // group) * group
+            first = find(queue, (items,), (group,), *buffers, size, blocks, extra, wait_for=wait_for)
             block: Any = cl.LocalMemory(-(-layout.block_bytes // 16) * 16 + _LZ4_SLACK)
             last = self._decode[element](
                 queue,

@@ -1,11 +1,13 @@
 """Batches through three queues and two buffer sets, so that upload, compute and download overlap.
 
-Within a batch the device does the waiting, on events. A set is used again only after the host has seen
-its download finish, which orders everything else. Nothing here waits for the device: it is polled.
+The device does the waiting, on events: upload n waits for the kernels of batch n - 2, whose set it takes;
+kernels n wait for upload n and download n - 2; download n waits for kernels n. Three batches can thus be
+under way, each with pinned memory of its own. Nothing here waits for the device: it is polled.
 """
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 import time
@@ -67,6 +69,7 @@ class Job:
 class _Flight:
     job: Job
     buffers: _BufferSet
+    host: _HostSide
     # Dropping the event of an unfinished copy blocks, with the GIL held, so all are kept until the end.
     uploads: list[cl.Event] = field(default_factory=list)
     kernels: list[cl.Event] = field(default_factory=list)
@@ -83,8 +86,15 @@ class _BufferSet:
         self.wire = device.allocate(wire_bytes)
         self.table = device.allocate(_TABLE_BYTES)
         self.status = device.allocate(_STATUS_BYTES)
-        self.host_table = allocate_pinned(device.side_queue, _TABLE_BYTES)
-        self.payloads = self.host_table.array.view(np.uint64).reshape(-1, 2)
+        self.computed: list[cl.Event] = []
+        self.downloaded: list[cl.Event] = []
+        """Of the batch that has the set, while one does."""
+
+
+class _HostSide:
+    def __init__(self, device: Device) -> None:
+        self.table = allocate_pinned(device.side_queue, _TABLE_BYTES)
+        self.payloads = self.table.array.view(np.int64).reshape(-1, 2)
         self.landing = allocate_pinned(device.side_queue, _STATUS_BYTES)
         """Selections go up from here, and status and results come down to it."""
         self.staging: PinnedBuffer | None = None
@@ -104,7 +114,9 @@ class Pipeline:
         self._memory = memory
         self._decoded = device.allocate(batch_bytes)
         self._sets = [_BufferSet(index, device, self.wire_bytes) for index in range(buffer_sets)]
-        self._free = self._sets[:]
+        self._turns = itertools.cycle(self._sets)
+        self._hosts = [_HostSide(device) for _ in range(2 * buffer_sets - 1)]
+        self._free = self._hosts[:]
         self._flights: deque[_Flight] = deque()
         self._growing = threading.Lock()
         self._host_threads = ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0))), "decode")
@@ -129,8 +141,9 @@ class Pipeline:
             for buffers in self._sets:
                 if buffers.wire.size < stride + stride // 128:
                     buffers.wire = device.allocate(stride + stride // 128)
-                if buffers.landing.array.size < landing_bytes:
-                    buffers.landing = allocate_pinned(device.side_queue, landing_bytes)
+            for host in self._hosts:
+                if host.landing.array.size < landing_bytes:
+                    host.landing = allocate_pinned(device.side_queue, landing_bytes)
 
     def max_frames(self, layout: Layout) -> int:
         if self.decoder.obstacle(layout):
@@ -142,11 +155,11 @@ class Pipeline:
 
     def submit(self, job: Job) -> None:
         device = self.device
-        flight = _Flight(job, self._free.pop())
+        flight = _Flight(job, next(self._turns), self._free.pop())
         self._flights.append(flight)
         job.submitted_at = time.monotonic()
         buffers, layout, count = flight.buffers, job.runs[0].frames.layout, len(job.frames)
-        decoded, landing = self._decoded, _Landing(buffers.landing.array)
+        decoded, landing = self._decoded, _Landing(flight.host.landing.array)
 
         in_place = False
         if self.decoder.obstacle(layout):
@@ -156,14 +169,20 @@ class Pipeline:
             wire = self._point_at_ring(flight)
         else:
             wire = self._upload_payloads(flight)
-        flight.in_use += (decoded, wire, buffers.landing)
-        self._upload(flight, buffers.table, buffers.payloads[:count])
+        flight.in_use += (decoded, wire, flight.host.landing)
+        self._upload(flight, buffers.table, flight.host.payloads[:count])
         stages = job.setup.prepared.stages
         selections = [self._upload_selection(flight, stage, landing) for stage in stages]
         device.upload_queue.flush()
 
         flight.kernels += self.decoder.enqueue(
-            layout, count, wire, buffers.table, buffers.status, decoded, flight.uploads[-1:]
+            layout,
+            count,
+            wire,
+            buffers.table,
+            buffers.status,
+            decoded,
+            flight.uploads[-1:] + buffers.downloaded,
         )
         flight.slots_read = flight.kernels[-1] if in_place else flight.uploads[-1]
         batch = job.setup.prepared.feed.batch(
@@ -172,7 +191,7 @@ class Pipeline:
         rows = [count if selection is None else len(selection) for selection in selections]
         job.setup.enqueue(batch, buffers.index, rows)
         flight.kernels += [batch.last_event] if batch.last_event else []
-        computed = [cl.enqueue_marker(device.compute_queue)]
+        buffers.computed = computed = [cl.enqueue_marker(device.compute_queue)]
         device.compute_queue.flush()
 
         flight.status = self._download(flight, landing.take(np.int32, (count,)), buffers.status, computed)
@@ -186,6 +205,7 @@ class Pipeline:
                     for name, output in stage.plan.outputs.items()
                 }
                 job.results.append(StageResult(stage, selection, arrays))
+        buffers.downloaded = flight.downloads[-1:]
         device.download_queue.flush()
 
     def poll(self) -> Job | None:
@@ -206,12 +226,16 @@ class Pipeline:
         self._take_results(flight)
         self._note_timing(flight)
         self._flights.popleft()
-        self._free.append(flight.buffers)
+        self._free.append(flight.host)
+        if flight.buffers.downloaded[0] is flight.downloads[-1]:
+            flight.buffers.computed, flight.buffers.downloaded = [], []
         return flight.job
 
     def _upload(self, flight: _Flight, buffer: cl.Buffer, array: NDArray[Any], offset: int = 0) -> None:
-        queue = self.device.upload_queue
-        flight.uploads.append(cl.enqueue_copy(queue, buffer, array, dst_offset=offset, is_blocking=False))
+        queue, after = self.device.upload_queue, None if flight.uploads else flight.buffers.computed
+        flight.uploads.append(
+            cl.enqueue_copy(queue, buffer, array, dst_offset=offset, wait_for=after, is_blocking=False)
+        )
 
     def _download(
         self, flight: _Flight, array: NDArray[Any], buffer: cl.Buffer, wait_for: list[cl.Event] | None = None
@@ -230,15 +254,16 @@ class Pipeline:
     def _upload_payloads(self, flight: _Flight) -> cl.Buffer:
         """One copy a run, headers between its payloads included: the kernels pick the payloads out."""
         runs = flight.job.runs
-        wire = self._wire(flight.buffers, sum(run.frames.extent for run in runs))
+        extents = [run.frames.extent for run in runs]
+        wire = self._wire(flight.buffers, sum(extents))
         shifts, position = [], 0
-        for run in runs:
-            frames, first = run.frames, run.frames.offsets[0]
+        for run, extent in zip(runs, extents, strict=True):
+            frames, first = run.frames, run.frames.offsets.item(0)
             source = run.slot.array if frames.joined is None else np.frombuffer(frames.joined, np.uint8)
-            if frames.extent:
-                self._upload(flight, wire, source[first : first + frames.extent], position)
+            if extent:
+                self._upload(flight, wire, source[first : first + extent], position)
             shifts.append(position - first)
-            position += frames.extent
+            position += extent
         _fill_table(flight, shifts)
         return wire
 
@@ -247,29 +272,29 @@ class Pipeline:
         return self._memory.shared
 
     def _upload_decoded(self, flight: _Flight, layout: Layout) -> cl.Buffer:
-        job, buffers, size = flight.job, flight.buffers, layout.frame_bytes
+        job, host, size = flight.job, flight.host, layout.frame_bytes
         stride = frame_stride(size)
-        if buffers.staging is None or buffers.staging.array.size < stride:
-            buffers.staging = allocate_pinned(self.device.side_queue, max(stride, HOST_DECODE_BYTES))
-        staging = buffers.staging.array
+        if host.staging is None or host.staging.array.size < stride:
+            host.staging = allocate_pinned(self.device.side_queue, max(stride, HOST_DECODE_BYTES))
+        staging = host.staging.array
         payloads = [
             memoryview(run.frames.joined or run.slot.view)[offset : offset + length]
             for run in job.runs
-            for offset, length in zip(run.frames.offsets, run.frames.sizes, strict=True)
+            for offset, length in zip(run.frames.offsets.tolist(), run.frames.sizes.tolist(), strict=True)
         ]
 
         def decode(position: int) -> None:
-            buffers.payloads[position] = position * stride, size
+            host.payloads[position] = position * stride, size
             try:
                 host_decode.decode_into(staging[position * stride :][:size], payloads[position], layout)
             except FormatError as error:
                 job.corrupt[position] = str(error)
-                buffers.payloads[position, 1] = 0
+                host.payloads[position, 1] = 0
 
         # Threads pay only where the libraries let go of the GIL for long.
         list((self._host_threads.map if size > 256 << 10 else map)(decode, range(len(payloads))))
         _release_slots(job)
-        wire = self._wire(buffers, len(payloads) * stride)
+        wire = self._wire(flight.buffers, len(payloads) * stride)
         self._upload(flight, wire, staging[: len(payloads) * stride])
         return wire
 
@@ -337,11 +362,12 @@ class _Landing:
 
 
 def _fill_table(flight: _Flight, shifts: list[int]) -> None:
-    runs, table = flight.job.runs, flight.buffers.payloads[: len(flight.job.frames)]
-    table[:, 0] = [
-        offset + shift for run, shift in zip(runs, shifts, strict=True) for offset in run.frames.offsets
-    ]
-    table[:, 1] = [size for run in runs for size in run.frames.sizes]
+    runs, table = flight.job.runs, flight.host.payloads
+    row = 0
+    for run, shift in zip(runs, shifts, strict=True):
+        rows = table[row : row + len(run.frames)]
+        rows[:, 0], rows[:, 1] = run.frames.offsets + shift, run.frames.sizes
+        row += len(rows)
 
 
 def _release_slots(job: Job) -> None:

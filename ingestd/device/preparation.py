@@ -62,12 +62,12 @@ class Prepared:
             [self.feed.max_frames, *(stage.max_rows for stage in self.stages if not stage.plan.selects)]
         )
 
-    def frames_that_fit(self, frames: list[int]) -> int:
+    def frames_that_fit(self, frames: NDArray[np.int64]) -> int:
         """How many of these can go into one batch, given the rows that selecting plans have room for."""
         count = len(frames)
         for stage in self.stages:
             if stage.plan.selects and count > stage.max_rows:
-                selection = stage.plan.select(np.array(frames[:count], np.int64))
+                selection = stage.plan.select(frames[:count])
                 count = int(selection[stage.max_rows]) if len(selection) > stage.max_rows else count
         return count
 

@@ -8,12 +8,13 @@ from ingestd.formats.events import (
     BadFrame,
     Codec,
     End,
-    Event,
     Family,
     FormatError,
-    Frames,
+    Frame,
+    Kind,
     Layout,
     Messages,
+    Parsed,
     SeriesKey,
     Start,
     dtype_named,
@@ -41,9 +42,9 @@ def recognises(header: dict[str, Any]) -> bool:
 
 
 def read(
-    messages: Messages, index: int, header: dict[str, Any], fields: FrameFields, events: list[Event]
+    messages: Messages, index: int, header: dict[str, Any], fields: FrameFields, events: list[Parsed]
 ) -> None:
-    parts = range(messages.bounds[index] + 1, messages.bounds[index + 1])
+    parts = messages.parts_of(index)[1:]
     htype = header.get("htype")
     if htype == "series_end":
         events.append(End(STINS))
@@ -59,22 +60,18 @@ def read(
         raise FormatError(f"the frame {header['frame']!r:.40} is no frame number")
     try:
         layout = _layout(header)
-        filled = [part for part in parts if messages.ends[part] > messages.starts[part]]
+        filled = [part for part in parts if messages.place(part)[1]]
         if not filled:
             raise FormatError("the message has no pixels")
     except FormatError as error:
         events.append(BadFrame(key, DEFAULT_CHANNEL, number, str(error)))
         return
-    offset, size = messages.starts[filled[0]], len(messages.part(filled[0]))
-    frames = Frames(
-        key, DEFAULT_CHANNEL, layout, [] if number is None else [number], [math.nan], [offset], [size]
-    )
+    (offset, size), joined = messages.place(filled[0]), None
     if len(filled) > 1 and layout.codec is Codec.RAW and size < layout.frame_bytes:
-        frames.joined = b"".join(map(messages.part, filled))
-        frames.offsets, frames.sizes = [0], [len(frames.joined)]
-    if fields:
-        frames.fields = [fields.read(header)]
-    events.append(frames)
+        joined = b"".join(map(messages.part, filled))
+        offset, size = 0, len(joined)
+    kind = Kind(key, DEFAULT_CHANNEL, layout, joined=joined)
+    events.append(Frame(kind, number, math.nan, offset, size, fields.read(header) if fields else ()))
 
 
 def _layout(header: dict[str, Any]) -> Layout:

@@ -12,7 +12,6 @@ from ingestd.formats.headers import MAX_DEPTH, MAX_JSON_BYTES, FieldPath
 MAX_ITEMS = 200_000
 SELF_DESCRIBED = 55799
 _DATE_TAGS = (0, 1)
-_UNSIGNED_CODES = {24: "B", 25: "H", 26: "I", 27: "Q"}
 _FLOAT_CODES = {25: "e", 26: "f", 27: "d"}
 _SIMPLE_VALUES = {20: False, 21: True}
 _INDEFINITE = 31
@@ -38,8 +37,7 @@ class Spot(NamedTuple):
     kind: str
     """unsigned, tiny (an unsigned in its head byte), negative, float, text, or length (of bytes)."""
     offset: int
-    code: str
-    """As in `struct`."""
+    size: int
 
 
 class CborReader:
@@ -96,26 +94,27 @@ class CborReader:
             raise FormatError(f"the CBOR message is nested more than {MAX_DEPTH} deep")
         head = self._position
         major, info, argument = self._head()
+        width = self._position - head - 1
         value: Any
         spot = None
         if major == 0:
             value = argument
-            spot = ("tiny", head, "B") if info < 24 else ("unsigned", head + 1, _UNSIGNED_CODES[info])
+            spot = ("tiny", head, 1) if info < 24 else ("unsigned", head + 1, width)
         elif major == 1:
             value = -1 - argument
-            spot = None if info < 24 else ("negative", head + 1, _UNSIGNED_CODES[info])
+            spot = None if info < 24 else ("negative", head + 1, width)
         elif major == 2:
             value = self._string(major, argument)
-            spot = ("length", head + 1, _UNSIGNED_CODES[info]) if info in _UNSIGNED_CODES else None
+            spot = ("length", head + 1, width) if 1 <= width <= 4 else None
         elif major == 3:
             text = self._string(major, argument)
             if text.size > MAX_JSON_BYTES:
                 raise FormatError("a CBOR text is over the limit of 16 MiB")
             value = str(text.joined or self._view[text.offset : text.offset + text.size], "utf-8", "replace")
-            spot = ("text", text.offset, f"{text.size}s") if argument > 0 else None
+            spot = ("text", text.offset, text.size) if argument > 0 else None
         elif major == 7 and info in _FLOAT_CODES:
             value = struct.unpack_from(">" + _FLOAT_CODES[info], self._view, head + 1)[0]
-            spot = ("float", head + 1, _FLOAT_CODES[info])
+            spot = ("float", head + 1, width)
         elif major == 7:
             value = _SIMPLE_VALUES.get(argument)
         elif is_key:

@@ -1,9 +1,10 @@
 """The first look at a payload: its size, and the 12-byte header of a chunk of blocks."""
 
+import itertools
 import struct
-from itertools import repeat
 
-from ingestd.formats.events import BadFrame, Codec, FormatError, Frames, Layout
+from ingestd.formats.events import UNNUMBERED, BadFrame, Codec, FormatError, Frames, Layout
+from ingestd.formats.template import gather
 
 HEADER_BYTES = 12
 FRAMED_CODECS = (Codec.BSLZ4, Codec.BSZSTD, Codec.LZ4_BLOCKS)
@@ -57,56 +58,45 @@ def open_chunks(frames: Frames, view: memoryview) -> list[Frames | BadFrame]:
     """Split a table where block sizes change and frames are bad. Offsets then point behind the headers."""
     if frames.joined is not None:
         view = memoryview(frames.joined)
-    if _all_alike(frames, view):
-        # The smallest stands for all: they differ in size alone, and only too small a size is a fault.
-        return _open_alike(frames, view, frames.sizes.index(min(frames.sizes))) or _open_each(frames, view)
-    return _open_each(frames, view)
 
-
-def _all_alike(frames: Frames, view: memoryview) -> bool:
-    count = len(frames)
-    if count == 1 or (
-        frames.sizes.count(frames.layout.frame_bytes) == count > 0 and frames.layout.codec is Codec.RAW
-    ):
-        return True
-    if (
-        frames.layout.codec not in FRAMED_CODECS
-        or min(frames.sizes) <= 8 * frames.layout.element_bytes + HEADER_BYTES
-    ):
-        return False
-    headers = list(map(_unpack_header, repeat(view), frames.offsets))
-    return headers.count(headers[0]) == count
-
-
-def _open_alike(frames: Frames, view: memoryview, example: int) -> list[Frames | BadFrame]:
-    offset = frames.offsets[example]
-    try:
-        frames.layout, skipped = open_chunk(view[offset : offset + frames.sizes[example]], frames.layout)
-    except FormatError:
-        return []
-    if skipped:
-        frames.offsets = [offset + skipped for offset in frames.offsets]
-        frames.sizes = [size - skipped for size in frames.sizes]
-    return [frames]
-
-
-def _open_each(frames: Frames, view: memoryview) -> list[Frames | BadFrame]:
-    opened: list[Frames | BadFrame] = []
-    for row, (offset, size) in enumerate(zip(frames.offsets, frames.sizes, strict=True)):
+    def open_row(row: int) -> tuple[Layout, int] | str:
+        offset = frames.offsets.item(row)
         try:
-            layout, skipped = open_chunk(view[offset : offset + size], frames.layout)
+            return open_chunk(view[offset : offset + frames.sizes.item(row)], frames.layout)
         except FormatError as error:
-            number = frames.numbers[row] if frames.numbers else None
-            opened.append(BadFrame(frames.key, frames.channel, number, str(error)))
-            continue
-        run = opened[-1] if opened else None
-        if not isinstance(run, Frames) or run.layout != layout:
-            run = frames.cut(0, 0)
-            run.layout = layout
-            opened.append(run)
-        run.numbers += frames.numbers[row : row + 1]
-        run.fields += frames.fields[row : row + 1]
-        run.times.append(frames.times[row])
-        run.offsets.append(offset + skipped)
-        run.sizes.append(size - skipped)
+            return str(error)
+
+    # Where they differ in size alone, the smallest stands for all: only too small a size is a fault.
+    smallest = int(frames.sizes.argmin())
+    if _differ_only_in_size(frames, smallest, view) and not isinstance(found := open_row(smallest), str):
+        return [_behind_header(frames, *found)]
+
+    opened: list[Frames | BadFrame] = []
+    for outcome, group in itertools.groupby(range(len(frames)), open_row):
+        rows = list(group)
+        run = frames.cut(rows[0], rows[-1] + 1)
+        if isinstance(outcome, str):
+            numbers = (None if number == UNNUMBERED else number for number in run.numbers.tolist())
+            opened += (BadFrame(frames.key, frames.channel, number, outcome) for number in numbers)
+        else:
+            opened.append(_behind_header(run, *outcome))
     return opened
+
+
+def _differ_only_in_size(frames: Frames, smallest: int, view: memoryview) -> bool:
+    if len(frames) == 1:
+        return True
+    if frames.layout.codec not in FRAMED_CODECS:
+        return bool(frames.sizes.max() == frames.sizes[smallest])
+    if frames.sizes[smallest] <= 8 * frames.layout.element_bytes + HEADER_BYTES:
+        return False
+    headers = gather(view, frames.offsets, f"V{HEADER_BYTES}").tobytes()
+    return headers == headers[:HEADER_BYTES] * len(frames)
+
+
+def _behind_header(frames: Frames, layout: Layout, header_bytes: int) -> Frames:
+    frames.layout = layout
+    if header_bytes:
+        frames.rows["offset"] += header_bytes
+        frames.rows["size"] -= header_bytes
+    return frames

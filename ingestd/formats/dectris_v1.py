@@ -5,22 +5,22 @@ import math
 import re
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from ingestd.formats.events import (
     DEFAULT_CHANNEL,
-    MAX_FRAME_NUMBER,
     BadFrame,
     Codec,
     End,
-    Event,
     Family,
     FormatError,
+    Frame,
     Frames,
+    Kind,
     Layout,
     Mask,
     Messages,
+    Parsed,
     SeriesKey,
     Start,
     dtype_named,
@@ -28,6 +28,7 @@ from ingestd.formats.events import (
     whole_number,
 )
 from ingestd.formats.headers import FrameFields, json_object, plain, read_appendix, read_json
+from ingestd.formats.json_template import JsonColumn
 
 FAMILY = Family("dectris-v1")
 
@@ -40,29 +41,9 @@ _CODECS = {
     (False, None): Codec.RAW,
 }
 _TABLES = ("dflatfield", "dpixelmask", "dcountrate_table")
-_NEWLINE = 10
-
-
-class _Head(msgspec.Struct, gc=False):
-    htype: str
-    series: int
-    frame: int
-
-
-class _Detail(msgspec.Struct, gc=False):
-    shape: tuple[int, ...]
-    type: str
-    encoding: str
-    size: int
-
-
-class _Timing(msgspec.Struct, gc=False):
-    start_time: int
-
-
-_decode_head = msgspec.json.Decoder(_Head).decode
-_decode_detail = msgspec.json.Decoder(_Detail).decode
-_decode_timing = msgspec.json.Decoder(_Timing).decode
+# Fewer images than this are read sooner one by one.
+_MIN_COUNT = 8
+_MIN_WINDOW, _MAX_WINDOW = 256, 8192
 
 
 def kind_of(header: dict[str, Any] | None) -> str:
@@ -83,11 +64,38 @@ def _layout(shape: tuple[int, ...], type_name: str, encoding: str) -> Layout:
     )
 
 
+def _described_layout(detail: Any) -> Layout:
+    match detail:
+        case {"shape": list(shape), "type": str(type_name)} if all(type(n) is int for n in shape):
+            return _layout(tuple(shape), type_name, str(detail.get("encoding", "<")))
+    raise FormatError("the image's second part gives no shape and type")
+
+
+def _layout_if_sound(detail: dict[str, Any], _: bytes) -> Layout | None:
+    try:
+        return _described_layout(detail)
+    except FormatError:
+        return None
+
+
+def _series_key(first: dict[str, Any]) -> SeriesKey:
+    return SeriesKey(FAMILY, whole_number(first.get("series")))
+
+
+def _key_if_image(first: dict[str, Any], _: bytes) -> SeriesKey | None:
+    return _series_key(first) if kind_of(first) == "dimage" else None
+
+
+def _is_old_firmware(part: bytes) -> bool:
+    """Firmware whose times are not in nanoseconds ends its JSON with a newline."""
+    return part.endswith(b"\n")
+
+
 class _Header:
     """A header message, taken part by part, since a sender may split it over several messages."""
 
     def __init__(self, first: dict[str, Any]) -> None:
-        self.start = Start(SeriesKey(FAMILY, whole_number(first.get("series"))))
+        self.start = Start(_series_key(first))
         self.announced = False
         self._detail = first.get("header_detail", "none")
         self._has_configuration = False
@@ -160,57 +168,50 @@ class DectrisV1:
     def __init__(self, fields: FrameFields) -> None:
         self._fields = fields
         self._header: _Header | None = None
+        self._window = _MIN_WINDOW
+        self._pause = 0
+        self._columns = (
+            JsonColumn("frame", ("hash",), _key_if_image),
+            JsonColumn("size", (), _layout_if_sound),
+            JsonColumn("start_time", ("stop_time", "real_time"), lambda _, text: _is_old_firmware(text)),
+        )
 
-    def read_known(self, messages: Messages, index: int, events: list[Event]) -> int:
+    def read_known(self, messages: Messages, index: int, events: list[Parsed]) -> int:
         """Read images that are as the manual describes them, from `index` on. Returns how many."""
         if self._header is not None:
             return 0
-        view, starts, ends, bounds = messages
-        series, shape, type_name, encoding, doubtful = None, None, None, None, None
-        count = 0
-        try:
-            for part, stop in zip(bounds[index:], bounds[index + 1 :], strict=False):
-                if stop - part < 4:
-                    break
-                head = _decode_head(view[starts[part] : ends[part]])
-                detail = _decode_detail(view[starts[part + 1] : ends[part + 1]])
-                ticks = _decode_timing(view[starts[part + 3] : ends[part + 3]]).start_time
-                offset = starts[part + 2]
-                if (
-                    head.htype != "dimage-1.0"
-                    or detail.size != ends[part + 2] - offset
-                    or not 0 <= head.frame | head.series | ticks <= MAX_FRAME_NUMBER
-                ):
-                    break
-                ends_in_newline = view[ends[part + 3] - 1] == _NEWLINE
-                if (
-                    head.series != series
-                    or detail.shape != shape
-                    or detail.type != type_name
-                    or detail.encoding != encoding
-                    or ends_in_newline is not doubtful
-                ):
-                    series, shape, type_name, encoding = (
-                        head.series,
-                        detail.shape,
-                        detail.type,
-                        detail.encoding,
-                    )
-                    doubtful = ends_in_newline
-                    frames = Frames(
-                        SeriesKey(FAMILY, series), DEFAULT_CHANNEL, _layout(shape, type_name, encoding)
-                    )
-                    frames.clock_doubtful = doubtful
-                    events.append(frames)
-                frames.numbers.append(head.frame)
-                frames.times.append(ticks / 1e9)
-                frames.offsets.append(offset)
-                frames.sizes.append(detail.size)
-                if self._fields:
-                    frames.fields.append(self._read_fields(messages, part, stop))
-                count += 1
-        except (ValueError, RecursionError, FormatError):
-            pass
+        parts = messages.parts_of(index)
+        if len(parts) < 4 or len(messages.bounds) - index <= _MIN_COUNT:
+            return 0
+        if self._pause:
+            self._pause -= 1
+            return 0
+        view, starts, ends, _ = messages
+        step, count = len(parts), messages.count_alike(index, self._window)
+        found = []
+        for position, column in zip((0, 1, 3), self._columns, strict=True):
+            rows = slice(parts[position], parts[0] + step * count, step)
+            found.append(column.read(view, starts[rows], ends[rows]))
+            count = len(found[-1][0])
+        (numbers, key), (claimed, layout), (ticks, doubtful) = found
+        rows = slice(parts[2], parts[0] + step * count, step)
+        offsets, sizes = starts[rows], ends[rows] - starts[rows]
+        if len(disagreeing := np.flatnonzero(claimed[:count] != sizes)):
+            count = int(disagreeing[0])
+        # Look further while headers keep fitting, and waste little work where they do not.
+        self._window = min(_MAX_WINDOW, max(_MIN_WINDOW, 4 * count))
+        self._pause = 0 if count >= _MIN_COUNT else 4 * _MIN_COUNT
+        if count:
+            firsts = range(parts[0], parts[0] + step * count, step) if self._fields else ()
+            fields = list(
+                zip(*(self._read_fields(messages, part, part + step) for part in firsts), strict=True)
+            )
+            kind = Kind(key, DEFAULT_CHANNEL, layout, doubtful)
+            events.append(
+                Frames.of_columns(
+                    kind, numbers[:count], ticks[:count] / 1e9, offsets[:count], sizes[:count], fields
+                )
+            )
         return count
 
     def continues_header(self, first: dict[str, Any] | None) -> bool:
@@ -221,13 +222,16 @@ class DectrisV1:
             return self._header.awaits_table
         return kind_of(first) in _TABLES or not {"htype", "shape", "jsonversion"} & first.keys()
 
-    def end_header(self, events: list[Event]) -> None:
+    def end_header(self, events: list[Parsed]) -> None:
         if self._header is not None and not self._header.announced:
             events.append(self._header.abandon())
         self._header = None
 
-    def read(self, messages: Messages, index: int, first: dict[str, Any] | None, events: list[Event]) -> None:
-        part, stop = messages.bounds[index], messages.bounds[index + 1]
+    def read(
+        self, messages: Messages, index: int, first: dict[str, Any] | None, events: list[Parsed]
+    ) -> None:
+        parts = messages.parts_of(index)
+        part, stop = parts.start, parts.stop
         if first is not None and kind_of(first) == "dheader":
             self._header = _Header(first)
             part += 1
@@ -246,7 +250,7 @@ class DectrisV1:
             self.end_header(events)
             first = json_object(messages.part(part))
         assert first is not None
-        key = SeriesKey(FAMILY, whole_number(first.get("series")))
+        key = _series_key(first)
         if kind_of(first) == "dseries_end":
             events.append(End(key))
         elif kind_of(first) == "dimage":
@@ -264,27 +268,20 @@ class DectrisV1:
 
     def _read_image(
         self, messages: Messages, part: int, stop: int, key: SeriesKey, number: int | None
-    ) -> Frames:
+    ) -> Frame:
         if stop - part < 3:
             raise FormatError(f"the image message has only {stop - part} of its 4 parts")
         detail = read_json(messages.part(part + 1))
-        match detail:
-            case {"shape": list(shape), "type": str(type_name)} if all(type(n) is int for n in shape):
-                layout = _layout(tuple(shape), type_name, str(detail.get("encoding", "<")))
-            case _:
-                raise FormatError("the image's second part gives no shape and type")
-        size = len(messages.part(part + 2))
+        layout = _described_layout(detail)
+        offset, size = messages.place(part + 2)
         # A size that is too small does no harm: the payload itself is checked as it is decoded.
         if (whole_number(detail.get("size")) or 0) > size + 12:
             raise FormatError(f"the payload has {size} bytes where its header says {detail['size']}")
         timing = messages.part(part + 3) if stop - part > 3 else memoryview(b" ")
         ticks = whole_number((json_object(timing) or {}).get("start_time"))
-        frames = Frames(key, DEFAULT_CHANNEL, layout, [] if number is None else [number])
-        frames.times = [math.nan if ticks is None else ticks / 1e9]
-        frames.offsets, frames.sizes = [messages.starts[part + 2]], [size]
-        frames.fields = [self._read_fields(messages, part, stop)] if self._fields else []
-        frames.clock_doubtful = bytes(timing[-1:]) == b"\n"
-        return frames
+        kind = Kind(key, DEFAULT_CHANNEL, layout, _is_old_firmware(bytes(timing[-1:])))
+        fields = self._read_fields(messages, part, stop) if self._fields else ()
+        return Frame(kind, number, math.nan if ticks is None else ticks / 1e9, offset, size, fields)
 
     def _read_fields(self, messages: Messages, part: int, stop: int) -> tuple[float, ...]:
         header: dict[str, Any] = {}

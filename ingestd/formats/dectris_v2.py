@@ -5,21 +5,25 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ingestd.formats import host_decode
 from ingestd.formats.cbor import Bytes, CborReader, Tag
 from ingestd.formats.events import (
     DEFAULT_CHANNEL,
+    MAX_FRAME_NUMBER,
     BadFrame,
     Codec,
     End,
-    Event,
     Family,
     FormatError,
+    Frame,
     Frames,
+    Kind,
     Layout,
     Mask,
     Messages,
+    Parsed,
     SeriesKey,
     Start,
     dtype_named,
@@ -44,7 +48,8 @@ _ALGORITHMS = {"bslz4": Codec.BSLZ4, "bszstd": Codec.BSZSTD, "lz4": Codec.LZ4_BL
 _BULKY_KEYS = ("flatfield", "pixel_mask", "countrate_correction_lookup_table")
 # What must be the same in all messages that share a template, payloads aside.
 _STRUCTURAL_KEYS = ("type", "series_id", "series_unique_id", "data")
-_MAX_TEMPLATES = 6
+_MAX_TEMPLATES = 4
+_MIN_WINDOW, _MAX_WINDOW = 256, 16384
 
 
 @dataclass
@@ -54,18 +59,17 @@ class _Pattern:
     template: Template
     key: SeriesKey
     channels: list[tuple[str, Layout, FieldPath]]
-    clock: tuple[Any, Any]
+    clock: tuple[float, float] | None
     fields: list[tuple[float, FieldPath | None]]
 
 
-def _seconds(ticks: Any, frequency: Any) -> float:
-    return ticks / frequency if type(ticks) is int and type(frequency) is int and frequency > 0 else math.nan
-
-
-def _clock(image: dict[Any, Any]) -> tuple[Any, Any]:
+def _clock(image: dict[Any, Any]) -> tuple[float, float] | None:
+    """The exposure's start as ticks and their frequency."""
     rational = image.get("start_time")
     rational = rational.value if isinstance(rational, Tag) else rational
-    return (rational[0], rational[1]) if isinstance(rational, list) and len(rational) == 2 else (None, None)
+    if isinstance(rational, list) and [type(number) for number in rational] == [int, int]:
+        return float(rational[0]), float(rational[1])
+    return None
 
 
 def _series_key(message: dict[Any, Any]) -> SeriesKey:
@@ -104,37 +108,42 @@ class DectrisV2:
         self._use_templates = use_templates
         self._patterns: list[_Pattern] = []
         self._misses_in_a_row = 0
+        self._window = _MIN_WINDOW
 
-    def read_known(self, messages: Messages, index: int, events: list[Event]) -> int:
+    def read_known(self, messages: Messages, index: int, events: list[Parsed]) -> int:
         """Read images like those seen before, from message `index` on. Returns how many there were."""
         for pattern in self._patterns:
-            if rows := pattern.template.match(messages, index):
+            if match := pattern.template.match(messages, index, self._window):
                 break
         else:
             return 0
-        template = pattern.template
-        numbers = template.column(rows, ("image_id",), None)
-        if whole_number(max(numbers)) is None:
+        # Look further while templates keep fitting, and waste little work where they do not.
+        self._window = min(_MAX_WINDOW, max(_MIN_WINDOW, 4 * match.count))
+        numbers = match.numbers(("image_id",))
+        if numbers is None or (numbers.itemsize == 8 and numbers.max() > MAX_FRAME_NUMBER):
             return 0
-        if pattern is not self._patterns[0]:
-            self._patterns.remove(pattern)
-            self._patterns.insert(0, pattern)
+        self._patterns.sort(key=lambda other: other is not pattern)
         self._misses_in_a_row = 0
-        ticks = template.column(rows, ("start_time", 0), pattern.clock[0])
-        frequencies = template.column(rows, ("start_time", 1), pattern.clock[1])
-        times = list(map(_seconds, ticks, frequencies))
-        columns = (map(float, template.column(rows, path, value)) for value, path in pattern.fields)
-        fields = list(zip(*columns, strict=True))
-        for channel, layout, path in pattern.channels:
-            offsets, sizes = template.payload_column(rows, path)
-            events.append(
-                Frames(pattern.key, channel, layout, numbers[:], times[:], offsets, sizes, fields[:])
-            )
-        return len(rows)
 
-    def read(self, messages: Messages, index: int, events: list[Event]) -> None:
-        part = messages.bounds[index]
-        start, end = messages.starts[part], messages.ends[part]
+        def floats(path: FieldPath | None, otherwise: float) -> NDArray[np.float64]:
+            found = match.numbers(path)
+            return np.full(match.count, otherwise) if found is None else found.astype(np.float64)
+
+        with np.errstate(invalid="ignore"):
+            times = np.full(match.count, math.nan)
+            if pattern.clock is not None:
+                ticks, frequencies = (floats(("start_time", i), pattern.clock[i]) for i in (0, 1))
+                np.divide(ticks, frequencies, out=times, where=frequencies > 0)
+            fields = [floats(path, value) for value, path in pattern.fields]
+        for (channel, layout, _), payloads in zip(pattern.channels, match.payloads, strict=True):
+            events.append(
+                Frames.of_columns(Kind(pattern.key, channel, layout), numbers, times, *payloads, fields)
+            )
+        return match.count
+
+    def read(self, messages: Messages, index: int, events: list[Parsed]) -> None:
+        start, size = messages.place(messages.parts_of(index)[0])
+        end = start + size
         reader = CborReader(messages.view, start, end)
         try:
             message = reader.read()
@@ -157,7 +166,7 @@ class DectrisV2:
             raise FormatError("the CBOR message has no `type`")
 
     def _read_image(
-        self, reader: CborReader, view: memoryview, start: int, end: int, events: list[Event]
+        self, reader: CborReader, view: memoryview, start: int, end: int, events: list[Parsed]
     ) -> None:
         image = reader.top
         key, number, data = _series_key(image), whole_number(image.get("image_id")), image.get("data")
@@ -167,7 +176,9 @@ class DectrisV2:
             events.append(BadFrame(key, None, number, "the image has no `data`"))
             return
         clock = _clock(image)
+        seconds = clock[0] / clock[1] if clock and clock[1] > 0 else math.nan
         located = self._fields.locate(image, image.get("user_data"))
+        fields = tuple(value for value, _ in located)
         channels: list[tuple[str, Layout, FieldPath]] = []
         payload_bytes = 0
         for name, item in data.items():
@@ -176,11 +187,8 @@ class DectrisV2:
             except FormatError as error:
                 events.append(BadFrame(key, str(name), number, str(error)))
                 continue
-            frames = Frames(key, str(name), layout, [], [_seconds(*clock)], [payload.offset], [payload.size])
-            frames.numbers = [] if number is None else [number]
-            frames.fields = [tuple(value for value, _ in located)] if located else []
-            frames.joined = payload.joined
-            events.append(frames)
+            kind = Kind(key, str(name), layout, joined=payload.joined)
+            events.append(Frame(kind, number, seconds, payload.offset, payload.size, fields))
             channels.append((str(name), layout, ("data", name, *path)))
             payload_bytes += payload.size
         self._misses_in_a_row += 1

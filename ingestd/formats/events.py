@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import functools
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 MAX_FRAME_BYTES = 1 << 30
 MAX_FRAME_NUMBER = 2**63 - 1
 DEFAULT_CHANNEL = "0"
+UNNUMBERED = -1
 
 
 class FormatError(Exception):
@@ -156,63 +158,87 @@ class End:
     """No end message came, but the next series has begun."""
 
 
-@dataclass(slots=True)
-class Frames:
-    """Consecutive frames of one series, channel and layout, as columns."""
+class Kind(NamedTuple):
+    """What the frames of one table have in common."""
 
     key: SeriesKey
     channel: str
     layout: Layout
-    numbers: list[int] = field(default_factory=list)
-    """Empty where the sender does not number its frames."""
-    times: list[float] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)
-    sizes: list[int] = field(default_factory=list)
-    fields: list[tuple[float, ...]] = field(default_factory=list)
-    """Empty unless `input.frame_fields` asks for some."""
     clock_doubtful: bool = False
     joined: bytes | None = None
     """What the offsets point into, for a payload that came in pieces; otherwise it is the span's slot."""
 
+
+class Frame(NamedTuple):
+    """A frame from a parser that reads one message at a time."""
+
+    kind: Kind
+    number: int | None
+    time: float
+    offset: int
+    size: int
+    fields: tuple[float, ...] = ()
+
+
+@functools.cache
+def row_type(field_count: int) -> np.dtype[np.void]:
+    return np.dtype(
+        [("number", "i8"), ("time", "f8"), ("offset", "i8"), ("size", "i8"), ("fields", "f8", (field_count,))]
+    )
+
+
+class Frames:
+    """Consecutive frames of one kind, as a table with the columns of `row_type`."""
+
+    __slots__ = ("channel", "clock_doubtful", "joined", "key", "layout", "rows")
+
+    def __init__(self, kind: Kind, rows: NDArray[np.void]) -> None:
+        self.key, self.channel, self.layout, self.clock_doubtful, self.joined = kind
+        self.rows = rows
+
+    @classmethod
+    def of_columns(
+        cls, kind: Kind, numbers: Any, times: Any, offsets: Any, sizes: Any, fields: Sequence[Any] = ()
+    ) -> Frames:
+        rows = np.empty(len(offsets), row_type(len(fields)))
+        rows["number"], rows["time"], rows["offset"], rows["size"] = numbers, times, offsets, sizes
+        for index, column in enumerate(fields):
+            rows["fields"][:, index] = column
+        return cls(kind, rows)
+
+    @classmethod
+    def of_frames(cls, frames: list[Frame]) -> Frames:
+        _, numbers, times, offsets, sizes, fields = zip(*frames, strict=True)
+        numbered = [UNNUMBERED if number is None else number for number in numbers]
+        return cls.of_columns(
+            frames[0].kind, numbered, times, offsets, sizes, list(zip(*fields, strict=True))
+        )
+
     def __len__(self) -> int:
-        return len(self.offsets)
+        return len(self.rows)
+
+    @property
+    def numbers(self) -> NDArray[np.int64]:
+        return self.rows["number"]
+
+    @property
+    def offsets(self) -> NDArray[np.int64]:
+        return self.rows["offset"]
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        return self.rows["size"]
 
     @property
     def extent(self) -> int:
         """Bytes from the start of the first payload to the end of the last."""
-        return self.offsets[-1] + self.sizes[-1] - self.offsets[0]
+        offsets = self.offsets
+        return int(offsets[-1] + self.sizes[-1] - offsets[0])
 
     def cut(self, start: int, stop: int | None = None) -> Frames:
-        rows = slice(start, stop)
-        return replace(
-            self,
-            numbers=self.numbers[rows],
-            times=self.times[rows],
-            offsets=self.offsets[rows],
-            sizes=self.sizes[rows],
-            fields=self.fields[rows],
+        return Frames(
+            Kind(self.key, self.channel, self.layout, self.clock_doubtful, self.joined), self.rows[start:stop]
         )
-
-    def extend(self, other: Frames) -> bool:
-        """Append `other` if it is of the same kind. Returns whether it was."""
-        if (
-            (self.key, self.layout, self.clock_doubtful) != (other.key, other.layout, other.clock_doubtful)
-            or bool(self.numbers) != bool(other.numbers)
-            or not (self.joined is other.joined is None)
-        ):
-            return False
-        self.numbers += other.numbers
-        self.times += other.times
-        self.offsets += other.offsets
-        self.sizes += other.sizes
-        self.fields += other.fields
-        return True
-
-    def keep(self, rows: list[int]) -> None:
-        columns: list[list[Any]] = [self.numbers, self.times, self.offsets, self.sizes, self.fields]
-        for column in columns:
-            if column:
-                column[:] = [column[row] for row in rows]
 
 
 @dataclass(slots=True)
@@ -233,15 +259,32 @@ class Unreadable:
 
 
 Event = Start | End | Frames | BadFrame | Unreadable
+Parsed = Event | Frame
+
+Offsets = NDArray[np.int64]
 
 
 class Messages(NamedTuple):
     """Part `i` is `view[starts[i]:ends[i]]`. Message `m` has parts `bounds[m]` to `bounds[m + 1]`."""
 
     view: memoryview
-    starts: list[int]
-    ends: list[int]
-    bounds: list[int]
+    starts: Offsets
+    ends: Offsets
+    bounds: Offsets
+
+    def parts_of(self, message: int) -> range:
+        return range(self.bounds.item(message), self.bounds.item(message + 1))
+
+    def place(self, part: int) -> tuple[int, int]:
+        """A part's offset and size."""
+        start = self.starts.item(part)
+        return start, self.ends.item(part) - start
 
     def part(self, index: int) -> memoryview:
-        return self.view[self.starts[index] : self.ends[index]]
+        return self.view[self.starts.item(index) : self.ends.item(index)]
+
+    def count_alike(self, first: int, limit: int) -> int:
+        """How many messages from `first` on, up to `limit`, have as many parts as it has."""
+        bounds = self.bounds[first : first + limit + 1]
+        differs = bounds[1:] - bounds[:-1] != bounds[1] - bounds[0]
+        return int(differs.argmax()) or len(differs)

@@ -7,7 +7,7 @@ from ingestd.formats import array
 from ingestd.formats.chunks import open_chunks
 from ingestd.formats.dectris_v1 import DectrisV1, kind_of
 from ingestd.formats.dectris_v2 import DectrisV2
-from ingestd.formats.events import Event, FormatError, Frames, Messages, Unreadable
+from ingestd.formats.events import Event, FormatError, Frame, Frames, Messages, Parsed, Unreadable
 from ingestd.formats.headers import FrameFields, json_object, read_json
 from ingestd.formats.sls import Sls
 
@@ -38,7 +38,7 @@ class Parser:
         self._last: DectrisV1 | DectrisV2 | None = None
 
     def parse(self, messages: Messages) -> list[Event]:
-        events: list[Event] = []
+        events: list[Parsed] = []
         index, count = 0, len(messages.bounds) - 1
         while index < count:
             if self._fast and self._last and (known := self._last.read_known(messages, index, events)):
@@ -50,12 +50,12 @@ class Parser:
                 events.append(Unreadable(str(error)))
             index += 1
         opened: list[Event] = []
-        for event in _coalesce(events):
+        for event in _tabulate(events):
             opened += open_chunks(event, messages.view) if isinstance(event, Frames) else (event,)
         return opened
 
-    def _read(self, messages: Messages, index: int, events: list[Event]) -> None:
-        first_part = messages.part(messages.bounds[index])
+    def _read(self, messages: Messages, index: int, events: list[Parsed]) -> None:
+        first_part = messages.part(messages.parts_of(index)[0])
         header = json_object(first_part)
         if self._v1.continues_header(header):
             self._v1.read(messages, index, header, events)
@@ -75,21 +75,22 @@ class Parser:
             array.read(messages, index, header, self._fields, events)
 
 
-def _coalesce(events: list[Event]) -> list[Event]:
-    """Join tables that were read one message at a time, so that what follows runs once for all of them."""
-    joined: list[Event] = []
-    latest: dict[str, Frames] = {}
-    for event in events:
-        if not isinstance(event, Frames):
+def _tabulate(parsed: list[Parsed]) -> list[Event]:
+    """Gather frames that were read one at a time, so that what follows runs once for all of them."""
+    grouped: list[Event | list[Frame]] = []
+    latest: dict[str, list[Frame]] = {}
+    for item in parsed:
+        if not isinstance(item, Frame):
             latest.clear()
-        elif event.channel in latest and latest[event.channel].extend(event):
-            continue
+            grouped.append(item)
+        elif (group := latest.get(item.kind.channel)) and group[0].kind == item.kind and not item.kind.joined:
+            group.append(item)
         else:
-            if any(other.key != event.key for other in latest.values()):
+            if any(other[0].kind.key != item.kind.key for other in latest.values()):
                 latest.clear()
-            latest[event.channel] = event
-        joined.append(event)
-    return joined
+            latest[item.kind.channel] = [item]
+            grouped.append(latest[item.kind.channel])
+    return [Frames.of_frames(item) if isinstance(item, list) else item for item in grouped]
 
 
 def _format_of(first_part: memoryview, header: dict[str, Any] | None) -> str:

@@ -7,12 +7,13 @@ from ingestd.formats.events import (
     BadFrame,
     Codec,
     End,
-    Event,
     Family,
     FormatError,
-    Frames,
+    Frame,
+    Kind,
     Layout,
     Messages,
+    Parsed,
     SeriesKey,
     dtype_named,
     make_layout,
@@ -32,7 +33,7 @@ class Sls:
         self._key: SeriesKey | None = None
         self._last_index = self._last_counter = 0
 
-    def read(self, messages: Messages, index: int, header: dict[str, Any], events: list[Event]) -> None:
+    def read(self, messages: Messages, index: int, header: dict[str, Any], events: list[Parsed]) -> None:
         if not header.get("data", 1):
             # The end can be sent again on request.
             if self._key is not None:
@@ -50,22 +51,20 @@ class Sls:
             events.append(End(self._key, inferred=True))
         self._key, self._last_index, self._last_counter = key, number, counter
 
-        part = messages.bounds[index] + 1
+        parts = messages.parts_of(index)
         try:
             layout = _layout(header)
-            if part >= messages.bounds[index + 1]:
+            if len(parts) < 2:
                 raise FormatError("the message has no pixels")
         except FormatError as error:
             events.append(BadFrame(key, self._channel, number, str(error)))
             return
         ticks = whole_number(header.get("timestamp"))
-        frames = Frames(
-            key, self._channel, layout, [number], [math.nan if ticks is None else ticks / _CLOCK_HZ]
+        seconds = math.nan if ticks is None else ticks / _CLOCK_HZ
+        fields = self._fields.read(header, header.get("addJsonHeader")) if self._fields else ()
+        events.append(
+            Frame(Kind(key, self._channel, layout), number, seconds, *messages.place(parts[1]), fields)
         )
-        frames.offsets, frames.sizes = [messages.starts[part]], [messages.ends[part] - messages.starts[part]]
-        if self._fields:
-            frames.fields = [self._fields.read(header, header.get("addJsonHeader"))]
-        events.append(frames)
 
 
 def _layout(header: dict[str, Any]) -> Layout:

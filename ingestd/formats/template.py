@@ -1,103 +1,129 @@
-"""The fast way through CBOR images: one is parsed fully, and its like are read with `struct`.
+"""The fast way through CBOR images: one is parsed fully, and its like are checked against it with NumPy.
 
 A template is the message with holes: for payloads, and for numbers and texts that may change from frame
 to frame. A message matches only if every other byte is the same and it ends where it must, so the full
 reader would have found the same structure in it. Anything else goes to the full reader.
 """
 
-import struct
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ingestd.formats.cbor import Spot
 from ingestd.formats.events import Messages
 from ingestd.formats.headers import FieldPath
 
+_MAX_FIXED_BYTES = 1 << 14
 _LARGEST_TINY = 23
-_MAX_FIXED_BYTES = 1 << 16
+# By the head byte of a byte string: how many bytes its length takes. Zero for all other heads.
+_LENGTH_BYTES = np.zeros(256, np.int64)
+_LENGTH_BYTES[[0x58, 0x59, 0x5A]] = 1, 2, 4
 
 
-class _Segment(NamedTuple):
-    """Fixed bytes and holes in turn, up to and including a payload's length or the message's end."""
+def gather(view: memoryview, offsets: NDArray[np.int64], dtype: Any) -> NDArray[Any]:
+    """The item of `dtype` at each offset, whatever its alignment. Offsets too near the end are clipped."""
+    count = len(view) - np.dtype(dtype).itemsize + 1
+    everywhere: NDArray[Any] = np.ndarray(count, dtype, view, 0, (1,))
+    found: NDArray[Any] = everywhere[np.minimum(offsets, count - 1)]
+    return found
 
-    unpack_from: Callable[[memoryview, int], tuple[Any, ...]]
-    fixed: tuple[bytes, ...]
-    size: int
-    before_payload: bool
+
+class _Segment:
+    """The bytes up to a payload's head, or to the end of the message."""
+
+    def __init__(
+        self, view: memoryview, start: int, end: int, holes: list[Spot], before_payload: bool
+    ) -> None:
+        self.size, self.before_payload = end - start, before_payload
+        # Whole words, with room for the payload's head and length.
+        self.width = (self.size + 5 + 7) // 8 * 8
+        expected, compared = np.zeros((2, self.width), np.uint8)
+        expected[: self.size], compared[: self.size] = view[start:end], 0xFF
+        self.numbers: dict[FieldPath, tuple[int, np.dtype[Any], str]] = {}
+        for hole in holes:
+            offset = hole.offset - start
+            compared[offset : offset + hole.size] = 0
+            if hole.kind != "text":
+                dtype = np.dtype(f">{'f' if hole.kind == 'float' else 'u'}{hole.size}")
+                self.numbers[hole.path] = (offset, dtype, hole.kind)
+        self.tiny_offsets = [offset for offset, _, kind in self.numbers.values() if kind == "tiny"]
+        self.expected, self.compared = expected.view(np.uint64), compared.view(np.uint64)
+
+
+def _column(rows: NDArray[np.uint8], offset: int, dtype: Any) -> NDArray[Any]:
+    field: NDArray[Any] = rows[:, offset : offset + np.dtype(dtype).itemsize].view(dtype)
+    return field[:, 0]
+
+
+@dataclass
+class Match:
+    """Consecutive messages that fit a template."""
+
+    count: int
+    payloads: list[tuple[NDArray[np.int64], NDArray[np.int64]]]
+    """Offsets and sizes, for each payload in the order of the message."""
+    _segments: list[tuple[_Segment, NDArray[np.uint8]]]
+
+    def numbers(self, path: FieldPath | None) -> NDArray[Any] | None:
+        """The number at `path` in each message; None where the template has no hole for one."""
+        for segment, rows in self._segments:
+            if path in segment.numbers:
+                offset, dtype, kind = segment.numbers[path]
+                values = _column(rows[: self.count], offset, dtype)
+                return -1 - values.astype(object) if kind == "negative" else values
+        return None
 
 
 class Template:
-    """`match` gives a row a message. `column` and `payload_column` say where in a row to look."""
-
     def __init__(self, view: memoryview, start: int, end: int, holes: list[Spot]) -> None:
         self._segments: list[_Segment] = []
-        self._columns: dict[FieldPath, tuple[int, str]] = {}
-        self._tiny_columns: list[int] = []
-        position, width = start, 0
-        codes, fixed = ">", []
+        inside: list[Spot] = []
         for hole in holes:
-            fixed.append(bytes(view[position : hole.offset]))
-            codes += f"{hole.offset - position}s{hole.code}"
-            position = hole.offset + struct.calcsize(">" + hole.code)
-            self._columns[hole.path] = (width + 1, hole.kind)
-            if hole.kind == "tiny":
-                self._tiny_columns.append(width + 1)
-            width += 2
             if hole.kind == "length":
-                position += int.from_bytes(view[hole.offset : position], "big")
-                self._add_segment(codes, fixed, before_payload=True)
-                codes, fixed = ">", []
-                width += 1
-        if position < end or fixed:
-            fixed.append(bytes(view[position:end]))
-            self._add_segment(f"{codes}{end - position}s", fixed, before_payload=False)
+                self._segments.append(_Segment(view, start, hole.offset - 1, inside, before_payload=True))
+                length_end = hole.offset + hole.size
+                start, inside = length_end + int.from_bytes(view[hole.offset : length_end], "big"), []
+            else:
+                inside.append(hole)
+        if start < end:
+            self._segments.append(_Segment(view, start, end, inside, before_payload=False))
 
     @staticmethod
     def is_worthwhile(message_bytes: int, payload_bytes: int) -> bool:
         return message_bytes - payload_bytes <= _MAX_FIXED_BYTES
 
-    def _add_segment(self, codes: str, fixed: list[bytes], *, before_payload: bool) -> None:
-        layout = struct.Struct(codes)
-        self._segments.append(_Segment(layout.unpack_from, tuple(fixed), layout.size, before_payload))
-
-    def match(self, messages: Messages, first: int) -> list[tuple[Any, ...]]:
-        """Rows for the messages from `first` on, up to the first that differs."""
-        view, starts, ends, bounds = messages
-        segments, tiny_columns = self._segments, self._tiny_columns
-        rows: list[tuple[Any, ...]] = []
-        try:
-            for index in range(first, len(bounds) - 1):
-                part = bounds[index]
-                position = starts[part]
-                row: tuple[Any, ...] = ()
-                for unpack_from, fixed, size, before_payload in segments:
-                    values = unpack_from(view, position)
-                    if values[::2] != fixed:
-                        return rows
-                    position += size
-                    if before_payload:
-                        row += (*values, position)
-                        position += values[-1]
-                    else:
-                        row += values
-                if position != ends[part] or bounds[index + 1] != part + 1:
-                    return rows
-                for column in tiny_columns:
-                    if row[column] > _LARGEST_TINY:
-                        return rows
-                rows.append(row)
-        except (struct.error, OverflowError):
-            pass
-        return rows
-
-    def column(self, rows: list[tuple[Any, ...]], path: FieldPath | None, otherwise: Any) -> list[Any]:
-        """The number at `path` in each row; `otherwise` where that is not a hole."""
-        if path not in self._columns:
-            return [otherwise] * len(rows)
-        index, kind = self._columns[path]
-        return [-1 - row[index] for row in rows] if kind == "negative" else [row[index] for row in rows]
-
-    def payload_column(self, rows: list[tuple[Any, ...]], path: FieldPath) -> tuple[list[int], list[int]]:
-        """Offsets and sizes."""
-        index, _ = self._columns[path]
-        return [row[index + 1] for row in rows], [row[index] for row in rows]
+    def match(self, messages: Messages, first: int, limit: int) -> Match | None:
+        """Up to `limit` messages from `first` on, as far as they fit."""
+        view, starts, ends, _ = messages
+        parts, count = messages.parts_of(first), messages.count_alike(first, limit)
+        if len(parts) != 1 or len(view) < max(segment.width for segment in self._segments):
+            return None
+        part = parts[0]
+        positions = starts[part : part + count]
+        misfit = np.zeros(count + 1, np.bool_)
+        misfit[count] = True
+        wrong = misfit[:count]
+        segments, payloads = [], []
+        for segment in self._segments:
+            wrong |= positions > len(view) - segment.width
+            rows = gather(view, positions, f"V{segment.width}").view(np.uint8).reshape(count, -1)
+            wrong |= ((rows.view(np.uint64) ^ segment.expected) & segment.compared).any(axis=1)
+            if wrong[0]:
+                return None
+            for offset in segment.tiny_offsets:
+                wrong |= rows[:, offset] > _LARGEST_TINY
+            segments.append((segment, rows))
+            positions = positions + segment.size
+            if segment.before_payload:
+                length_bytes = _LENGTH_BYTES[rows[:, segment.size]]
+                wrong |= length_bytes == 0
+                sizes = _column(rows, segment.size + 1, ">u4") >> (32 - 8 * length_bytes)
+                payloads.append((positions + 1 + length_bytes, sizes))
+                positions = payloads[-1][0] + sizes
+        wrong |= positions != ends[part : part + count]
+        count = int(misfit.argmax())
+        return (
+            Match(count, [(at[:count], size[:count]) for at, size in payloads], segments) if count else None
+        )

@@ -54,7 +54,7 @@ class _SpanParcel(Parcel):
         """Keep the message that was cut off, and those behind it."""
         span = self._span
         if span.contiguous:
-            ends = [span.ends[stop - 1] - span.begin for stop in span.message_ends]
+            ends = [int(span.ends[stop - 1]) - span.begin for stop in span.message_ends]
         else:
             ends = list(itertools.accumulate(sum(map(len, message)) for message in span.wire_messages()))
         before = ends[-1] - self.size

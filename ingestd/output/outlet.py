@@ -133,7 +133,7 @@ class Outlet(ABC):
             except (OSError, zmtp.ProtocolError) as error:
                 log.warn("refused", f"{self._key}: refused a reader: {error}")
                 return
-            sockets.make_blocking(sock)
+            sock.setblocking(True)
             reader = _Reader(sock)
             with self._changed:
                 self._readers.append(reader)

@@ -89,10 +89,10 @@ class Results:
 
     def batch(self, series: Series, channel: str, job: Job) -> None:
         recipe = job.setup.prepared.recipe
-        times = np.array([time for run in job.runs for time in run.frames.times], np.float64)
+        times = np.concatenate([run.frames.rows["time"] for run in job.runs])
         columns = [Array("frame", job.frames), Array("time", times, unit="s")]
         if recipe.field_names:
-            fields = np.array([row for run in job.runs for row in run.frames.fields], np.float64)
+            fields = np.concatenate([run.frames.rows["fields"] for run in job.runs])
             columns += [Array(name, fields[:, index]) for index, name in enumerate(recipe.field_names)]
         for stage, positions, rows in job.results:
             own = columns

@@ -25,6 +25,45 @@ _WAIT_FOR_ALL_BYTES = 64 << 10
 logger = logging.getLogger(__name__)
 
 
+class _Pace:
+    """Decides when to read several large messages in one call.
+
+    Each return from a read has to win the GIL back, which on a fast stream costs a third of the rate.
+    A gulp delays its first frames, so slower streams are read message by message.
+    """
+
+    FAST_BYTES_PER_S = 1e9
+    GULP_S = 0.004
+    WINDOW_BYTES = 12 << 20
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._window_bytes = 0
+        self._window_began = 0.0
+        self.gulp_bytes = 0
+
+    def note(self, count: int, now: float) -> None:
+        self._window_bytes += count
+        if self._window_bytes < self.WINDOW_BYTES:
+            return
+        rate = self._window_bytes / max(1e-6, now - self._window_began)
+        self._window_bytes, self._window_began = 0, now
+        if rate < self.FAST_BYTES_PER_S:
+            self.slow_down()
+            return
+        if not self.gulp_bytes:
+            # Bounds the wait for a gulp that the end of a series leaves unfilled.
+            sockets.set_receive_timeout(self._socket, self.GULP_S)
+        self.gulp_bytes = int(2 * rate * self.GULP_S)
+
+    def slow_down(self) -> bool:
+        """Returns whether gulps were on."""
+        was_on, self.gulp_bytes = self.gulp_bytes > 0, 0
+        if was_on:
+            sockets.set_receive_timeout(self._socket, TICK_S)
+        return was_on
+
+
 class _Receiver(RingSink):
     """Reads one established connection until it ends."""
 
@@ -44,7 +83,8 @@ class _Receiver(RingSink):
         """Returns why the connection ended."""
         self.pin_thread()
         try:
-            sockets.make_blocking(self._socket, TICK_S)
+            self._socket.setblocking(True)
+            sockets.set_receive_timeout(self._socket, TICK_S)
             if self._intake.config.input.socket == "sub":
                 self._socket.sendall(zmtp.SUBSCRIBE_TO_ALL)
             self._read()
@@ -61,14 +101,17 @@ class _Receiver(RingSink):
         reader, connection, intake = self._reader, self._connection, self._intake
         receive_into = self._socket.recv_into
         silent_ticks = 0
+        pace = _Pace(self._socket)
         while True:
-            buffer = reader.buffer()
+            buffer = reader.buffer(pace.gulp_bytes)
             try:
                 if reader.bytes_due >= _WAIT_FOR_ALL_BYTES:
                     count = receive_into(buffer, reader.bytes_due, socket.MSG_WAITALL)
                 else:
                     count = receive_into(buffer)
             except BlockingIOError:
+                if pace.slow_down():
+                    continue
                 silent_ticks += 1
                 self._on_silence(silent_ticks)
                 continue
@@ -76,8 +119,10 @@ class _Receiver(RingSink):
                 return
             silent_ticks = 0
             connection.bytes_received += count
+            now = time.monotonic()
+            pace.note(count, now)
             reader.advance(count)
-            if time.monotonic() >= intake.stop_at:
+            if now >= intake.stop_at:
                 raise Stopped
 
     def _on_silence(self, ticks: int) -> None:

@@ -37,8 +37,10 @@ class _Receiver(RingSink):
         assert claim is not None, "the configuration guarantees slots for each socket"
         super().__init__(intake, intake.add_connection(endpoint), claim)
         self._slot: Slot | None = None
-        self._span: Span | None = None
-        self._filled = 0
+        self._begin = self._filled = 0
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+        self._message_ends: list[int] = []
         self._socket = context.socket(zmq.SUB if intake.config.input.socket == "sub" else zmq.PULL)
         self._monitor = self._socket.get_monitor_socket(
             zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED
@@ -131,9 +133,7 @@ class _Receiver(RingSink):
             self._leave_slot()
             fits = wire_bytes <= self._intake.ring.slot_bytes
             self._slot = slot = self.take_slot() if fits else self.take_overflow(wire_bytes)
-        if self._span is None:
-            self._span = Span(self._connection, slot, self._filled, [], [], [])
-        span, end = self._span, self._filled
+        end = self._filled
         for part in parts:
             header = zmtp.part_header(len(part), 0 if part is parts[-1] else zmtp.MORE)
             start = end + len(header)
@@ -143,14 +143,17 @@ class _Receiver(RingSink):
                 slot.array[start:end] = np.frombuffer(part.buffer, np.uint8)
             else:
                 slot.view[start:end] = part.buffer
-            span.starts.append(start)
-            span.ends.append(end)
-        span.message_ends.append(len(span.ends))
+            self._starts.append(start)
+            self._ends.append(end)
+        self._message_ends.append(len(self._ends))
         self._filled = end
 
     def _flush(self) -> None:
-        if (span := self._span) is not None:
-            self._span = None
+        if self._slot is not None and self._ends:
+            span = Span(
+                self._connection, self._slot, self._begin, self._starts, self._ends, self._message_ends
+            )
+            self._begin, self._starts, self._ends, self._message_ends = self._filled, [], [], []
             span.copied_end = self._filled
             self.deliver(span)
 
@@ -158,7 +161,7 @@ class _Receiver(RingSink):
         self._flush()
         if self._slot is not None:
             self._slot.release()
-        self._slot, self._filled = None, 0
+        self._slot, self._begin, self._filled = None, 0, 0
 
 
 class LibzmqTransport:

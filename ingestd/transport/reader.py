@@ -3,14 +3,17 @@
 Wire bytes lie back to back in a slot, and a message never spans two. To keep payloads from being moved,
 the reader has two gaits. With large messages it asks for no more than the next part header, so that it
 knows a part's size before choosing its place. With a run of small ones it reads far ahead, which saves
-system calls, and stops doing so well before the end of the slot.
+system calls, and stops doing so well before the end of the slot. When large messages come back to back,
+the caller may ask for a gulp of several, which is given only in the first half of a slot.
 """
 
 import struct
 from typing import Protocol
 
+import numpy as np
+
 from ingestd.ring import Slot
-from ingestd.transport.span import Connection, Span
+from ingestd.transport.span import Connection, Positions, Span
 from ingestd.transport.zmtp import (
     COMMAND,
     LONG,
@@ -23,11 +26,12 @@ from ingestd.transport.zmtp import (
 
 MAX_PARTS = 1024
 SMALL_MESSAGE_BYTES = 128 << 10
-READ_AHEAD_BYTES = 1 << 20
+READ_AHEAD_BYTES = 4 << 20
 # While consumers keep up, a connection alternates between the first megabytes of two slots, which the
 # processor's cache holds. Under a backlog it fills slots to the end.
-WARM_BYTES = 8 << 20
+WARM_BYTES = 16 << 20
 _SMALL_RUN = 8
+_SKIM_BYTES = 64 << 10
 _TRAILER_BYTES = 64 << 10
 
 _unpack_length = struct.Struct(">Q").unpack_from
@@ -62,17 +66,18 @@ class MessageReader:
         self._copied_end = 0
         self._small_run = 0
         self._largest_small = 0
+        self._last_large = 0
         self._skipping = False
         self._bytes_to_discard = 0
         self._scratch: memoryview | None = None
         self.bytes_due = 0
-        """After `buffer`: how many of its bytes the peer has promised, so that a read may wait for them."""
+        """After `buffer`: how many of its bytes are promised or make up a gulp, so that a read may wait."""
 
     @property
     def mid_message(self) -> bool:
         return self._filled > self._begin or self._skipping or self._bytes_to_discard > 0
 
-    def buffer(self) -> memoryview:
+    def buffer(self, gulp_bytes: int = 0) -> memoryview:
         """Where the next bytes go."""
         if self._bytes_to_discard:
             if self._scratch is None:
@@ -89,6 +94,12 @@ class MessageReader:
             stop = self._cursor + LONG_HEADER_BYTES
         if self._small_run >= _SMALL_RUN and slot.index is not None:
             stop = max(stop, min(filled + READ_AHEAD_BYTES, self._read_ahead_limit()))
+        elif gulp_bytes and slot.index is not None and 0 < self._last_large <= self._slot_bytes // 8:
+            limit = min(self._slot_bytes // 2, WARM_BYTES if self._begin < WARM_BYTES else self._slot_bytes)
+            # Past a limit, the unfinished message is read exactly, so that the slot can be left behind it.
+            if min(filled + gulp_bytes, limit) > stop:
+                stop = min(filled + gulp_bytes, limit)
+                self.bytes_due = stop - filled
         return slot.view[filled:stop]
 
     def advance(self, count: int) -> None:
@@ -98,6 +109,12 @@ class MessageReader:
             return
         self._filled += count
         if self._filled >= self._part_end:
+            if (
+                self._small_run >= _SMALL_RUN
+                and self._filled - self._cursor >= _SKIM_BYTES
+                and not self._skipping
+            ):
+                self._skim()
             while self._skip_parts() if self._skipping else self._scan():
                 pass
 
@@ -106,6 +123,31 @@ class MessageReader:
         if self._slot is not None:
             self._slot.release()
             self._slot = None
+
+    def _skim(self) -> None:
+        """Do what `_scan` would for a long stretch of ordinary messages, with less work for each part."""
+        assert self._slot is not None
+        if self._filled - self._begin > self._max_message_bytes:
+            return
+        view, cursor, last = self._slot.view, self._cursor, self._filled - LONG_HEADER_BYTES
+        found: list[int] = []
+        while cursor <= last:
+            found.append(cursor)
+            cursor += 9 + _unpack_length(view, cursor + 1)[0] if view[cursor] & 2 else 2 + view[cursor + 1]
+        heads = np.array(found, np.int64)
+        flags = self._slot.array[heads[:-1]]
+        message_ends = np.flatnonzero(flags & MORE == 0) + (len(self._ends) + 1)
+        if not len(message_ends) or flags.max() >= COMMAND:
+            return
+        if max(message_ends[0], (message_ends[1:] - message_ends[:-1]).max(initial=0)) > MAX_PARTS:
+            return
+        count = int(message_ends[-1]) - len(self._ends)
+        starts = heads[:count] + np.where(flags[:count] & LONG, LONG_HEADER_BYTES, 2)
+        ends = heads[1 : count + 1]
+        if self._ends:
+            starts, ends = np.concatenate([self._starts, starts]), np.concatenate([self._ends, ends])
+        self._starts, self._ends, self._cursor = [], [], found[count]
+        self._deliver(starts, ends, message_ends)
 
     def _scan(self) -> bool:
         """Step over whole parts and deliver whole messages. Returns whether to go on."""
@@ -145,7 +187,8 @@ class MessageReader:
         self._cursor = cursor
         self._part_end = 0
         if message_ends:
-            self._deliver(message_ends)
+            self._starts, self._ends = starts[first_part:], ends[first_part:]
+            self._deliver(starts[:first_part], ends[:first_part], message_ends)
         return cursor < start <= filled and self._meet_part(flags, start, end)
 
     def _meet_part(self, flags: int, start: int, end: int) -> bool:
@@ -161,7 +204,7 @@ class MessageReader:
             return True
         self._part_end, self._part_has_more = end, bool(flags & MORE)
         if size > SMALL_MESSAGE_BYTES:
-            self._small_run = self._largest_small = 0
+            self._small_run, self._largest_small, self._last_large = 0, 0, size
         elif size > self._largest_small:
             self._largest_small = size
         return False
@@ -212,16 +255,14 @@ class MessageReader:
     def _size_from(self, first_part: int) -> int:
         return sum(self._ends[first_part:]) - sum(self._starts[first_part:])
 
-    def _deliver(self, message_ends: list[int]) -> None:
+    def _deliver(self, starts: Positions, ends: Positions, message_ends: Positions) -> None:
         assert self._slot is not None
-        starts, ends, count = self._starts, self._ends, message_ends[-1]
-        self._starts, self._ends = starts[count:], ends[count:]
-        del starts[count:], ends[count:]
         span = Span(self._connection, self._slot, self._begin, starts, ends, message_ends, self._contiguous)
         span.copied_end = self._copied_end
-        self._begin = ends[-1]
+        self._begin = int(ends[-1])
         self._contiguous = True
-        self._small_run += len(message_ends)
+        is_small = self._begin - span.begin <= len(message_ends) * SMALL_MESSAGE_BYTES
+        self._small_run = self._small_run + len(message_ends) if is_small else 0
         self._sink.deliver(span)
 
     def _read_ahead_limit(self) -> int:

@@ -31,12 +31,10 @@ def _tune(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 4)
 
 
-def make_blocking(sock: socket.socket, receive_timeout_s: float | None = None) -> None:
-    """The timeout is the kernel's: Python's own would add a poll to every read."""
-    sock.setblocking(True)
-    if receive_timeout_s is not None:
-        seconds, microseconds = divmod(int(receive_timeout_s * 1e6), 1_000_000)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, microseconds))
+def set_receive_timeout(sock: socket.socket, timeout_s: float) -> None:
+    """The kernel's timeout: Python's own would add a poll to every read."""
+    seconds, microseconds = divmod(int(timeout_s * 1e6), 1_000_000)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, microseconds))
 
 
 async def connect(endpoint: Endpoint) -> socket.socket:

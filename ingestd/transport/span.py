@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ingestd.ring import Slot
 from ingestd.transport import zmtp
+
+# A list where there are few, which Python makes sooner, and an array where there are many.
+Positions = list[int] | NDArray[np.int64]
 
 
 @dataclass(eq=False)
@@ -43,9 +50,9 @@ class Span:
     connection: Connection
     slot: Slot
     begin: int
-    starts: list[int]
-    ends: list[int]
-    message_ends: list[int]
+    starts: Positions
+    ends: Positions
+    message_ends: Positions
     contiguous: bool = True
     """Whether the bytes from `begin` on are these messages in wire form, with no command among them."""
     copied_end: int = 0
@@ -62,20 +69,26 @@ class Span:
 
 
 def merge_spans(spans: list[Span]) -> list[Span]:
-    """One span for each slot, for parsing. Each connection's order is kept; the originals are not changed."""
+    """One span for each slot, with arrays, for parsing. Each connection's order is kept."""
     by_slot: dict[Slot, list[Span]] = {}
     for span in spans:
         by_slot.setdefault(span.slot, []).append(span)
-    return [_merge(group) if len(group) > 1 else group[0] for group in by_slot.values()]
+    return [_merge(group) for group in by_slot.values()]
 
 
 def _merge(spans: list[Span]) -> Span:
     first = spans[0]
-    merged = Span(first.connection, first.slot, first.begin, [], [], [], contiguous=False)
-    merged.copied_end = spans[-1].copied_end
-    for span in spans:
-        parts_before = len(merged.ends)
-        merged.message_ends += [parts_before + end for end in span.message_ends]
-        merged.starts += span.starts
-        merged.ends += span.ends
-    return merged
+    if len(spans) == 1:
+        starts, ends, message_ends = map(np.asarray, (first.starts, first.ends, first.message_ends))
+    else:
+        starts, ends = (
+            np.concatenate([span.starts for span in spans]),
+            np.concatenate([span.ends for span in spans]),
+        )
+        parts_before = itertools.accumulate((len(span.ends) for span in spans), initial=0)
+        message_ends = np.concatenate(
+            [np.add(span.message_ends, count) for span, count in zip(spans, parts_before, strict=False)]
+        )
+    return Span(
+        first.connection, first.slot, first.begin, starts, ends, message_ends, False, spans[-1].copied_end
+    )

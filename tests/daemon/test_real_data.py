@@ -11,6 +11,7 @@ import cbor2
 import numpy as np
 import pytest
 import yaml
+import zmq
 
 from tests.harness import Daemon, free_address, wait_until
 from tests.tools.support import sample
@@ -113,7 +114,10 @@ def eiger(tmp_path):
         module, _, rest = path.partition("/")
         url = f"http://127.0.0.1:{ports['port']}/{module}/api/1.8.0/{rest}"
         opener.open(
-            urllib.request.Request(url, json.dumps({"value": value}).encode(), method="PUT"), timeout=60
+            urllib.request.Request(
+                url, b"" if value is None else json.dumps({"value": value}).encode(), method="PUT"
+            ),
+            timeout=60,
         ).close()
 
     def initialize():
@@ -134,10 +138,13 @@ def eiger(tmp_path):
 
 
 def test_the_tickit_eiger_simulator_in_both_formats(eiger, start_daemon):
+    bitshuffle = pytest.importorskip("bitshuffle")
     put, addresses = eiger
     daemon = start_daemon(
-        input={"endpoints": [addresses["stream_legacy_port"], addresses["stream_cbor_port"]]}
+        input={"endpoints": [addresses["stream_legacy_port"], addresses["stream_cbor_port"]]},
+        output={"forward": (forward := free_address())},
     )
+    writer = daemon.connect(zmq.PULL, forward)
     put("detector/config/trigger_mode", "ints")
     put("detector/config/nimages", 3)
     for format in ("legacy", "cbor"):
@@ -146,4 +153,11 @@ def test_the_tickit_eiger_simulator_in_both_formats(eiger, start_daemon):
         put("detector/command/trigger")
         outcome = daemon.next_outcome()
         assert outcome.counts("expected", "processed", "complete") == (3, 3, True), format
-        assert hashes(outcome) == [EIGER_16M_HASH] * 3
+        if format == "legacy":
+            while len(chunk := max(writer.recv_multipart(), key=len)) < 100_000:
+                pass
+            pixels = np.frombuffer(chunk, np.uint8, offset=12)
+            expected = hashlib.sha256(bitshuffle.decompress_lz4(pixels, (4362, 4148), np.dtype("u2"))).hexdigest()
+        else:
+            expected = EIGER_16M_HASH
+        assert hashes(outcome) == [expected] * 3
