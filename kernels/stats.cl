@@ -18,18 +18,21 @@ static inline Tile merge_tiles(Tile a, Tile b)
 static inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end)
 {
 #if RAW_BYTES == 4
+    typedef raw_t wide_t;
     long sum = 0;
 #else
+    // Compilers do not vectorise the maximum of a type that is narrower than int.
+    typedef int wide_t;
     int sum = 0;
 #endif
     uint valid = 0;
-    raw_t largest = RAW_MIN;
+    wide_t largest = RAW_MIN;
 #if GROUP > 1
 #pragma unroll 8
 #endif
     for (size_t i = begin; i < end; i += GROUP) {
         const Pixel pixel = read_pixel(batch, frame, i);
-        const raw_t candidate = pixel.valid ? pixel.raw : RAW_MIN;
+        const wide_t candidate = pixel.valid ? pixel.raw : RAW_MIN;
         sum += pixel.valid ? pixel.raw : 0;
         largest = candidate > largest ? candidate : largest;
         valid += pixel.valid;
