@@ -55,7 +55,7 @@ def run_demo(wanted_device: str, seconds: float) -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ingestd-demo-")))
         poni, _ = calibration.write(folder, "powder", detector.shape)
         config = _configuration(wanted_device, detector, folder.name)
-        (folder / "demo.yaml").write_text(yaml.safe_dump(config))
+        (folder / "demo.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
         daemon = stack.enter_context(Child("daemon", folder, "run", folder / "demo.yaml"))
         results = stack.enter_context(Client(config["output"]["push"], socket="pull"))
         status = stack.enter_context(Client(config["output"]["publish"], topics="status"))

@@ -1,0 +1,101 @@
+"""Each file in config/, with the commands in its heading. Only the addresses and the device are changed."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from ingestd.cli.options import DETECTOR_ENDPOINT, RESULTS_ENDPOINT
+from ingestd.simulator.frames import bragg_spots, make_frames
+from ingestd.simulator.geometry import RING_Q
+from tests.analyses.peaks_reference import distances, peak_lists
+from tests.harness import DEVICE, Daemon, assert_stats, free_address, valid_pixels
+from tests.tools.support import Command
+
+EXAMPLES = Path(__file__).parent.parent / "config"
+COUNT, DISTINCT = 40, 8
+
+
+def check_minimal(outcome):
+    frames = make_frames("powder", (512, 512), np.uint16, DISTINCT)[np.arange(COUNT) % DISTINCT]
+    assert_stats(outcome.result("stats"), frames, valid_pixels(frames))
+
+
+def check_powder(outcome):
+    result = outcome.result("iq")
+    assert result["intensity"].shape == (COUNT, 1000)
+    for ring_q in RING_Q[:6]:
+        near = np.abs(result["radial"] - ring_q) < 1
+        tops = result["radial"][near][result["intensity"][:, near].argmax(axis=1)]
+        np.testing.assert_allclose(tops, ring_q, atol=0.06)
+    assert outcome.result("preview")["frame"].tolist() == [0, 20]
+
+
+def check_spots(outcome, shape):
+    result = outcome.result("spots")
+    assert result["hit"].tolist() == [True, False] * (COUNT // 2)
+    for frame, spots in list(enumerate(peak_lists(result)))[::2]:
+        planted = bragg_spots(shape, frame % DISTINCT)
+        genuine = distances(spots, planted).min(axis=1) < 1
+        assert genuine.mean() > 0.95
+        assert genuine.sum() > 0.85 * len(planted), "only those in gaps, or on top of another, may be missing"
+
+
+def check_stem(outcome):
+    frames = make_frames("stem", (96, 96), np.uint16, 4096)
+    distance = np.hypot(*np.mgrid[-48:48, -48:48])
+    for scan_map, region in zip(
+        outcome.summary("virtual")["sum"], [distance < 16, (distance >= 20) & (distance < 46)], strict=True
+    ):
+        np.testing.assert_array_equal(scan_map, frames[:, region].sum(axis=1).reshape(64, 64))
+    np.testing.assert_allclose(outcome.summary("pattern")["mean"], frames.mean(axis=0))
+
+
+def check_jungfrau(outcome):
+    photons = make_frames("crystal", (512, 1024), np.uint16, 1, gaps=False).sum()
+    np.testing.assert_allclose(outcome.result("totals")["sum"][::DISTINCT], photons, rtol=0.005)
+    check_spots(outcome, (512, 1024))
+
+
+CHECKS = {
+    "minimal": check_minimal,
+    "powder": check_powder,
+    "serial-crystallography": lambda outcome: check_spots(outcome, (1062, 1028)),
+    "4d-stem": check_stem,
+    "jungfrau": check_jungfrau,
+}
+
+
+class ExampleDaemon(Daemon):
+    """Without the harness's small ring, and without its analyses where the example names none."""
+
+    def __init__(self, folder, **sections):
+        defaults = {"analyses": None, "ring": {"slot_size": None, "batch_size": None}, "device": DEVICE}
+        super().__init__(folder, **defaults | sections)
+
+
+@pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.yaml")), ids=lambda file: file.stem)
+def test_example(tmp_path, file):
+    text = file.read_text()
+    *preparations, run, watch, feed = map(shlex.split, re.findall(r"^#   ingestd (.*)$", text, re.MULTILINE))
+    sections = yaml.safe_load(text)
+    assert run == ["run", f"config/{file.name}"]
+    assert watch[0] == "watch"
+    assert sections.pop("output") == {"publish": RESULTS_ENDPOINT}, "where watch listens"
+    written = feed.pop(1) if "://" in feed[1] else DETECTOR_ENDPOINT
+    assert sections["input"]["endpoints"] == written
+    sections["input"]["endpoints"] = address = free_address()
+
+    (tmp_path / "config").mkdir()
+    for arguments in preparations:
+        with Command(*arguments, cwd=tmp_path) as command:
+            command.finish()
+    with ExampleDaemon(tmp_path / "config", **sections) as daemon, Command(*feed, address) as simulator:
+        outcome = daemon.next_outcome()
+        simulator.finish()
+    assert outcome.ledger["complete"], outcome.ledger
+    assert "WARNING" not in re.sub(".*no working GPU.*", "", daemon.log)
+    CHECKS[file.stem](outcome)
