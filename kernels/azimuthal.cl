@@ -118,7 +118,8 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void sum_runs(BATCH, R
 
 #else
 
-static inline float16 gather(const float *tile, global const ushort *at)
+// `volatile` keeps the loads scalar: on many x86 processors a gather instruction takes twice as long.
+static inline float16 gather(const volatile float *tile, global const ushort *at)
 {
     return (float16)(tile[at[0]], tile[at[1]], tile[at[2]], tile[at[3]], tile[at[4]], tile[at[5]], tile[at[6]],
                      tile[at[7]], tile[at[8]], tile[at[9]], tile[at[10]], tile[at[11]], tile[at[12]],

@@ -68,12 +68,6 @@ class AzimuthalSettings(AnalysisSettings):
         """For a sparse matrix, pyFAI takes full splitting in the place of its approximation."""
         return "full" if self.split == "pseudo" else self.split
 
-    @model_validator(mode="before")
-    @classmethod
-    def _no_is_a_word(cls, given: Any) -> Any:
-        """YAML can read `split: no` as false."""
-        return given | {"split": "no"} if isinstance(given, dict) and given.get("split") is False else given
-
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.radial_range and self.radial_range[0] >= self.radial_range[1]:

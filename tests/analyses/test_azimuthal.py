@@ -11,6 +11,7 @@ import pytest
 
 from ingestd.analyses import array_cache
 from ingestd.analyses.azimuthal_matrix import MatrixBuilder
+from ingestd.config.load import load_config
 from ingestd.errors import ConfigError, UserError
 from ingestd.simulator.streams import make_stream
 from tests.analyses.azimuthal_reference import SHAPE, assert_agrees, write_poni
@@ -260,6 +261,7 @@ def test_through_the_daemon(start_daemon, poni):
     described = {
         entry["name"]: (entry["per_frame"], entry["unit"]) for entry in outcome.results["iq"][0][0]["arrays"]
     }
+    assert outcome.result("iq")["radial"].dtype == outcome.result("iq")["azimuth"].dtype == np.float64
     assert described["intensity"] == described["sigma"] == (True, "counts")
     assert (described["radial"], described["azimuth"]) == ((False, "2th_deg"), (False, "deg"))
 
@@ -283,6 +285,13 @@ def test_through_the_daemon(start_daemon, poni):
 def test_bad_settings(make_rig, settings, message):
     with pytest.raises(ConfigError, match=message):
         make_rig(settings).preparer.warm_up()
+
+
+def test_split_no_needs_no_quotes(poni):
+    file = poni.with_name("ingestd.yaml")
+    sockets = "input: {endpoints: ipc://in}\noutput: {publish: ipc://out}\n"
+    file.write_text(f"{sockets}analyses: {{azimuthal: {{poni: {poni.name}, split: no}}}}")
+    assert load_config(file).analyses["azimuthal"].split == "no"
 
 
 def test_a_geometry_that_does_not_suit(make_rig, poni):
