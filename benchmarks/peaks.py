@@ -81,7 +81,9 @@ class Ours:
         """The pipeline's whole compute stage, which first copies each frame out of the uploaded bytes."""
         layout = make_layout(frames.shape[1:], frames.dtype, Codec.RAW)
         payloads = [frame.tobytes() for frame in frames]
-        self.rig.process_payloads([payloads[i % len(frames)] for i in range(count * repeats)], layout)
+        count = min(count, self.rig.pipeline.wire_bytes // (frames[0].nbytes + 4096))
+        payloads = [payloads[index % len(frames)] for index in range(count * repeats)]
+        self.rig.process_payloads(payloads, layout, batch=count)
         spans = [(timing.frames, *timing.stages[1]) for timing in self.rig.timings]
         return spread([size * 1e9 / (end - start) for size, start, end in spans if size == spans[0][0]])
 
@@ -150,6 +152,8 @@ def against_planted(found, planted):
 
 
 def compare_speed(batch_bytes):
+    import pyopencl as cl
+
     center = tuple(at - 0.5 for at in Geometry(SHAPE).beam_center)
     frames, gaps = make_frames("crystal", SHAPE, np.uint16, DISTINCT_FRAMES), module_gaps(SHAPE)
     planted = bragg_spots(SHAPE, 0)
@@ -165,14 +169,18 @@ def compare_speed(batch_bytes):
     }
     print("ingestd:", report["ingestd"], flush=True)
 
-    trials = []
+    trials, timed = [], frames if ours.device.is_gpu else frames[:1]
     for block_size in GPU_BLOCK_SIZES if ours.device.is_gpu else (CPU_BLOCK_SIZE,):
-        theirs = PyFAI(ours.device.context, center, gaps, block_size)
-        trial = against_planted(theirs.find(frames[0]), planted) | {
-            "block_size": block_size,
-            "frames_per_s": theirs.time(frames, repeats, on_device=True),
-            "frames_per_s_with_upload": theirs.time(frames, repeats, on_device=False),
-        }
+        try:
+            theirs = PyFAI(ours.device.context, center, gaps, block_size)
+            trial = against_planted(theirs.find(frames[0]), planted) | {
+                "block_size": block_size,
+                "frames_per_s": theirs.time(timed, min(repeats, 8), on_device=True),
+                "frames_per_s_with_upload": theirs.time(timed, min(repeats, 8), on_device=False),
+            }
+        except cl.Error as error:
+            print(f"pyFAI does not run with block_size={block_size}: {error}", flush=True)
+            continue
         print("pyFAI:", trial, flush=True)
         trials.append(trial)
     report["pyfai"] = max(trials, key=lambda trial: trial["frames_per_s"]["median"])

@@ -36,7 +36,9 @@ def in_pixels(angle: NDArray[Any]) -> NDArray[Any]:
     corners = angle[:-1:4, :-1:4]
     steps = np.hypot(angle[1::4, :-1:4] - corners, angle[:-1:4, 1::4] - corners)
     steps = steps[steps > 0]
-    return angle / (np.median(steps) if steps.size else np.ptp(angle) / angle.size or 1.0)
+    # A detector of one row or column has no such steps.
+    step = np.median(steps) if steps.size else np.ptp(angle) / angle.size or 1.0
+    return np.asarray(angle / step)
 
 
 def make_rings(radius: NDArray[Any], used: NDArray[np.bool_], sample_size: int) -> Rings:
