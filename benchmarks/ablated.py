@@ -1,6 +1,5 @@
 """The daemon with one idea taken away: `python -m benchmarks.ablated IDEA run CONFIG`."""
 
-import functools
 import sys
 
 import numpy as np
@@ -18,7 +17,8 @@ def take_away(idea):
             "pageable", [np.ones(slot_bytes, np.uint8) for _ in range(slots)]
         )
     elif idea == "second-set":
-        assembly.Pipeline = functools.partial(assembly.Pipeline, buffer_sets=1)
+        pipeline = assembly.Pipeline
+        assembly.Pipeline = lambda *arguments, **_: pipeline(*arguments, depth=1)
     elif idea == "batches":
         assembly.Pipeline.max_frames = lambda *_: 1
     elif idea == "warm-slots":

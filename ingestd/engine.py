@@ -11,6 +11,7 @@ import time
 from collections import deque
 from concurrent.futures import Future
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from ingestd.formats.parser import Parser
 from ingestd.logs import RateLimitedLog
 from ingestd.output.results import Results, SeriesSummary, summarise
 from ingestd.ring import Ring
-from ingestd.scheduler import Scheduler
+from ingestd.scheduler import Lane, Scheduler
 from ingestd.series import Counters, Run, Series
 from ingestd.threads import Worker
 from ingestd.tracker import Tracker
@@ -38,6 +39,12 @@ MIN_POLL_S, MAX_POLL_S = 0.00005, 0.002
 log = RateLimitedLog(logging.getLogger(__name__))
 
 
+class _Conclusion(NamedTuple):
+    series: Series
+    work: Future[list[SeriesSummary]] | None
+    ends: bool
+
+
 class Engine:
     def __init__(
         self,
@@ -51,6 +58,7 @@ class Engine:
         self.counters = Counters()
         self.alive_at = time.monotonic()
         """When it last went round. It falls behind only if a driver call hangs."""
+        self.busy_s = 0.0
         self.worker = Worker("prepare")
         self.tracker = Tracker(
             settings, self.counters, self, lambda: sum(max(1, c.peers) for c in connections)
@@ -64,7 +72,8 @@ class Engine:
         self._spans: list[Span] = []
         self._parsers: dict[int, Parser] = {}
         self._closing: list[Series] = []
-        self._summarising: deque[tuple[Series, Future[list[SeriesSummary]] | None]] = deque()
+        self._concluding: deque[_Conclusion] = deque()
+        self._reloads: queue.SimpleQueue[tuple[Preparer, Future[None]]] = queue.SimpleQueue()
         self._next_intake_at = 0.0
         self._finish_by = math.inf
 
@@ -72,6 +81,13 @@ class Engine:
         """From any thread."""
         span.slot.hold()
         self._inbox.put(span)
+
+    def reload(self, preparer: Preparer) -> Future[None]:
+        """From any thread: process the frames that come from now on with another recipe."""
+        done: Future[None] = Future()
+        self._reloads.put((preparer, done))
+        self._inbox.put(None)
+        return done
 
     def finish(self, deadline: float) -> None:
         """From any thread, once nothing more is delivered: drain, and make `run` return by the deadline."""
@@ -85,7 +101,7 @@ class Engine:
             self._go_round()
         self._take_in()
         self.tracker.close_all()
-        while (self._closing or self._summarising) and time.monotonic() < self._finish_by:
+        while (self._closing or self._concluding) and time.monotonic() < self._finish_by:
             self._go_round()
 
     def abandon(self) -> None:
@@ -97,9 +113,9 @@ class Engine:
             if job.owner.jobs_in_flight:
                 job.owner.jobs_in_flight -= 1
                 job.owner.series.mark_dropped(job.owner.channel, job.frames.tolist())
-        for series in [*(series for series, _ in self._summarising), *self._closing]:
+        for series in [*(entry.series for entry in self._concluding if entry.ends), *self._closing]:
             self._results.end(series)
-        self._summarising.clear()
+        self._concluding.clear()
         self._closing.clear()
 
     def discard_until_finished(self) -> None:
@@ -131,6 +147,8 @@ class Engine:
             self.tracker.now += min(began - self.alive_at, 5 * IDLE_WAIT_S)
         self.alive_at = began
 
+        if not self._reloads.empty():
+            self._switch_recipe()
         while job := self._pipeline.poll():
             self._settle(job)
         drops = self._settings.when_full == "drop"
@@ -142,8 +160,8 @@ class Engine:
             pass
         if drops and held_back and self._ring.holding_back:
             self.scheduler.shed_oldest_slot()
-        if self._closing or self._summarising:
-            self._end_drained_series()
+        self._conclude()
+        self.busy_s += time.monotonic() - began
         if took_in and 2 * self._ring.slots_in_use <= self._ring.slot_count + len(self._parsers):
             gather_s = GATHER_FACTOR * (time.monotonic() - began)
             self._next_intake_at = began + min(MAX_GATHER_S, max(MIN_GATHER_S, gather_s))
@@ -152,7 +170,7 @@ class Engine:
         now = time.monotonic()
         if jobs := self._pipeline.jobs:
             timeout_s = min(MAX_POLL_S, max(MIN_POLL_S, (now - jobs[0].submitted_at) / 8))
-        elif self.scheduler.has_backlog or self._summarising or self._spans:
+        elif self.scheduler.has_backlog or self._concluding or self._spans:
             timeout_s = MAX_POLL_S if self._results.is_full else MIN_GATHER_S
         else:
             timeout_s = IDLE_WAIT_S
@@ -188,7 +206,7 @@ class Engine:
             if isinstance(event, Frames):
                 self._count_payloads(event, span)
                 span.slot.hold()
-                self.tracker.add(Run(event, span.slot), connection)
+                self.tracker.add(Run(event, span.slot, span.arrived_at), connection)
             elif isinstance(event, Start):
                 self.tracker.start(event, connection)
             elif isinstance(event, Unreadable):
@@ -210,23 +228,39 @@ class Engine:
     def _settle(self, job: Job) -> None:
         lane = job.owner
         lane.jobs_in_flight -= 1
+        lane.processed += len(job.frames) - len(job.corrupt)
         lane.series.mark_processed(lane.channel, len(job.frames) - len(job.corrupt))
         for position, cause in sorted(job.corrupt.items()):
             lane.series.mark_corrupt(lane.channel, int(job.frames[position]), cause)
         self._results.batch(lane.series, lane.channel, job)
 
-    def _end_drained_series(self) -> None:
+    def _switch_recipe(self) -> None:
+        preparer, done = self._reloads.get_nowait()
+        self.scheduler.switch_to(preparer)
+        self._results.recipe = preparer.recipe
+        done.set_result(None)
+
+    def _conclude(self) -> None:
+        """Summarise what has drained, and publish summaries and ledgers in the order that they fell due."""
+        for lane in self.scheduler.take_retired():
+            self._summarise(lane.series, [lane], ends=False)
         for series in self._closing[:]:
-            if (lanes := self.scheduler.take_drained(series)) is None:
-                continue
-            self._closing.remove(series)
-            setups = [(lane.channel, lane.setup.result()) for lane in lanes if lane.setup.done()]
-            gathered = [(channel, setup) for channel, setup in setups if setup and setup.summaries]
-            work = self.worker.submit(partial(summarise, gathered)) if gathered else None
-            self._summarising.append((series, work))
-        while self._summarising and ((work := self._summarising[0][1]) is None or work.done()):
-            series = self._summarising[0][0]
+            if (lanes := self.scheduler.take_drained(series)) is not None:
+                self._closing.remove(series)
+                self._summarise(series, lanes, ends=True)
+        while self._concluding and ((work := self._concluding[0].work) is None or work.done()):
+            series, _, ends = self._concluding[0]
             for summary in work.result() if work else ():
                 self._results.summary(series, summary)
-            self._summarising.popleft()
-            self._results.end(series)
+            self._concluding.popleft()
+            if ends:
+                self._results.end(series)
+
+    def _summarise(self, series: Series, lanes: list[Lane], *, ends: bool) -> None:
+        gathered = [
+            (lane.channel, setup, lane.processed, series.reason is None or series.lanes_of[lane.channel] > 1)
+            for lane in lanes
+            if lane.setup.done() and (setup := lane.setup.result()) and setup.summaries
+        ]
+        work = self.worker.submit(partial(summarise, gathered)) if gathered else None
+        self._concluding.append(_Conclusion(series, work, ends))

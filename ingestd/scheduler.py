@@ -31,12 +31,13 @@ log = RateLimitedLog(logger)
 
 @dataclass(eq=False)
 class Lane:
-    """The frames of one series, channel, shape and type."""
+    """The frames of one series, channel, shape and type, under one recipe."""
 
     series: Series
     channel: str
     setup: Future[Setup | None]
     """None where the settings do not suit these frames, which are then dropped."""
+    processed: int = 0
     runs: deque[Run] = field(default_factory=deque)
     jobs_in_flight: int = 0
 
@@ -54,6 +55,7 @@ class Scheduler:
         self._worker = worker
         self._counters = counters
         self._lanes: dict[Series, dict[tuple[str, Shape, np.dtype[Any]], Lane]] = {}
+        self._retired: list[Lane] = []
         self._backlog: set[Lane] = set()
         self._order = itertools.count()
         self._obstacles_logged: set[str] = set()
@@ -62,12 +64,26 @@ class Scheduler:
     def has_backlog(self) -> bool:
         return bool(self._backlog)
 
+    def switch_to(self, preparer: Preparer) -> None:
+        """Frames that come from now on get new lanes. Those that wait keep their recipe."""
+        self._preparer = preparer
+        self._retired += [lane for lanes in self._lanes.values() for lane in lanes.values()]
+        self._lanes.clear()
+
+    def take_retired(self) -> list[Lane]:
+        """Lanes of an earlier recipe in which nothing is left."""
+        drained = [lane for lane in self._retired if lane.is_drained]
+        self._retired = [lane for lane in self._retired if not lane.is_drained]
+        return drained
+
     def expect(self, series: Series) -> None:
         """Begin to prepare for what a start message announces. A wrong guess costs only the work."""
         if series.start is None or (layout := series.start.announced) is None:
             return
         for channel in series.start.channels[:4]:
-            self._worker.submit(partial(self._prepare_ahead, _request(series, channel, layout)))
+            self._worker.submit(
+                partial(self._prepare_ahead, self._preparer, _request(series, channel, layout))
+            )
 
     def add(self, series: Series, run: Run) -> None:
         frames, lanes = run.frames, self._lanes.setdefault(series, {})
@@ -81,9 +97,9 @@ class Scheduler:
                 _drop(series, run)
                 return
             request = _request(series, frames.channel, frames.layout)
-            lanes[key] = Lane(
-                series, frames.channel, self._worker.submit(lambda: self._set_up(series, request))
-            )
+            setup = self._worker.submit(partial(self._set_up, self._preparer, series, request))
+            lanes[key] = Lane(series, frames.channel, setup)
+            series.lanes_of[frames.channel] += 1
         run.order = next(self._order)
         lanes[key].runs.append(run)
         self._backlog.add(lanes[key])
@@ -129,6 +145,8 @@ class Scheduler:
 
     def take_drained(self, series: Series) -> list[Lane] | None:
         """A closed series' lanes, once nothing is left in them; until then None."""
+        if any(lane.series is series for lane in self._retired):
+            return None
         if all(lane.is_drained for lane in self._lanes.get(series, {}).values()):
             return list(self._lanes.pop(series, {}).values())
         return None
@@ -170,25 +188,25 @@ class Scheduler:
             wanted -= len(runs[-1].frames)
         return runs
 
-    def _set_up(self, series: Series, request: Request) -> Setup | None:
+    def _set_up(self, preparer: Preparer, series: Series, request: Request) -> Setup | None:
         where = f"{series}, channel {request.channel}"
         try:
-            setup = self._preparer.setup(request)
+            setup = preparer.setup(request)
             self._pipeline.reserve(setup.prepared)
         except DeviceError:
             raise
         except (UserError, MemoryError, cl.MemoryError) as error:
             log.warn("misfit", f"{where}: frames are dropped: {error}")
             return None
-        for key in self._preparer.recipe.omissions(request.channel):
+        for key in preparer.recipe.omissions(request.channel):
             log.warn(
                 "omission", f"{where}: corrections.{key} has no file for this channel, and is not applied"
             )
         return setup
 
-    def _prepare_ahead(self, request: Request) -> None:
+    def _prepare_ahead(self, preparer: Preparer, request: Request) -> None:
         """What goes wrong here is reported when frames do come."""
-        self._pipeline.reserve(self._preparer.prepare(request)[0])
+        self._pipeline.reserve(preparer.prepare(request)[0])
 
 
 def _request(series: Series, channel: str, layout: Layout) -> Request:

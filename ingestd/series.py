@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import uuid
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,12 +47,14 @@ class Run:
 
     frames: Frames
     slot: Slot
+    arrived_at: float = 0.0
+    """When its first frame was complete in the ring, on the monotonic clock."""
     order: int = 0
 
     def split(self, count: int) -> Run:
         """Take the first `count` frames off as a run of their own."""
         self.slot.hold()
-        head = Run(self.frames.cut(0, count), self.slot, self.order)
+        head = Run(self.frames.cut(0, count), self.slot, self.arrived_at, self.order)
         self.frames = self.frames.cut(count)
         return head
 
@@ -73,6 +76,8 @@ class Series:
         self.left_by: set[int] = set()
         """Connections that have moved on to a later series."""
         self.last_frame_on: dict[int, int] = {}
+        self.lanes_of: Counter[str] = Counter()
+        """How often each channel was set up: again after a reload, or a change of shape or type."""
         self._counters = counters
 
     def __str__(self) -> str:

@@ -12,11 +12,11 @@ from typing import Protocol
 
 from ingestd.config.schema import Input
 from ingestd.formats.events import UNNUMBERED, BadFrame, End, SeriesKey, Start
+from ingestd.limits import MAX_OPEN_SERIES
 from ingestd.logs import RateLimitedLog
 from ingestd.series import Counters, Run, Series
 from ingestd.transport.span import Connection
 
-MAX_OPEN_SERIES = 64
 _CLOSED_SERIES_REMEMBERED = 1024
 
 log = RateLimitedLog(logging.getLogger(__name__))

@@ -23,6 +23,10 @@ def analysis_types() -> list[str]:
     return sorted({*_BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP).names})
 
 
+def runs_users_code(type_name: str) -> bool:
+    return type_name == "kernel" or type_name not in _BUILT_IN
+
+
 def analysis_class(type_name: str) -> type[Analysis[Any]]:
     """Raises KeyError for an unknown type. A package cannot replace a built-in one."""
     if type_name in _BUILT_IN:

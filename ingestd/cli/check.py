@@ -1,5 +1,6 @@
 """`ingestd check`."""
 
+import math
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,24 +14,26 @@ if TYPE_CHECKING:
 
 def check(config: Annotated[Path, typer.Argument(help="The YAML configuration.")]) -> None:
     """Validate a configuration and the files that it names, and compile your own kernels. Opens no socket."""
+    from ingestd.analyses.registry import runs_users_code
     from ingestd.config.load import load_config
+    from ingestd.memory_bound import memory_bound
     from ingestd.recipe import Recipe
 
     settings = load_config(config)
     recipe = Recipe(settings)
     for warning in settings.warnings():
         print(f"warning: {warning}", file=sys.stderr)
-    if _has_own_code(recipe):
-        print(f"The kernels compile and run on {_prepare_on_device(settings, recipe)}")
+    # The built-in analyses are checked without a device, so that any machine can do it.
+    if any(runs_users_code(analysis.type) for analysis in settings.analyses.values()):
+        print(f"The kernels compile on {_prepare_on_device(settings, recipe)}")
+    _print_memory_bound(memory_bound(settings, max(len(recipe.channels), len(settings.input.endpoints))))
     print(f"{config} is valid (config {recipe.name})")
 
 
-def _has_own_code(recipe: "Recipe") -> bool:
-    """The built-in analyses are checked without a device, so that any machine can do it."""
-    return any(
-        analysis.settings.type == "kernel" or not type(analysis).__module__.startswith("ingestd.")
-        for analysis in recipe.analyses.values()
-    )
+def _print_memory_bound(terms: dict[str, int]) -> None:
+    print("Host memory for streams and readers, at most:")
+    for purpose, size_bytes in (terms | {"in all": sum(terms.values())}).items():
+        print(f"  {math.ceil(size_bytes / 2**20):>9,} MiB  {purpose}")
 
 
 def _prepare_on_device(settings: "Config", recipe: "Recipe") -> str:

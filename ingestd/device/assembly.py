@@ -12,6 +12,7 @@ from ingestd.device.pipeline import Pipeline
 from ingestd.device.preparation import Preparer
 from ingestd.device.ring_memory import allocate_ring
 from ingestd.errors import DeviceError
+from ingestd.limits import BUFFER_SETS, PIPELINE_DEPTH
 from ingestd.recipe import Recipe
 
 # A GPU needs dozens of large frames in a launch to be busy. A CPU gains little beyond a few.
@@ -34,10 +35,14 @@ def usual_batch_bytes(device: Device) -> int:
 
 def assemble(config: Config, recipe: Recipe) -> Assembly:
     device = Device(choose_device(config.device), config.device_timeout)
-    memory = allocate_ring(device, config.ring.memory, config.slot_count, config.ring.slot_size)
+    # Where a slow device must not hold the input back, no slot may wait for a kernel: neither to be read
+    # in place, nor behind a batch that is queued for a buffer set.
+    never_waits = config.input.when_full == "drop"
+    kind = "pinned" if never_waits and config.ring.memory == "auto" else config.ring.memory
+    memory = allocate_ring(device, kind, config.slot_count, config.ring.slot_size)
     size = config.ring.batch_size or usual_batch_bytes(device)
     try:
-        pipeline = Pipeline(device, memory, size)
+        pipeline = Pipeline(device, memory, size, depth=BUFFER_SETS if never_waits else PIPELINE_DEPTH)
         preparer = Preparer(device, recipe, size)
         for prepared in preparer.warm_up():
             pipeline.reserve(prepared)

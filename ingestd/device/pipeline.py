@@ -24,13 +24,13 @@ from ingestd.device.context import Device, has_finished
 from ingestd.device.decoder import STATUS_CAUSES, Decoder
 from ingestd.device.feed import frame_stride
 from ingestd.device.memory import PinnedBuffer, RingMemory, allocate_pinned
-from ingestd.device.preparation import BUFFER_SETS, MAX_BATCH_FRAMES, RESULT_ALIGNMENT, Prepared, Setup, Stage
+from ingestd.device.preparation import MAX_BATCH_FRAMES, RESULT_ALIGNMENT, Prepared, Setup, Stage
 from ingestd.formats import host_decode
 from ingestd.formats.events import Codec, FormatError, Layout
+from ingestd.limits import BUFFER_SETS, HOST_DECODE_BYTES, PIPELINE_DEPTH
 from ingestd.series import Run
 
 STAGES = ("upload", "compute", "download")
-HOST_DECODE_BYTES = 32 << 20
 MAX_WIRE_BYTES = 256 << 20
 _TABLE_BYTES = 16 * MAX_BATCH_FRAMES
 _STATUS_BYTES = 4 * MAX_BATCH_FRAMES
@@ -104,8 +104,9 @@ class Pipeline:
     """`reserve` may be called from another thread; all else belongs to one."""
 
     def __init__(
-        self, device: Device, memory: RingMemory, batch_bytes: int, buffer_sets: int = BUFFER_SETS
+        self, device: Device, memory: RingMemory, batch_bytes: int, *, depth: int = PIPELINE_DEPTH
     ) -> None:
+        """`depth` is how many batches may be under way."""
         self.device = device
         self.decoder = Decoder(device, batch_bytes)
         self.wire_bytes = min(batch_bytes + batch_bytes // 16, MAX_WIRE_BYTES)
@@ -113,9 +114,9 @@ class Pipeline:
         self.busy_s = dict.fromkeys(STAGES, 0.0)
         self._memory = memory
         self._decoded = device.allocate(batch_bytes)
-        self._sets = [_BufferSet(index, device, self.wire_bytes) for index in range(buffer_sets)]
+        self._sets = [_BufferSet(index, device, self.wire_bytes) for index in range(min(depth, BUFFER_SETS))]
         self._turns = itertools.cycle(self._sets)
-        self._hosts = [_HostSide(device) for _ in range(2 * buffer_sets - 1)]
+        self._hosts = [_HostSide(device) for _ in range(depth)]
         self._free = self._hosts[:]
         self._flights: deque[_Flight] = deque()
         self._growing = threading.Lock()

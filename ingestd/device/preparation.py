@@ -10,17 +10,16 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from ingestd.analyses.base import Plan, Summary
+from ingestd.analyses.registry import runs_users_code
 from ingestd.corrections import Calibration, Shape, check_shape, validity_rule
 from ingestd.device.context import BuildError, Device
 from ingestd.device.feed import RULE_BYTES, Batch, Feed, frame_stride
 from ingestd.errors import ConfigError, DeviceError, UserError
 from ingestd.formats.events import Mask
+from ingestd.limits import BUFFER_SETS, RESULT_BYTES
 from ingestd.recipe import Recipe
 
-BUFFER_SETS = 2
 MAX_BATCH_FRAMES = 4096
-# What one analysis may bring back from one batch, unless a single frame's result is larger.
-RESULT_BYTES = 32 << 20
 RESULT_ALIGNMENT = 64
 CACHED_FEEDS = 8
 _CACHED_MASKS = 4
@@ -99,6 +98,7 @@ class Request:
     flags_invalid_pixels: bool = True
     error_value: int | None = None
     mask: Mask | None = None
+    made_up: bool = False
 
 
 class Preparer:
@@ -141,7 +141,11 @@ class Preparer:
             raw_only = self.recipe.calibration(channel).gain is not None
             for dtype in ("uint16",) if raw_only else ("uint16", "uint32"):
                 try:
-                    ready.append(self.prepare(Request(channel, shape or _TRIAL_SHAPE, np.dtype(dtype)))[0])
+                    ready.append(
+                        self.prepare(
+                            Request(channel, shape or _TRIAL_SHAPE, np.dtype(dtype), made_up=not shape)
+                        )[0]
+                    )
                 except (ConfigError, DeviceError):
                     raise
                 except UserError as error:
@@ -177,17 +181,24 @@ class Preparer:
             except UserError as error:
                 raise type(error)(f"analyses.{name}: {error}") from error
         prepared = Prepared(self.recipe, feed, stages)
-        self._try_out(prepared, self._validity(prepared, rule, None))
+        self._try_out(prepared, self._validity(prepared, rule, None), request.made_up)
         return prepared
 
-    def _try_out(self, prepared: Prepared, validity: cl.Buffer) -> None:
+    def _try_out(self, prepared: Prepared, validity: cl.Buffer, made_up: bool) -> None:
         """Run every kernel on a blank frame: drivers leave some compiling and loading to the first launch."""
         device, feed = self._device, prepared.feed
         pixels, status = device.allocate(feed.stride_bytes), device.allocate(4)
         batch = feed.batch(device.side_queue, np.zeros(1, np.int64), pixels, status, validity)
         summaries = {stage.name: stage.plan.begin_series() for stage in prepared.stages}
         setup = Setup(prepared, validity, {name: summary for name, summary in summaries.items() if summary})
-        setup.enqueue(batch, 0, [1] * len(prepared.stages))
+        # Users' code may rely on the shape that their detector has.
+        withheld = {
+            name
+            for name, one in self.recipe.analyses.items()
+            if made_up and runs_users_code(one.settings.type)
+        }
+        setup.summaries = {name: summary for name, summary in setup.summaries.items() if name not in withheld}
+        setup.enqueue(batch, 0, [int(stage.name not in withheld) for stage in prepared.stages])
         device.wait(cl.enqueue_marker(device.side_queue))
 
     def _validity(self, prepared: Prepared, rule: NDArray[Any], mask: Mask | None) -> cl.Buffer:

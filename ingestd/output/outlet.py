@@ -251,14 +251,17 @@ class PubOutlet(Outlet):
         self._limit_bytes = limit_bytes
         self._on_subscribe = on_subscribe
         self._first_position = 0
+        self._largest_bytes = 0
 
     def put(self, parcel: Parcel) -> None:
         with self._changed:
             if not any(parcel.topic.startswith(tuple(reader.prefixes)) for reader in self._readers):
                 return
+            # On top of the limit, so that one huge summary does not push out its neighbours, nor they it.
+            self._largest_bytes = max(self._largest_bytes if self._parcels else 0, parcel.size)
             self._parcels.append(parcel)
             self.queued_bytes += parcel.size + PARCEL_OVERHEAD_BYTES
-            while self.queued_bytes > self._limit_bytes and len(self._parcels) > 1:
+            while self.queued_bytes > self._limit_bytes + self._largest_bytes:
                 self._forget_oldest()
             self._changed.notify_all()
 

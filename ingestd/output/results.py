@@ -13,15 +13,13 @@ import numpy as np
 from ingestd.config.schema import Output
 from ingestd.device.pipeline import Job
 from ingestd.device.preparation import Setup, Stage
+from ingestd.limits import PUSH_SPARE_BYTES
 from ingestd.logs import RateLimitedLog
 from ingestd.output.message import RESULT_VERSION, Array, encode_message
 from ingestd.output.outlet import Outlet, Parcel, PubOutlet, PushOutlet
 from ingestd.recipe import Recipe
 from ingestd.series import Series
 from ingestd.transport import zmtp
-
-# Room for `start`, `end` and summaries behind a full queue.
-_MIN_SPARE_BYTES = 16 << 20
 
 logger = logging.getLogger(__name__)
 log = RateLimitedLog(logger)
@@ -32,13 +30,18 @@ class SeriesSummary(NamedTuple):
     stage: Stage
     channel: str
     arrays: list[Array]
+    frames: int
+    partial: bool
+    """Other frames of the channel had other settings, or another shape or type."""
 
 
-def summarise(setups: list[tuple[str, Setup]]) -> list[SeriesSummary]:
-    """Waits on the device."""
+def summarise(gathered: list[tuple[str, Setup, int, bool]]) -> list[SeriesSummary]:
+    """For each (channel, setup, frames, partial). Waits on the device."""
     return [
-        SeriesSummary(setup.prepared.recipe, stage, channel, setup.summaries[stage.name].finish())
-        for channel, setup in setups
+        SeriesSummary(
+            setup.prepared.recipe, stage, channel, setup.summaries[stage.name].finish(), frames, partial
+        )
+        for channel, setup, frames, partial in gathered
         for stage in setup.prepared.stages
         if stage.name in setup.summaries
     ]
@@ -79,7 +82,7 @@ class Results:
     @property
     def is_overfull(self) -> bool:
         """No series may open either."""
-        spare_bytes = max(self._limit_bytes, _MIN_SPARE_BYTES)
+        spare_bytes = max(self._limit_bytes, PUSH_SPARE_BYTES)
         return self.push is not None and self.push.queued_bytes >= self._limit_bytes + spare_bytes
 
     def start(self, series: Series) -> None:
@@ -105,6 +108,7 @@ class Results:
 
     def summary(self, series: Series, summary: SeriesSummary) -> None:
         header = _stage_header(series, summary.recipe, summary.stage, summary.channel)
+        header |= {"frames": summary.frames, "partial": summary.partial}
         self._send(f"summary/{summary.stage.name}/", header, summary.arrays)
 
     def end(self, series: Series) -> None:

@@ -10,6 +10,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from ingestd.config.endpoint import Endpoint
 from ingestd.errors import UserError
+from ingestd.limits import LIBZMQ_QUEUED_MESSAGES
 from ingestd.ring import Slot
 from ingestd.threads import in_thread
 from ingestd.transport import zmtp
@@ -17,8 +18,6 @@ from ingestd.transport.intake import TICK_S, Intake, RingSink, Stopped
 from ingestd.transport.reader import MAX_PARTS, READ_AHEAD_BYTES, WARM_BYTES
 from ingestd.transport.span import Span
 
-# libzmq bounds its queue in messages, whatever their size.
-QUEUED_MESSAGES = 32
 _COPY_WITHOUT_GIL_BYTES = 64 << 10
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -50,7 +49,7 @@ class _Receiver(RingSink):
     def _open(self, endpoint: Endpoint) -> None:
         settings, sock = self._intake.config.input, self._socket
         sock.linger = 0
-        sock.rcvhwm = QUEUED_MESSAGES
+        sock.rcvhwm = LIBZMQ_QUEUED_MESSAGES
         sock.ipv6 = endpoint.is_ipv6
         # Not libzmq's heartbeats: they hang up on a sender whose answer is stuck behind a full ring.
         sock.tcp_keepalive, sock.tcp_keepalive_idle = 1, 10

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,6 +57,7 @@ class Span:
     """Whether the bytes from `begin` on are these messages in wire form, with no command among them."""
     copied_end: int = 0
     """The host copied the bytes before this into the slot. The others came straight from the socket."""
+    arrived_at: float = field(default_factory=time.monotonic)
 
     def wire_messages(self) -> list[list[bytes | memoryview]]:
         view = self.slot.view
@@ -89,6 +90,6 @@ def _merge(spans: list[Span]) -> Span:
         message_ends = np.concatenate(
             [np.add(span.message_ends, count) for span, count in zip(spans, parts_before, strict=False)]
         )
-    return Span(
-        first.connection, first.slot, first.begin, starts, ends, message_ends, False, spans[-1].copied_end
-    )
+    merged = Span(first.connection, first.slot, first.begin, starts, ends, message_ends, contiguous=False)
+    merged.copied_end, merged.arrived_at = spans[-1].copied_end, first.arrived_at
+    return merged

@@ -203,7 +203,7 @@ def test_check_compiles_and_leaves_the_addresses_alone(tmp_path, photons):
         source, sink = (f"tcp://127.0.0.1:{server.getsockname()[1]}" for server in (detector, taken))
         file = configuration(tmp_path, photons, input={"endpoints": source}, output={"publish": sink})
         with Command("check", file) as check:
-            assert "The kernels compile and run on" in check.finish()[0]
+            assert "The kernels compile on" in check.finish()[0]
         detector.setblocking(False)
         with pytest.raises(BlockingIOError):
             detector.accept()

@@ -157,7 +157,9 @@ def test_the_tickit_eiger_simulator_in_both_formats(eiger, start_daemon):
             while len(chunk := max(writer.recv_multipart(), key=len)) < 100_000:
                 pass
             pixels = np.frombuffer(chunk, np.uint8, offset=12)
-            expected = hashlib.sha256(bitshuffle.decompress_lz4(pixels, (4362, 4148), np.dtype("u2"))).hexdigest()
+            expected = hashlib.sha256(
+                bitshuffle.decompress_lz4(pixels, (4362, 4148), np.dtype("u2"))
+            ).hexdigest()
         else:
             expected = EIGER_16M_HASH
         assert hashes(outcome) == [expected] * 3

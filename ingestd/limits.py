@@ -1,0 +1,12 @@
+"""Sizes that both the data path and the memory bound are built from. It imports nothing."""
+
+BUFFER_SETS = 2
+PIPELINE_DEPTH = BUFFER_SETS + 1
+# What one analysis may bring back from one batch, unless a single frame's result is larger.
+RESULT_BYTES = 32 << 20
+HOST_DECODE_BYTES = 32 << 20
+# Room for `start`, `end` and summaries behind a full `output.push`.
+PUSH_SPARE_BYTES = 16 << 20
+# libzmq bounds its queue in messages, whatever their size.
+LIBZMQ_QUEUED_MESSAGES = 32
+MAX_OPEN_SERIES = 64

@@ -1,0 +1,34 @@
+"""The most host memory that a stream, or a reader, can make the daemon take. See docs/guarantees.md."""
+
+from ingestd.config.schema import Config
+from ingestd.ledger import MAX_PAGES, MAX_RANGES, PAGE_FRAMES
+from ingestd.limits import (
+    HOST_DECODE_BYTES,
+    LIBZMQ_QUEUED_MESSAGES,
+    MAX_OPEN_SERIES,
+    PIPELINE_DEPTH,
+    PUSH_SPARE_BYTES,
+    RESULT_BYTES,
+)
+from ingestd.ring import SLOTS_PER_CONNECTION
+
+
+def memory_bound(config: Config, channels: int) -> dict[str, int]:
+    """Bytes, by what they are for."""
+    settings, output = config.input, config.output
+    connections = config.connection_count
+    if settings.bind and settings.transport == "direct":
+        connections = config.slot_count // SLOTS_PER_CONNECTION
+    batch_results = len(config.analyses) * RESULT_BYTES
+    terms = {"the ring": config.slot_count * config.ring.slot_size}
+    if settings.max_message_size > config.ring.slot_size:
+        terms["messages larger than a slot"] = connections * settings.max_message_size
+    if settings.transport == "libzmq":
+        terms["libzmq's queues"] = connections * (LIBZMQ_QUEUED_MESSAGES + 2) * settings.max_message_size
+    terms["batches under way"] = PIPELINE_DEPTH * (2 * batch_results + HOST_DECODE_BYTES)
+    if output.publish:
+        terms["output.publish"] = output.queue_size + RESULT_BYTES
+    if output.push:
+        terms["output.push"] = output.queue_size + max(output.queue_size, PUSH_SPARE_BYTES)
+    terms["ledgers"] = MAX_OPEN_SERIES * channels * (MAX_PAGES * PAGE_FRAMES + 32 * MAX_RANGES)
+    return terms
