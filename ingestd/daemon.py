@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import signal
 import time
@@ -19,6 +18,7 @@ from ingestd.output.forward import Forwarder
 from ingestd.output.results import Results
 from ingestd.recipe import Recipe
 from ingestd.ring import Ring
+from ingestd.service.status import status_document
 from ingestd.threads import in_thread
 from ingestd.transport.direct import DirectTransport
 from ingestd.transport.intake import Intake
@@ -54,7 +54,9 @@ class Daemon:
         self._stop = stop
         self._failure: BaseException | None = None
         self._loop = asyncio.get_running_loop()
-        self._started_at = time.monotonic()
+        self.started_at = time.monotonic()
+        self.last_reload: dict[str, Any] | None = None
+        self._patience_s = config.device_timeout + 2 * STATUS_INTERVAL_S
         self._status_wanted = asyncio.Event()
         self.ring = Ring(assembly.memory.arrays)
         self.results = Results(
@@ -76,11 +78,18 @@ class Daemon:
         self._transport = (DirectTransport if config.input.transport == "direct" else LibzmqTransport)(
             self.intake
         )
+        self._http = None
+        if config.http:
+            from ingestd.service.http import HttpService
+
+            self._http = HttpService(self)
 
     async def run(self) -> None:
         tune_interpreter()
         outlets = [*self.results.outlets, *self.forwarder.outlets]
         background = [self._watched(outlet.serve()) for outlet in outlets] + [self._watched(self._report())]
+        if self._http:
+            background.append(self._watched(self._http.serve()))
         engine = self._watched(in_thread("engine", self._run_engine))
         receiving = self._watched(self._transport.run())
         logger.info(
@@ -115,34 +124,20 @@ class Daemon:
             raise self._failure
 
     def status(self) -> dict[str, Any]:
-        connections = self.intake.connections
-        counters = dataclasses.asdict(self.engine.counters)
-        for name in ("messages", "bytes_received", "oversized"):
-            counters[name] = sum(getattr(connection, name) for connection in connections)
-        counters |= {"forwarded": self.forwarder.forwarded, "unforwarded": self.forwarder.unforwarded}
-        readers = {"publish": self.results.publish, "push": self.results.push}
-        return {
-            "state": self.state,
-            "uptime_s": time.monotonic() - self._started_at,
-            "device": self.assembly.device.name,
-            "connections": [connection.describe() for connection in connections],
-            "readers": {name: outlet.reader_count for name, outlet in readers.items() if outlet}
-            | (
-                {"forward": sum(o.reader_count for o in self.forwarder.outlets)}
-                if self.forwarder.outlets
-                else {}
-            ),
-            "ring": {
-                "memory": self.assembly.memory.kind,
-                "slots": self.ring.slot_count,
-                "slots_in_use": self.ring.slots_in_use,
-                "holding_back": self.ring.holding_back,
-            },
-            "busy_s": dict(self.assembly.pipeline.busy_s),
-            "open_series": len(self.engine.tracker.open),
-            "counters": counters,
-            "last_ledger": self.results.last_ledger,
-        }
+        return status_document(self)
+
+    @property
+    def is_healthy(self) -> bool:
+        """Whether the pipeline progresses, or is merely idle or held back."""
+        # A batch is timed from its submission, so a long hold-up by a reader does not count.
+        waiting_since = [self.engine.alive_at, *(job.submitted_at for job in self._oldest_job())]
+        return self._failure is None and time.monotonic() - min(waiting_since) <= self._patience_s
+
+    def _oldest_job(self) -> list[Any]:
+        try:
+            return self.assembly.pipeline.jobs[:1]
+        except RuntimeError:  # the engine changed the queue meanwhile, so it progresses
+            return []
 
     def _deliver(self, span: Span) -> None:
         if self.forwarder.outlets:

@@ -33,6 +33,7 @@ from ingestd.config.fields import (
     as_list,
     size_between,
 )
+from ingestd.config.http_address import HttpAddress
 from ingestd.config.quantities import GIB, KIB, MIB
 from ingestd.ring import SLOTS_PER_CONNECTION
 
@@ -290,6 +291,10 @@ class Config(Section):
     )
     """Name -> settings."""
     output: Output = Output()
+    http: HttpAddress | None = None
+    """HOST:PORT of the dashboard, /metrics, /status and /healthz; a lone port is on loopback."""
+    reload: Literal["signal", "watch"] = "signal"
+    """Read the configuration again on SIGHUP, or also when it or a file that it names changes."""
     shutdown_timeout: Duration = 4.0
     """How long the daemon drains after SIGTERM."""
     device_timeout: Annotated[Duration, Field(gt=0)] = 30.0
@@ -375,6 +380,8 @@ class Config(Section):
                 yield ("output", name), lone, True
         for index, endpoint in enumerate(self.output.forward):
             yield ("output", "forward", index), endpoint, True
+        if self.http:
+            yield ("http",), self.http.endpoint, True
 
     def _check_addresses_differ(self) -> None:
         for (first_key, first, first_bound), (key, second, _) in itertools.combinations(self._addresses(), 2):
