@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from ingestd.config.quantities import format_size
 from ingestd.config.schema import Config
+from ingestd.config.source import ConfigSource
 from ingestd.device.assembly import Assembly, assemble
 from ingestd.engine import Engine
 from ingestd.errors import DeviceError
@@ -18,7 +19,9 @@ from ingestd.output.forward import Forwarder
 from ingestd.output.results import Results
 from ingestd.recipe import Recipe
 from ingestd.ring import Ring
-from ingestd.service.status import status_document
+from ingestd.service.reload import Reloader
+from ingestd.service.status import status_document, status_line
+from ingestd.service.systemd import Systemd
 from ingestd.threads import in_thread
 from ingestd.transport.direct import DirectTransport
 from ingestd.transport.intake import Intake
@@ -29,25 +32,30 @@ from ingestd.tuning import tune_interpreter
 STATUS_INTERVAL_S = 1.0
 # Beyond shutdown_timeout, for the last ledgers to reach their readers.
 LEDGER_GRACE_S = 0.5
+# Beyond shutdown_timeout, before systemd may kill: the graces, and freeing the ring.
+EXIT_MARGIN_S = 10.0
 
 logger = logging.getLogger(__name__)
 
 
-async def serve(config: Config) -> None:
+async def serve(config: Config, source: ConfigSource, systemd: Systemd) -> None:
     """Run until SIGTERM or SIGINT. Raises for any other end."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     starting = asyncio.create_task(in_thread("start", lambda: assemble(config, Recipe(config))))
     stopping = asyncio.create_task(stop.wait())
-    await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
+    with systemd.extending_timeout():
+        await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
     stopping.cancel()
     if not stop.is_set():
-        await Daemon(config, starting.result(), stop).run()
+        await Daemon(config, starting.result(), source, systemd, stop).run()
 
 
 class Daemon:
-    def __init__(self, config: Config, assembly: Assembly, stop: asyncio.Event) -> None:
+    def __init__(
+        self, config: Config, assembly: Assembly, source: ConfigSource, systemd: Systemd, stop: asyncio.Event
+    ) -> None:
         self.config = config
         self.assembly = assembly
         self.state = "running"
@@ -55,15 +63,15 @@ class Daemon:
         self._failure: BaseException | None = None
         self._loop = asyncio.get_running_loop()
         self.started_at = time.monotonic()
-        self.last_reload: dict[str, Any] | None = None
-        self._patience_s = config.device_timeout + 2 * STATUS_INTERVAL_S
+        self._systemd = systemd
+        self.reloader = Reloader(self, source, systemd)
         self._status_wanted = asyncio.Event()
         self.ring = Ring(assembly.memory.arrays)
         self.results = Results(
             config.output,
             assembly.preparer.recipe,
             may_discard=config.input.when_full == "drop",
-            on_new_reader=self._want_status,
+            on_new_reader=self.want_status,
         )
         self.forwarder = Forwarder(config.output.forward)
         self.intake = Intake(config, self.ring, self._deliver)
@@ -99,10 +107,13 @@ class Daemon:
             self.ring.slot_count,
             format_size(self.ring.slot_bytes),
         )
+        self._systemd.ready(f"ready on {self.assembly.device.name}")
+        background += [self._watched(self.reloader.serve()), self._watched(self._report_to_systemd())]
         await self._stop.wait()
 
         self.state = "failed" if self._failure else "stopping"
         timeout_s = self.config.shutdown_timeout
+        self._systemd.stopping(timeout_s + EXIT_MARGIN_S)
         deadline = time.monotonic() + timeout_s
         self.intake.stop_at = deadline - 0.75 * timeout_s
         await asyncio.wait([receiving], timeout=timeout_s / 4 + LEDGER_GRACE_S)
@@ -129,15 +140,13 @@ class Daemon:
     @property
     def is_healthy(self) -> bool:
         """Whether the pipeline progresses, or is merely idle or held back."""
-        # A batch is timed from its submission, so a long hold-up by a reader does not count.
-        waiting_since = [self.engine.alive_at, *(job.submitted_at for job in self._oldest_job())]
-        return self._failure is None and time.monotonic() - min(waiting_since) <= self._patience_s
-
-    def _oldest_job(self) -> list[Any]:
+        patience_s = min(self.config.device_timeout, self._systemd.watchdog_s)
         try:
-            return self.assembly.pipeline.jobs[:1]
-        except RuntimeError:  # the engine changed the queue meanwhile, so it progresses
-            return []
+            submissions = [job.submitted_at for job in self.assembly.pipeline.jobs]
+        except RuntimeError:  # the engine has just added or removed one
+            submissions = []
+        stalled_s = time.monotonic() - min([self.engine.alive_at, *submissions])
+        return self._failure is None and stalled_s <= patience_s
 
     def _deliver(self, span: Span) -> None:
         if self.forwarder.outlets:
@@ -168,7 +177,7 @@ class Daemon:
         self._failure = self._failure or error
         self._stop.set()
 
-    def _want_status(self) -> None:
+    def want_status(self) -> None:
         self._loop.call_soon_threadsafe(self._status_wanted.set)
 
     async def _report(self) -> None:
@@ -180,3 +189,20 @@ class Daemon:
             self.results.status(self.status())
             if time.monotonic() - self.engine.alive_at > self.config.device_timeout + 2 * STATUS_INTERVAL_S:
                 self._fail(self.assembly.device.hung())
+
+    async def _report_to_systemd(self) -> None:
+        systemd, shown, next_line_at = self._systemd, self.status(), 0.0
+        if self.config.device_timeout > systemd.watchdog_s:
+            logger.warning(
+                "device_timeout is longer than the unit's WatchdogSec, %g s, so systemd may end a slow batch",
+                systemd.watchdog_s,
+            )
+        while True:
+            # A stop has its own deadlines, and its engine has ended before the outputs have drained.
+            if self.state == "stopping" or self.is_healthy:
+                systemd.feed_watchdog()
+            if self.state == "running" and time.monotonic() >= next_line_at:
+                earlier, shown = shown, self.status()
+                systemd.status(status_line(shown, earlier))
+                next_line_at = time.monotonic() + STATUS_INTERVAL_S / 2
+            await asyncio.sleep(min(STATUS_INTERVAL_S, systemd.watchdog_s / 4))

@@ -56,6 +56,8 @@ class Scheduler:
         self._counters = counters
         self._lanes: dict[Series, dict[tuple[str, Shape, np.dtype[Any]], Lane]] = {}
         self._retired: list[Lane] = []
+        # By the lane's key, or by channel for what is only announced. They outlast a change of recipe.
+        self._requests: dict[Series, dict[object, tuple[Request, Future[Any]]]] = {}
         self._backlog: set[Lane] = set()
         self._order = itertools.count()
         self._obstacles_logged: set[str] = set()
@@ -70,6 +72,15 @@ class Scheduler:
         self._retired += [lane for lanes in self._lanes.values() for lane in lanes.values()]
         self._lanes.clear()
 
+    def requests_in_use(self) -> list[tuple[Series, Request]]:
+        """The open series' kinds of frame that the settings suit. From any thread; waits for the worker."""
+        return [
+            (series, request)
+            for series, requests in self._requests.copy().items()
+            for request, preparation in requests.copy().values()
+            if series.reason is None and not preparation.exception() and preparation.result()
+        ]
+
     def take_retired(self) -> list[Lane]:
         """Lanes of an earlier recipe in which nothing is left."""
         drained = [lane for lane in self._retired if lane.is_drained]
@@ -81,9 +92,9 @@ class Scheduler:
         if series.start is None or (layout := series.start.announced) is None:
             return
         for channel in series.start.channels[:4]:
-            self._worker.submit(
-                partial(self._prepare_ahead, self._preparer, _request(series, channel, layout))
-            )
+            request = _request(series, channel, layout)
+            work = self._worker.submit(partial(self._prepare_ahead, self._preparer, request))
+            self._requests.setdefault(series, {})[channel] = request, work
 
     def add(self, series: Series, run: Run) -> None:
         frames, lanes = run.frames, self._lanes.setdefault(series, {})
@@ -99,6 +110,8 @@ class Scheduler:
             request = _request(series, frames.channel, frames.layout)
             setup = self._worker.submit(partial(self._set_up, self._preparer, series, request))
             lanes[key] = Lane(series, frames.channel, setup)
+            self._requests.setdefault(series, {})[key] = request, setup
+            self._requests[series].pop(frames.channel, None)
             series.lanes_of[frames.channel] += 1
         run.order = next(self._order)
         lanes[key].runs.append(run)
@@ -148,6 +161,7 @@ class Scheduler:
         if any(lane.series is series for lane in self._retired):
             return None
         if all(lane.is_drained for lane in self._lanes.get(series, {}).values()):
+            self._requests.pop(series, None)
             return list(self._lanes.pop(series, {}).values())
         return None
 
@@ -204,9 +218,10 @@ class Scheduler:
             )
         return setup
 
-    def _prepare_ahead(self, preparer: Preparer, request: Request) -> None:
+    def _prepare_ahead(self, preparer: Preparer, request: Request) -> bool:
         """What goes wrong here is reported when frames do come."""
         self._pipeline.reserve(preparer.prepare(request)[0])
+        return True
 
 
 def _request(series: Series, channel: str, layout: Layout) -> Request:

@@ -1,44 +1,52 @@
 """`ingestd run`."""
 
 import atexit
+import enum
 import faulthandler
 import logging
 import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from ingestd.errors import UserError
+from ingestd.service.hangup import block_hangups
+from ingestd.service.log_format import is_journal, set_up_logging
+from ingestd.service.systemd import Systemd
 
 logger = logging.getLogger("ingestd")
 
 
-def run(config: Annotated[Path, typer.Argument(help="The YAML configuration.")]) -> None:
-    """Run the daemon until SIGTERM or SIGINT."""
+class LogFormat(enum.StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+def run(
+    config: Annotated[Path, typer.Argument(help="The YAML configuration.")],
+    log_format: Annotated[
+        LogFormat,
+        typer.Option(envvar="INGESTD_LOG_FORMAT", case_sensitive=False, help="json is one object a line."),
+    ] = LogFormat.TEXT,
+) -> None:
+    """Run the daemon until SIGTERM or SIGINT. SIGHUP reloads its analyses and corrections."""
+    block_hangups()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))
     faulthandler.enable()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    logger.setLevel(logging.INFO)
-
-    import uvloop
-
-    from ingestd.config.load import load_config
-    from ingestd.device.loader import prepare_opencl_environment
-
-    settings = load_config(config)
-    for warning in settings.warnings():
-        logger.warning("%s", warning)
-    prepare_opencl_environment()
-    from ingestd.daemon import serve
-
+    set_up_logging(as_json=log_format is LogFormat.JSON)
+    systemd = Systemd()
     try:
-        uvloop.new_event_loop().run_until_complete(serve(settings))
+        _serve(config, systemd)
     except UserError as error:
-        print(f"ingestd: {error}", file=sys.stderr)
+        systemd.status(str(error))
+        if log_format is LogFormat.JSON or is_journal():
+            logger.error("%s", error)
+        else:
+            print(f"ingestd: {error}", file=sys.stderr)
         _leave(error.exit_status)
     except Exception:
         logger.exception("stopping on an internal error")
@@ -46,7 +54,25 @@ def run(config: Annotated[Path, typer.Argument(help="The YAML configuration.")])
     _leave(0)
 
 
-def _leave(status: int) -> None:
+def _serve(path: Path, systemd: Systemd) -> None:
+    systemd.status("starting: reading files and compiling kernels")
+    with systemd.extending_timeout():
+        import uvloop
+
+        from ingestd.config.source import ConfigSource
+        from ingestd.device.loader import prepare_opencl_environment
+
+        source = ConfigSource(path)
+        config = source.load()
+        for warning in config.warnings():
+            logger.warning("%s", warning)
+        prepare_opencl_environment()
+        from ingestd.daemon import serve
+
+    uvloop.new_event_loop().run_until_complete(serve(config, source, systemd))
+
+
+def _leave(status: int) -> NoReturn:
     """Without the interpreter's tear-down, in which releasing a hung device's events would wait for ever."""
     atexit._run_exitfuncs()
     sys.stderr.flush()

@@ -42,6 +42,7 @@ def test_defaults(load):
         "start_wait": 2,
         "end_wait": 1,
         "idle_timeout": 5,
+        "heartbeat_timeout": 10,
         "frame_fields": {},
         "cpus": None,
         "curve": None,

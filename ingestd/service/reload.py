@@ -1,0 +1,160 @@
+"""Live reload: prepare new settings beside the running ones, and switch between two batches."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import pyopencl as cl
+from pydantic import BaseModel
+
+from ingestd.config.schema import Config
+from ingestd.config.source import RELOADABLE, ConfigSource
+from ingestd.device.assembly import usual_batch_bytes
+from ingestd.device.context import BuildError
+from ingestd.device.preparation import Preparer
+from ingestd.errors import ConfigError, DeviceError, UserError
+from ingestd.recipe import Recipe
+from ingestd.service.hangup import on_hangup
+from ingestd.service.systemd import Systemd
+from ingestd.threads import Worker, in_thread
+
+if TYPE_CHECKING:
+    from ingestd.daemon import Daemon
+
+POLL_S = 0.25
+# Files count as written once they have been left alone for this long.
+SETTLE_S = 1.0
+_READ_ATTEMPTS = 3
+
+logger = logging.getLogger(__name__)
+
+
+class Reloader:
+    def __init__(self, daemon: "Daemon", source: ConfigSource, systemd: Systemd) -> None:
+        self.last: dict[str, Any] | None = None
+        """The outcome of the last reload, as the status shows it."""
+        self._daemon = daemon
+        self._source = source
+        self._systemd = systemd
+        self._signalled = asyncio.Event()
+        self._poller = Worker("watch")
+
+    async def serve(self) -> None:
+        """One reload at a time. Requests that come during one are answered by the next."""
+        loop = asyncio.get_running_loop()
+        on_hangup(lambda: loop.call_soon_threadsafe(self._signalled.set))
+        while True:
+            await self._wait_for_request()
+            self._signalled.clear()
+            if self._daemon.state != "running":
+                return
+            self._systemd.reloading()
+            with self._systemd.extending_timeout():
+                outcome = await self._reload()
+            self.last = {"number": self.last["number"] + 1 if self.last else 1, "time": time.time()} | outcome
+            self._systemd.ready(f"reload {outcome['outcome']}")
+            self._daemon.want_status()
+
+    async def _wait_for_request(self) -> None:
+        requests: list[asyncio.Task[Any]] = [asyncio.create_task(self._signalled.wait())]
+        if self._daemon.config.reload == "watch":
+            requests.append(asyncio.create_task(self._wait_for_edit()))
+        try:
+            done, _ = await asyncio.wait(requests, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            for request in requests:
+                request.cancel()
+
+    async def _wait_for_edit(self) -> None:
+        """Polls, since inotify misses what another machine writes to a network file system."""
+        seen, seen_at = self._source.stamps_when_read, time.monotonic()
+        while True:
+            await asyncio.sleep(POLL_S)
+            stamps = await asyncio.wrap_future(self._poller.submit(self._source.stamps_now))
+            if stamps != seen:
+                seen, seen_at = stamps, time.monotonic()
+            elif stamps != self._source.stamps_when_read and time.monotonic() - seen_at >= SETTLE_S:
+                return
+
+    async def _reload(self) -> dict[str, Any]:
+        daemon = self._daemon
+        in_force = daemon.results.recipe.name
+        needs_restart: list[str] = []
+        try:
+            config, recipe, needs_restart = await in_thread("reload", self._read)
+            if needs_restart:
+                logger.warning("reload: a restart is needed to change %s", ", ".join(needs_restart))
+            if recipe.name != in_force:
+                preparer = await in_thread("reload", lambda: self._prepare(recipe))
+                # Shielded, since the engine completes this future whether or not anyone still waits.
+                await asyncio.shield(asyncio.wrap_future(daemon.engine.reload(preparer)))
+                daemon.assembly.preparer = preparer  # lets go of the old one's device memory
+        except Exception as error:
+            if isinstance(error, DeviceError) and not isinstance(error, BuildError):
+                # A kernel that has hung or crashed the device cannot be taken back.
+                raise DeviceError(f"while trying out the new settings: {error}") from error
+            cause = _cause(error)
+            logger.error(
+                "reload refused, config %s stays in force: %s",
+                in_force,
+                cause,
+                exc_info=not isinstance(error, UserError | MemoryError | cl.Error),
+            )
+            return {"outcome": "refused", "error": cause, "needs_restart": needs_restart}
+        daemon.config = config
+        if recipe.name == in_force:
+            logger.info("reload: config %s is unchanged", in_force)
+            return {"outcome": "unchanged", "error": None, "needs_restart": needs_restart}
+        logger.info("reloaded: config %s replaces %s", recipe.name, in_force)
+        return {"outcome": "applied", "error": None, "needs_restart": needs_restart}
+
+    def _read(self) -> tuple[Config, Recipe, list[str]]:
+        """The running configuration with the file's reloadable sections, and the other keys that differ."""
+        running = self._daemon.config
+        for _ in range(_READ_ATTEMPTS):
+            edited = self._source.load()
+            config = running.model_copy(update={key: getattr(edited, key) for key in RELOADABLE})
+            recipe = Recipe(config)
+            # Otherwise the recipe's hash could be of other content than it holds.
+            if self._source.stamps_now() == self._source.stamps_when_read:
+                return config, recipe, list(_differences(config, edited))
+        raise ConfigError("its files keep changing while they are read; reload once they are written")
+
+    def _prepare(self, recipe: Recipe) -> Preparer:
+        daemon = self._daemon
+        device, pipeline = daemon.assembly.device, daemon.assembly.pipeline
+        preparer = Preparer(device, recipe, daemon.config.ring.batch_size or usual_batch_bytes(device))
+        for prepared in preparer.warm_up():
+            pipeline.reserve(prepared)
+        # Twice, for a series that opens during the first round. The second finds the rest in the cache.
+        for _ in range(2):
+            for series, request in daemon.engine.scheduler.requests_in_use():
+                try:
+                    pipeline.reserve(preparer.prepare(request)[0])
+                except DeviceError:
+                    raise
+                except UserError as error:
+                    raise ConfigError(
+                        f"it does not fit the running {series}, channel {request.channel}: {error}; "
+                        "if it is meant for a later series, reload once this one has closed"
+                    ) from error
+        return preparer
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, MemoryError | cl.MemoryError):
+        return f"there is not enough memory to hold the old and the new settings ({error}); restart instead"
+    return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+
+
+def _differences(old: BaseModel, new: BaseModel) -> Iterator[str]:
+    """Dotted keys, never values: one of those is a secret."""
+    for key in type(old).model_fields:
+        before, after = getattr(old, key), getattr(new, key)
+        if isinstance(before, BaseModel) and isinstance(after, BaseModel):
+            yield from (f"{key}.{inner}" for inner in _differences(before, after))
+        elif before != after:
+            yield key
