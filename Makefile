@@ -11,12 +11,13 @@ HAS_DEVICE := $(BIN)/python -c 'from ingestd.device.choice import *; \
 	raise SystemExit(all(probe_device(device) for device in list_devices()))'
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: help demo test lint device tickit clean
+.PHONY: help demo test test-packages lint device tickit clean
 .NOTPARALLEL:
 
 help:
 	@echo "make demo    run the daemon against a simulated detector"
 	@echo "make test    run the tests"
+	@echo "make test-packages   install a wheel, an sdist and a git URL, and run the demo from each"
 	@echo "make lint    run ruff and mypy"
 	@echo "make clean   remove the virtual environments and caches"
 
@@ -28,6 +29,9 @@ test: $(VENV)/.has-test device
 	@$(MAKE) --no-print-directory tickit || echo "tickit-devices did not install: its tests will be skipped"
 	if [ -f $(TICKIT_VENV)/.installed ]; then export INGESTD_TICKIT="$(abspath $(TICKIT_VENV))/bin/tickit"; fi; \
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-packages:
+	tests/packages.sh $(PYTHON)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -7,11 +7,13 @@ import typer
 from ingestd.cli.check import check
 from ingestd.cli.demo import demo
 from ingestd.cli.doctor import doctor
+from ingestd.cli.init import init, schema
 from ingestd.cli.record import record
 from ingestd.cli.replay import replay
 from ingestd.cli.run import run
 from ingestd.cli.save import save
 from ingestd.cli.simulate import simulate
+from ingestd.cli.unit import unit
 from ingestd.cli.watch import watch
 from ingestd.errors import UserError
 
@@ -23,6 +25,7 @@ app = typer.Typer(
 )
 
 app.command()(run)
+app.command()(init)
 app.command()(check)
 app.command()(demo)
 app.command()(doctor)
@@ -31,6 +34,8 @@ app.command()(watch)
 app.command()(record)
 app.command()(replay)
 app.command()(save)
+app.command()(unit)
+app.command()(schema)
 
 
 def main() -> None:

@@ -1,0 +1,38 @@
+"""`ingestd init` and `ingestd schema`."""
+
+import json
+from importlib import resources
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ingestd.errors import UserError
+
+
+def init(
+    file: Annotated[Path, typer.Argument(help="Where to write it; - prints it.")] = Path("ingestd.yaml"),
+) -> None:
+    """Write a commented configuration to start from. Never overwrites a file."""
+    text = resources.files("ingestd.config").joinpath("starter.yaml").read_text()
+    if str(file) == "-":
+        print(text, end="")
+        return
+    try:
+        if file.is_dir():
+            raise UserError(f"{file} is a folder; name a file, as in {file / 'ingestd.yaml'}")
+        if file.exists():
+            raise UserError(f"{file} exists already; choose another name, or remove it first")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("x") as stream:
+            stream.write(text)
+    except OSError as error:
+        raise UserError(f"cannot write {file} ({error.strerror}); choose another folder") from error
+    print(f"Wrote {file}. Set input.endpoints to your detector, then: ingestd check {file}")
+
+
+def schema() -> None:
+    """Print the configuration's JSON Schema, with every installed analysis, for editors."""
+    from ingestd.config.load import json_schema
+
+    print(json.dumps(json_schema(), indent=2))

@@ -1,0 +1,52 @@
+#!/bin/sh
+# Install a wheel, an sdist and a git URL in turn, outside the checkout, and use each as a newcomer would.
+# Usage: tests/packages.sh [PYTHON]. The git URL gives the last commit; the other two, the working tree.
+set -eu
+source=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+trap 'exit 1' INT TERM
+"${1:-python3}" -m venv "$work/venv"
+cd "$work"
+unset PYTHONPATH
+bin=$work/venv/bin
+
+pip() {
+    "$bin/python" -m pip --quiet --disable-pip-version-check "$@"
+}
+
+try() {
+    echo "== $1"
+    "$bin/ingestd" demo --seconds 1 >demo.log 2>&1 || { cat demo.log; exit 1; }
+    tail -n 1 demo.log
+    "$bin/ingestd" init "$1.yaml" >/dev/null
+    "$bin/ingestd" check "$1.yaml" | tail -n 1 | grep 'is valid'
+    "$bin/ingestd" unit --root "$1" >/dev/null 2>&1
+    grep -q "^ExecStart=$bin/python" "$1/etc/systemd/system/ingestd@.service"
+    # Data files that no command above reads, such as other kernels and the dashboard's.
+    installed=$("$bin/python" -c 'import ingestd; print(ingestd.__path__[0])')
+    git -C "$source" ls-tree -r --name-only HEAD ingestd kernels systemd | while read -r file; do
+        [ ! -e "$source/$file" ] || [ -f "$installed/${file#ingestd/}" ] || { echo "$file is not installed"; exit 1; }
+    done
+    pip uninstall --yes ingestd
+}
+
+# The wheel is built from the sdist, so it also shows that the sdist is whole.
+pip install build
+"$bin/python" -m build --outdir dist "$source" >build.log 2>&1 || { cat build.log; exit 1; }
+
+tar -tzf dist/*.tar.gz | cut -d/ -f2- | grep -vx PKG-INFO | sort >packed
+git -C "$source" ls-files --cached --others --exclude-standard | sort >known
+if comm -23 packed known | grep .; then
+    echo "the sdist holds these files, which git ignores"
+    exit 1
+fi
+
+# Only this one brings the dependencies, and so shows that they are all declared.
+pip install --no-compile dist/*.whl
+"$bin/ingestd" doctor >/dev/null 2>&1 || pip install --no-compile "$(echo dist/*.whl)[cpu]"
+try wheel
+pip install --no-deps dist/*.tar.gz
+try sdist
+pip install --no-deps "git+file://$source"
+try git
