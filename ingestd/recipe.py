@@ -15,6 +15,7 @@ from ingestd.config.fields import split_dataset
 from ingestd.config.schema import Config
 from ingestd.corrections import MAX_FLAG_VALUES, Calibration, Shape, check_shape, load_calibration
 from ingestd.errors import ConfigError, UserError
+from ingestd.service.preview import PREVIEW, RECALL, Preview, Recall
 
 # Stands for every channel that no setting names, so that they can share what is prepared.
 OTHER_CHANNELS = ""
@@ -75,6 +76,9 @@ class Recipe:
                 self.analyses[name] = analysis_class(settings.type)(settings)
             except UserError as error:
                 raise ConfigError(f"analyses.{name}: {error}") from error
+        self.preview = Preview() if config.http else None
+        # The dashboard's. They change no result, so they are in neither the name nor the settings.
+        self._unlisted = {PREVIEW: self.preview, RECALL: Recall()} if self.preview else {}
         self._calibrations: dict[str, Calibration] = {}
         self.shapes = {channel: self._common_shape(channel) for channel in self.channels}
         """The frame shape that each channel's files imply, if they do."""
@@ -87,7 +91,7 @@ class Recipe:
     def analyses_for(self, channel: str) -> dict[str, Analysis[Any]]:
         return {
             name: analysis
-            for name, analysis in self.analyses.items()
+            for name, analysis in (self.analyses | self._unlisted).items()
             if analysis.settings.channels is None or channel in analysis.settings.channels
         }
 

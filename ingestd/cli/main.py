@@ -13,6 +13,7 @@ from ingestd.cli.replay import replay
 from ingestd.cli.run import run
 from ingestd.cli.save import save
 from ingestd.cli.simulate import simulate
+from ingestd.cli.status import status
 from ingestd.cli.unit import unit
 from ingestd.cli.watch import watch
 from ingestd.errors import UserError
@@ -31,6 +32,7 @@ app.command()(demo)
 app.command()(doctor)
 app.command()(simulate)
 app.command()(watch)
+app.command()(status)
 app.command()(record)
 app.command()(replay)
 app.command()(save)

@@ -6,7 +6,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,10 +19,25 @@ from ingestd.output.message import RESULT_VERSION, Array, encode_message
 from ingestd.output.outlet import Outlet, Parcel, PubOutlet, PushOutlet
 from ingestd.recipe import Recipe
 from ingestd.series import Series
+from ingestd.service.preview import PREVIEW
 from ingestd.transport import zmtp
 
 logger = logging.getLogger(__name__)
 log = RateLimitedLog(logger)
+
+
+# A stage's share of a batch: the columns `frame`, `time` and `frame_fields`, and its own arrays.
+Computed = tuple[Stage, list[Array], list[Array]]
+
+
+class Observer(Protocol):
+    """Called on the engine's thread, so it must be quick. It may keep arrays, but not change them."""
+
+    def start(self, series: Series) -> None: ...
+
+    def batch(self, series: Series, channel: str, job: Job, computed: list[Computed]) -> None: ...
+
+    def end(self, series: Series, ledger: dict[str, Any]) -> None: ...
 
 
 class SeriesSummary(NamedTuple):
@@ -54,6 +69,8 @@ class Results:
         """With `may_discard`, even `push` loses messages rather than let them gather without bound."""
         self.recipe = recipe
         self.last_ledger: dict[str, Any] | None = None
+        self.observer: Observer | None = None
+        self.instance = uuid.uuid4().hex
         self.publish = self.push = None
         if settings.publish:
 
@@ -66,7 +83,6 @@ class Results:
             self.push = PushOutlet(settings.push, "output.push")
         self._limit_bytes = settings.queue_size
         self._may_discard = may_discard
-        self._instance = uuid.uuid4().hex
         self._lock = threading.Lock()
         self._sent: Counter[str] = Counter()
 
@@ -88,6 +104,8 @@ class Results:
     def start(self, series: Series) -> None:
         metadata = series.start.metadata if series.start else {}
         header = {"expected": series.expected, "metadata": metadata, "settings": self.recipe.settings}
+        if self.observer:
+            self.observer.start(series)
         self._send("start", _series_header(series, self.recipe) | header)
 
     def batch(self, series: Series, channel: str, job: Job) -> None:
@@ -97,14 +115,20 @@ class Results:
         if recipe.field_names:
             fields = np.concatenate([run.frames.rows["fields"] for run in job.runs])
             columns += [Array(name, fields[:, index]) for index, name in enumerate(recipe.field_names)]
+        computed: list[Computed] = []
         for stage, positions, rows in job.results:
             own = columns
             if positions is not None:
                 own = [Array(column.name, column.values[positions], unit=column.unit) for column in columns]
             arrays = stage.plan.arrays(rows)
+            computed.append((stage, own, arrays))
+            if stage.name == PREVIEW:
+                continue
             if summary := job.setup.summaries.get(stage.name):
                 summary.add(own[0].values, arrays)
             self._send(f"result/{stage.name}/", _stage_header(series, recipe, stage, channel), own + arrays)
+        if self.observer:
+            self.observer.batch(series, channel, job, computed)
 
     def summary(self, series: Series, summary: SeriesSummary) -> None:
         header = _stage_header(series, summary.recipe, summary.stage, summary.channel)
@@ -114,6 +138,8 @@ class Results:
     def end(self, series: Series) -> None:
         ledger = series.report()
         self.last_ledger = {"series": series.key.number, "series_uid": series.uid, **ledger}
+        if self.observer:
+            self.observer.end(series, ledger)
         self._send("end", _series_header(series, self.recipe) | ledger)
         counts = ", ".join(
             f"{ledger[name]} {name}" for name in ("received", "processed", "dropped", "corrupt", "duplicate")
@@ -135,7 +161,7 @@ class Results:
         with self._lock:
             envelope = {
                 "version": RESULT_VERSION,
-                "instance": self._instance,
+                "instance": self.instance,
                 "sent": time.time(),
                 "seq": self._sent[topic],
             }

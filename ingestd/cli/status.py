@@ -1,0 +1,77 @@
+"""`ingestd status`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from ingestd.errors import UserError
+
+_TIMEOUT_S = 10.0
+_FRAME_COUNTS = ("received", "processed", "dropped", "corrupt", "duplicate", "late")
+
+
+def status(
+    address: Annotated[str, typer.Argument(help="The daemon's http, as HOST:PORT.")] = "127.0.0.1:8560",
+    json: Annotated[bool, typer.Option("--json", help="Print the JSON of /status.")] = False,
+) -> None:
+    """Ask a running daemon for its state. The exit status is 1 if it does not answer, or is not healthy."""
+    import msgspec
+
+    body = _fetch(address)
+    try:
+        document = msgspec.json.decode(body)
+        rows = _rows(document)
+    except (msgspec.DecodeError, KeyError, TypeError) as error:
+        raise UserError(f"{address} is not an ingestd daemon; give the address of its `http` key") from error
+    print(body.decode() if json else "\n".join(f"{label:<12} {text}" for label, text in rows))
+    if not document["healthy"]:
+        raise UserError("the daemon's pipeline has failed or hangs; see its log")
+
+
+def _fetch(address: str) -> bytes:
+    import http.client
+    from contextlib import closing
+
+    from ingestd.config.http_address import HostAndPort
+
+    try:
+        where = HostAndPort.parse(address)
+    except ValueError as error:
+        raise UserError(str(error)) from error
+    try:
+        # Unlike urllib it ignores http_proxy, which facilities set and which does not reach a beamline.
+        with closing(http.client.HTTPConnection(where.host, where.port, timeout=_TIMEOUT_S)) as connection:
+            connection.request("GET", "/status")
+            return connection.getresponse().read()
+    except (OSError, http.client.HTTPException) as error:
+        cause = getattr(error, "strerror", None) or "no HTTP answer"
+        raise UserError(
+            f"cannot ask {where} ({cause.lower()}): start the daemon with `http: {where}`"
+        ) from error
+
+
+def _rows(document: dict[str, Any]) -> list[tuple[str, str]]:
+    from datetime import timedelta
+
+    counters, ring, limit = document["counters"], document["ring"], document["limit"]
+    state = document["state"] if document["healthy"] else "NOT HEALTHY"
+    pace = f"FALLING BEHIND, the limit is {limit}" if limit else "keeping up"
+    rows = [
+        ("State", f"{state}, up {timedelta(seconds=round(document['uptime_s']))}"),
+        ("Device", document["device"]),
+        ("Config", document["config"]),
+        ("Rate", f"{document['frames_per_s']:,.1f} frames/s, {pace}"),
+        ("Frames", ", ".join(f"{counters[name]:,} {name}" for name in _FRAME_COUNTS)),
+        ("Ring", f"{ring['slots_in_use']} of {ring['slots']} slots in use"),
+    ]
+    for one in document["connections"]:
+        link = "connected" if one["connected"] else "NOT CONNECTED"
+        traffic = f"{one['bytes_received'] / 1e6:,.1f} MB, held back for {one['held_back_s']:.1f} s"
+        rows.append(("Input", f"{one['endpoint']} {link}, {traffic}"))
+    rows.append(("Readers", ", ".join(f"{count} on {name}" for name, count in document["readers"].items())))
+    if ledger := document["last_ledger"]:
+        number = "unnumbered" if ledger["series"] is None else ledger["series"]
+        verdict = "complete" if ledger["complete"] else "INCOMPLETE"
+        counts = f"{ledger['processed']:,} processed, {ledger['missing_count']:,} missing"
+        rows.append(("Last series", f"{number}, {verdict} ({ledger['reason']}): {counts}"))
+    return rows

@@ -1,0 +1,155 @@
+"""An analysis's recent results, thinned to what a screen can show."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingestd.output.message import Array
+from ingestd.service.dashboard.panel import Panel
+from ingestd.service.tap import Sample
+
+WATERFALL_ROWS = 200
+WATERFALL_COLUMNS = 500
+CURVE_POINTS = 4000
+TRACE_POINTS = 400
+MAX_TRACES = 16
+# Each refresh reads no more than this of the newest results, however many there are.
+_MAX_VALUES = 1 << 18
+_MAX_TRACE_FRAMES = 1 << 15
+_NOT_PLOTTED = {"peaks": ("count", "overflow")}
+
+
+def _frames(name: str, sample: Sample) -> NDArray[np.int64]:
+    return sample.results[name][0][0].values
+
+
+def _group_ends(count: int, groups: int) -> NDArray[np.intp]:
+    """Divides `count` frames evenly; each end is one past its group's last."""
+    groups = min(count, groups)
+    return np.arange(1, groups + 1) * count // groups
+
+
+def _highest_of_each(curves: NDArray[Any], most: int) -> NDArray[Any]:
+    """Shortens the last axis, without losing a ring of one bin."""
+    count = curves.shape[-1]
+    return curves if count <= most else np.fmax.reduceat(curves, np.arange(most) * count // most, axis=-1)
+
+
+def _mean_of_sectors(intensity: NDArray[Any]) -> NDArray[Any]:
+    if intensity.ndim == 1:
+        return intensity
+    with np.errstate(invalid="ignore"):
+        mean: NDArray[Any] = np.nansum(intensity, axis=0) / np.isfinite(intensity).sum(axis=0)
+    return mean
+
+
+class Waterfall:
+    """I(q) of evenly spaced frames, the newest first."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._rows: deque[NDArray[Any]] = deque(maxlen=WATERFALL_ROWS)
+        self._frames: deque[str] = deque(maxlen=WATERFALL_ROWS)
+
+    def add(self, samples: list[Sample], most_points: int) -> Panel:
+        name = self._name
+        intensity, _, radial, *azimuth = samples[-1].results[name][1]
+        firsts = np.cumsum([0, *(len(_frames(name, sample)) for sample in samples)])
+        most_rows = min(most_points, WATERFALL_ROWS, max(1, _MAX_VALUES // intensity.values[0].size))
+        picked = _group_ends(firsts[-1], most_rows) - 1
+        curves = []
+        for position, index in zip(picked, firsts.searchsorted(picked, "right") - 1, strict=True):
+            sample, row = samples[index], position - firsts[index]
+            curves.append(_mean_of_sectors(sample.results[name][1][0].values[row]))
+            self._frames.appendleft(str(_frames(name, sample)[row]))
+        self._rows.extendleft(_highest_of_each(np.array(curves), WATERFALL_COLUMNS))
+        header = {
+            "frames": list(self._frames),
+            "radial_range": (radial.values.item(0), radial.values.item(-1)),
+            "radial_unit": radial.unit,
+            "unit": intensity.unit,
+            "sectors": len(azimuth[0].values) if azimuth else None,
+        }
+        arrays = {"curve": _highest_of_each(curves[-1], CURVE_POINTS), "waterfall": np.array(self._rows)}
+        return Panel("curve", name, samples[-1], header, arrays)
+
+
+class Traces:
+    """Every number that an analysis gives for a frame. A point is the mean and range of successive frames."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._points: NDArray[np.float64] | None = None
+        """Traces x (mean, lowest, highest) x points."""
+        self._marks: deque[tuple[str, str, int]] = deque(maxlen=TRACE_POINTS)
+        """Each point's series, last frame and number of frames."""
+
+    def add(self, samples: list[Sample], most_points: int) -> Panel | None:
+        name, last = self._name, samples[-1]
+        counts = np.array([len(_frames(name, sample)) for sample in samples])
+        too_old = int((counts[::-1].cumsum() > _MAX_TRACE_FRAMES).sum())
+        samples, counts = samples[too_old:], counts[too_old:]
+        settings = last.settings["analyses"][name]
+        traces = [*itertools.islice(_traces(self._joined(samples), settings), MAX_TRACES)]
+        if not traces or not counts.sum():
+            return None
+
+        values = np.array([column for _, _, column in traces], np.float64)
+        ends = _group_ends(values.shape[1], min(most_points, TRACE_POINTS))
+        starts = np.concatenate([[0], ends[:-1]])
+        known = np.isfinite(values)
+        with np.errstate(invalid="ignore", over="ignore"):
+            totals = np.add.reduceat(np.where(known, values, 0), starts, axis=1)
+            mean = totals / np.add.reduceat(known, starts, axis=1, dtype=np.int64)
+        points = np.stack([mean, *(end.reduceat(values, starts, axis=1) for end in (np.fmin, np.fmax))], 1)
+        if self._points is not None and len(self._points) == len(points):
+            points = np.concatenate([self._points, points], axis=2)
+        self._points = points = points[:, :, -TRACE_POINTS:]
+
+        frames = np.concatenate([_frames(name, sample) for sample in samples])[ends - 1]
+        uids = [samples[index].series_uid for index in counts.cumsum().searchsorted(ends).tolist()]
+        self._marks.extend(zip(uids, map(str, frames.tolist()), (ends - starts).tolist(), strict=True))
+        all_uids, all_frames, weights = zip(*list(self._marks)[-points.shape[2] :], strict=True)
+        header = {
+            "frames": all_frames,
+            "weights": weights,
+            "series_starts": [at for at in range(1, len(all_uids)) if all_uids[at] != all_uids[at - 1]],
+            "traces": [
+                {"label": label, "unit": unit, "latest": column.item(-1), "is_flag": column.dtype.kind == "b"}
+                for label, unit, column in traces
+            ],
+        }
+        return Panel("traces", name, last, header, {"points": points})
+
+    def _joined(self, samples: list[Sample]) -> Iterator[Array]:
+        """The arrays that hold few numbers a frame, over all the batches."""
+        batches = [sample.results[self._name][1] for sample in samples]
+        for index, like in enumerate(batches[-1]):
+            is_small = (
+                like.values.ndim == 1 or samples[-1].settings["analyses"][self._name]["type"] == "regions"
+            )
+            if like.per_frame and not like.ragged and is_small and like.values.dtype.kind in "biuf":
+                pieces = [arrays[index].values for arrays in batches]
+                if like.values.ndim > 1:
+                    pieces = [piece[:, :MAX_TRACES] for piece in pieces]
+                yield Array(like.name, np.concatenate(pieces), unit=like.unit)
+
+
+def _traces(
+    arrays: Iterator[Array], settings: dict[str, Any]
+) -> Iterator[tuple[str, str | None, NDArray[Any]]]:
+    for array in arrays:
+        if settings["type"] != "regions":
+            if array.name not in _NOT_PLOTTED.get(settings["type"], ()):
+                yield array.name, array.unit, array.values
+            continue
+        for index, region in enumerate(list(settings["regions"])[:MAX_TRACES]):
+            if array.name == "sum":
+                yield region, array.unit, array.values[:, index]
+            else:
+                yield f"{region}, centre row", array.unit, array.values[:, index, 0]
+                yield f"{region}, centre column", array.unit, array.values[:, index, 1]

@@ -1,0 +1,123 @@
+"""Answers the page's one data request: an overview, and those panels of a channel that have changed."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import socket
+import time
+from typing import TYPE_CHECKING, Any
+
+import pyopencl as cl
+
+from ingestd.errors import DeviceError
+from ingestd.logs import RateLimitedLog
+from ingestd.service.dashboard.channel import ChannelView
+from ingestd.service.dashboard.panel import pack
+from ingestd.service.load import HISTORY, LoadMeter
+from ingestd.service.preview import RECALL, RecallPlan
+from ingestd.service.tap import Picture, Sample, Tap
+from ingestd.threads import in_thread
+
+if TYPE_CHECKING:
+    from ingestd.daemon import Daemon
+
+REFRESH_S = 0.2
+_IDLE_S = 0.3
+_MAX_PREVIEWS = 16
+_MAX_VIEWS = 8
+
+log = RateLimitedLog(logging.getLogger(__name__), interval_s=60, burst=1)
+
+
+class Live:
+    """Does nothing except on request, and renders once each REFRESH_S however many ask."""
+
+    def __init__(self, daemon: Daemon, tap: Tap, meter: LoadMeter) -> None:
+        self._daemon = daemon
+        self._tap = tap
+        self._meter = meter
+        self._host = socket.gethostname()
+        self._views: dict[str, ChannelView] = {}
+        self._refreshed_at = -math.inf
+        self._overview: dict[str, Any] = {}
+        self._recalling: asyncio.Task[None] | None = None
+        self._recalled: Picture | None = None
+        self._recalled_serial = 0
+
+    def answer(self, channel: str | None, have: str) -> bytes:
+        """`have` lists the revisions of the panels that the page holds."""
+        now, tap = time.monotonic(), self._tap
+        if now - self._refreshed_at >= REFRESH_S:
+            self._refreshed_at = now
+            self._overview = self._make_overview()
+            self._ask_for_frames(now)
+        if channel not in tap.channels:
+            channel = tap.last[0].channel if tap.last else None
+        panels = []
+        if channel is not None:
+            view = self._views.pop(channel) if channel in self._views else ChannelView(channel)
+            self._views[channel] = view
+            if len(self._views) > _MAX_VIEWS:
+                del self._views[next(iter(self._views))]
+            if now - view.refreshed_at >= REFRESH_S:
+                view.refresh(tap, self._picture(channel), now)
+            panels = view.panels
+        held = have.split(",")
+        header = {"channel": channel, "clock": now, "revisions": [panel.revision for panel in panels]}
+        changed = [panel.body for panel in panels if panel.revision not in held]
+        return b"".join([pack(self._overview | header, {}), *changed])
+
+    def _make_overview(self) -> dict[str, Any]:
+        daemon, status = self._daemon, self._daemon.status()
+        del status["last_ledger"]
+        return {
+            "host": self._host,
+            "instance": daemon.results.instance,
+            "status": status,
+            "healthy": daemon.is_healthy,
+            "load": self._meter.load,
+            "history": list(self._meter.history),
+            "history_length": HISTORY,
+            "missing": self._tap.missing_frames,
+            "series": self._tap.recent_series(),
+            "channels": sorted(self._tap.channels.copy()),
+        }
+
+    def _picture(self, channel: str) -> Picture | None:
+        found = [self._tap.pictures.get(channel), self._recalled]
+        own = [picture for picture in found if picture and picture.sample.channel == channel]
+        return max(own, key=lambda picture: picture.sample.serial, default=None)
+
+    def _ask_for_frames(self, now: float) -> None:
+        tap, preview = self._tap, self._daemon.results.recipe.preview
+        assert preview
+        # A plan does not know its batch's channel, but channels take turns.
+        preview.wanted = max(1, min(_MAX_PREVIEWS, len({sample.channel for sample in tap.samples.copy()})))
+        if tap.last is None or (self._recalling and not self._recalling.done()):
+            return
+        sample, prepared = tap.last
+        shown = tap.pictures.get(sample.channel)
+        is_new = sample.serial != self._recalled_serial and not (shown and shown.sample is sample)
+        if is_new and now - sample.at >= _IDLE_S and self._is_on_device(sample):
+            [plan] = (stage.plan for stage in prepared.stages if stage.name == RECALL)
+            assert isinstance(plan, RecallPlan)
+            self._recalled_serial = sample.serial
+            self._recalling = asyncio.create_task(self._recall(sample, plan))
+
+    def _is_on_device(self, sample: Sample) -> bool:
+        """The engine counts a batch before it launches it."""
+        return self._daemon.engine.counters.batches == sample.serial
+
+    async def _recall(self, sample: Sample, plan: RecallPlan) -> None:
+        position = next((at for at in reversed(range(len(sample.frames))) if at not in sample.corrupt), None)
+        if position is None:
+            return
+        try:
+            image = await in_thread("recall", lambda: plan.fetch(position))
+        except (DeviceError, cl.Error) as error:
+            log.warn("recall", f"http: the last frame cannot be shown: {error}")
+            return
+        if self._is_on_device(sample):
+            self._recalled = Picture(sample, sample.frames.item(position), image)

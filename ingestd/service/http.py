@@ -1,0 +1,111 @@
+"""The routes of `http`, all read-only. Everything here runs on the server's own thread."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from importlib.resources import files
+from pathlib import PurePath
+from typing import TYPE_CHECKING
+
+import msgspec
+from aiohttp import web
+
+from ingestd.output.message import RESULT_VERSION
+from ingestd.service import load, metrics
+from ingestd.service.dashboard.live import Live
+from ingestd.service.frugal_server import FrugalServer
+from ingestd.service.tap import Tap
+
+if TYPE_CHECKING:
+    from ingestd.daemon import Daemon
+
+CACHE_S = 0.1
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+    "Server": "ingestd",
+}
+_TEXT = "text/plain; charset=utf-8"
+_FILE_TYPES = {
+    ".html": "text/html; charset=utf-8",
+    ".css": "text/css; charset=utf-8",
+    ".js": "text/javascript; charset=utf-8",
+    ".svg": "image/svg+xml",
+}
+
+
+class _Cached:
+    def __init__(self, render: Callable[[], bytes]) -> None:
+        self._render = render
+        self._made_at = -math.inf
+        self._body = b""
+
+    def __call__(self) -> bytes:
+        if time.monotonic() - self._made_at >= CACHE_S:
+            self._body, self._made_at = self._render(), time.monotonic()
+        return self._body
+
+
+class HttpService:
+    """Raises UserError if the address cannot be bound."""
+
+    def __init__(self, daemon: Daemon) -> None:
+        assert daemon.config.http
+        self._server = FrugalServer(daemon.config.http.host, daemon.config.http.port, self._answer)
+        self._daemon = daemon
+        daemon.results.observer = tap = Tap()
+        self._meter = load.LoadMeter(daemon, tap)
+        self._live = Live(daemon, tap, self._meter)
+        self._metrics = _Cached(metrics.Metrics(daemon, tap, self._meter).render)
+        self._status = _Cached(self._render_status)
+        self._files = {
+            f"/page/{file.name}": (file.read_bytes(), kind)
+            for file in (files("ingestd.service.dashboard") / "page").iterdir()
+            if (kind := _FILE_TYPES.get(PurePath(file.name).suffix))
+        }
+        self._files["/"] = self._files.pop("/page/index.html")
+
+    async def serve(self) -> None:
+        """Until cancelled."""
+        await self._server.serve(beside=self._keep_measuring)
+
+    async def _keep_measuring(self) -> None:
+        while True:
+            await asyncio.sleep(load.INTERVAL_S)
+            self._meter.measure()
+
+    async def _answer(self, request: web.BaseRequest) -> web.Response:
+        if request.method not in ("GET", "HEAD"):
+            response = _response(b"this server is read-only\n", _TEXT, 405)
+            response.headers["Allow"] = "GET, HEAD"
+            return response
+        match request.path:
+            case "/healthz" if self._daemon.is_healthy:
+                return _response(b"ok\n", _TEXT)
+            case "/healthz":
+                return _response(b"the pipeline has failed or hangs\n", _TEXT, 503)
+            case "/metrics":
+                return _response(self._metrics(), metrics.CONTENT_TYPE)
+            case "/status":
+                return _response(self._status(), "application/json")
+            case "/page/live":
+                body = self._live.answer(request.query.get("channel"), request.query.get("have", ""))
+                return _response(body, "application/octet-stream")
+            case path if path in self._files:
+                return _response(*self._files[path])
+        return _response(b"not found; the routes are /, /metrics, /status and /healthz\n", _TEXT, 404)
+
+    def _render_status(self) -> bytes:
+        daemon, now = self._daemon, self._meter.load
+        envelope = {"version": RESULT_VERSION, "instance": daemon.results.instance, "sent": time.time()}
+        verdict = {"healthy": daemon.is_healthy, "frames_per_s": now.frames_per_s, "limit": now.limit}
+        return msgspec.json.encode(envelope | verdict | daemon.status())
+
+
+def _response(body: bytes, content_type: str, status: int = 200) -> web.Response:
+    return web.Response(body=body, status=status, headers=_HEADERS | {"Content-Type": content_type})

@@ -1,0 +1,129 @@
+"""`/metrics`, made on request from totals that the daemon keeps anyway. docs/monitoring.md lists them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+import ingestd
+from ingestd.service.load import LIMITS, LoadMeter, busy_seconds
+from ingestd.service.tap import Histogram, Tap
+
+if TYPE_CHECKING:
+    from ingestd.daemon import Daemon
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_OUTCOMES = ("processed", "dropped", "corrupt", "duplicate", "late")
+
+
+class Metrics(Collector):
+    def __init__(self, daemon: Daemon, tap: Tap, meter: LoadMeter) -> None:
+        self._daemon = daemon
+        self._tap = tap
+        self._meter = meter
+        self._version = ingestd.__version__
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._daemon.status()
+        yield from self._state(status)
+        yield from self._frames(status["counters"])
+        yield from _connections(status["connections"])
+        yield from self._pipeline(status["ring"])
+        yield from self._outputs(status)
+
+    def _state(self, status: dict[str, Any]) -> Iterator[Metric]:
+        info = Gauge("ingestd_info", "What is running.", labels=["version", "device", "config"])
+        info.add_metric([self._version, status["device"], status["config"]], 1)
+        yield info
+        yield Gauge("ingestd_healthy", "1 while /healthz answers 200.", self._daemon.is_healthy)
+        limits = {stage: stage == self._meter.load.limit for stage in LIMITS}
+        yield _by(Gauge, "limit", "1 for the stage that keeps the daemon from keeping up.", "stage", limits)
+
+    def _frames(self, counters: dict[str, int]) -> Iterator[Metric]:
+        tap = self._tap
+        yield Counter("ingestd_received_frames", "Frames entered in a ledger.", counters["received"])
+        outcomes = {name: counters[name] for name in _OUTCOMES}
+        yield _by(Counter, "frames", "Frames by what became of them.", "outcome", outcomes)
+        yield Counter(
+            "ingestd_missing_frames", "Frames of closed series that never came.", tap.missing_frames
+        )
+        yield Counter(
+            "ingestd_host_decoded_frames",
+            "Frames that the device cannot decode.",
+            counters["decoded_on_host"],
+        )
+        skipped = {name: counters[name] for name in ("unreadable", "oversized")}
+        yield _by(Counter, "skipped_messages", "Input messages that gave no frame.", "reason", skipped)
+        closed = {
+            "complete": tap.series_by_completeness[True],
+            "incomplete": tap.series_by_completeness[False],
+        }
+        yield _by(Counter, "series", "Closed series.", "outcome", closed)
+
+    def _pipeline(self, ring: dict[str, Any]) -> Iterator[Metric]:
+        yield Gauge("ingestd_ring_slots", "Slots in the ring.", ring["slots"])
+        yield Gauge("ingestd_ring_used_slots", "Slots that are not free.", ring["slots_in_use"])
+        yield _by(
+            Counter, "busy_seconds", "Time that each stage worked.", "stage", busy_seconds(self._daemon)
+        )
+        yield _histogram("batch_frames", "Frames in a batch.", self._tap.batch_frames)
+        yield _histogram(
+            "batch_latency_seconds",
+            "From a batch's first frame in the ring to its results.",
+            self._tap.latency_s,
+        )
+
+    def _outputs(self, status: dict[str, Any]) -> Iterator[Metric]:
+        results, forwarder = self._daemon.results, self._daemon.forwarder
+        outlets = {"publish": results.publish, "push": results.push}
+        queued = {name: outlet.queued_bytes for name, outlet in outlets.items() if outlet}
+        if forwarder.outlets:
+            queued["forward"] = sum(outlet.queued_bytes for outlet in forwarder.outlets)
+        yield _by(Gauge, "output_readers", "Readers connected to each output.", "output", status["readers"])
+        yield _by(Gauge, "output_queued_bytes", "What waits for each output's readers.", "output", queued)
+        yield Counter(
+            "ingestd_forwarded_messages", "Messages written to output.forward.", forwarder.forwarded
+        )
+
+
+def _connections(connections: list[dict[str, Any]]) -> Iterator[Metric]:
+    for kind, name, key, meaning in (
+        (Gauge, "input_connected", "connected", "1 while a sender is connected."),
+        (Counter, "input_connects", "connects", "Times that a sender has connected."),
+        (Counter, "input_messages", "messages", "Messages read."),
+        (Counter, "input_bytes", "bytes_received", "Bytes read."),
+        (Counter, "input_held_back_seconds", "held_back_s", "Time not read for want of a free slot."),
+    ):
+        family = kind(f"ingestd_{name}", meaning, labels=["endpoint", "connection"])
+        for number, connection in enumerate(connections):
+            family.add_metric([connection["endpoint"], str(number)], connection[key])
+        yield family
+
+
+def _by(
+    kind: type[Counter | Gauge], name: str, meaning: str, label: str, values: Mapping[str, float]
+) -> Metric:
+    family = kind(f"ingestd_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
+
+
+def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
+    bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
+    buckets = list(zip(bounds, itertools.accumulate(histogram.counts.copy()), strict=True))
+    return HistogramMetricFamily(f"ingestd_{name}", meaning, buckets, histogram.total)
