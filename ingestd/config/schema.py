@@ -210,7 +210,7 @@ class Ring(Section):
     """The memory that messages are received into."""
 
     slots: Annotated[Count, Field(le=65536)] | None = None
-    """Left out, 2 for each connection and 4 more, and at least 8."""
+    """Left out, 4 for each connection, and at least 8."""
     slot_size: Annotated[Size, size_between(64 * KIB, GIB)] = 64 * MIB
     """Bytes in a slot."""
     memory: Literal["auto", "pinned", "shared"] = "auto"
@@ -308,7 +308,7 @@ class Config(Section):
     def slot_count(self) -> int:
         if self.ring.slots is not None:
             return self.ring.slots
-        return max(8, SLOTS_PER_CONNECTION * self.connection_count + 4)
+        return max(8, 2 * SLOTS_PER_CONNECTION * self.connection_count)
 
     def warnings(self) -> list[str]:
         """What is allowed, but often not what was meant."""

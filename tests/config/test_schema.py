@@ -55,7 +55,7 @@ def test_defaults(load):
 
 def test_the_ring_grows_with_the_connections(load):
     config = load(text({"endpoints": [SENDER, "tcp://10.0.0.2:31001"], "connections": 3}))
-    assert (config.connection_count, config.slot_count) == (6, 16)
+    assert (config.connection_count, config.slot_count) == (6, 24)
 
 
 def test_an_analysis_named_after_its_type_needs_no_type(load):
