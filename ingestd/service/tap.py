@@ -141,6 +141,7 @@ class Tap:
         self.missing_frames += ledger["missing_count"]
         shown = (*COUNTS, "expected", "missing_count", "complete", "started", "reason")
         ranges = {name: ledger[name][:_KEPT_RANGES] for name in ("missing", "failed")}
+        ranges["has_more_ranges"] = max(len(ledger["missing"]), len(ledger["failed"])) > _KEPT_RANGES
         self._closed.append(self._open[series] | {name: ledger[name] for name in shown} | ranges)
         del self._open[series]
 

@@ -117,6 +117,7 @@ class Traces:
         header = {
             "frames": all_frames,
             "weights": weights,
+            "has_regions": settings["type"] == "regions",
             "series_starts": [at for at in range(1, len(all_uids)) if all_uids[at] != all_uids[at - 1]],
             "traces": [
                 {"label": label, "unit": unit, "latest": column.item(-1), "is_flag": column.dtype.kind == "b"}

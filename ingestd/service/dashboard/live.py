@@ -15,7 +15,7 @@ from ingestd.errors import DeviceError
 from ingestd.logs import RateLimitedLog
 from ingestd.service.dashboard.channel import ChannelView
 from ingestd.service.dashboard.panel import pack
-from ingestd.service.load import HISTORY, LoadMeter
+from ingestd.service.load import LoadMeter
 from ingestd.service.preview import RECALL, RecallPlan
 from ingestd.service.tap import Picture, Sample, Tap
 from ingestd.threads import in_thread
@@ -79,7 +79,6 @@ class Live:
             "healthy": daemon.is_healthy,
             "load": self._meter.load,
             "history": list(self._meter.history),
-            "history_length": HISTORY,
             "missing": self._tap.missing_frames,
             "series": self._tap.recent_series(),
             "channels": sorted(self._tap.channels.copy()),
