@@ -11,13 +11,15 @@ HAS_DEVICE := $(BIN)/python -c 'from ingestd.device.choice import *; \
 	raise SystemExit(all(probe_device(device) for device in list_devices()))'
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: help demo test test-packages lint device tickit clean
+.PHONY: soak benchmark help demo test test-packages lint device tickit clean
 .NOTPARALLEL:
 
 help:
 	@echo "make demo    run the daemon against a simulated detector"
 	@echo "make test    run the tests"
 	@echo "make test-packages   install a wheel, an sdist and a git URL, and run the demo from each"
+	@echo "make soak    send ten million frames with faults mixed in"
+	@echo "make benchmark  measure the daemon, a bare socket and the alternatives"
 	@echo "make lint    run ruff and mypy"
 	@echo "make clean   remove the virtual environments and caches"
 
@@ -32,6 +34,12 @@ test: $(VENV)/.has-test device
 
 test-packages:
 	tests/packages.sh $(PYTHON)
+
+soak: $(VENV)/.has-test device
+	$(BIN)/python -m tests.soak
+
+benchmark: $(VENV)/.has-test $(VENV)/.has-benchmark device
+	$(BIN)/python -m benchmarks $(BENCHMARK_ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

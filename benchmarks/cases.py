@@ -29,7 +29,7 @@ class Feeding:
         self.wire_bytes = self.producer.call("prepare", self.count, self.workload.connections)
 
     def bare_rate(self, way):
-        slots = self.bench.slots(max(8, 2 * self.workload.connections + 4))
+        slots = self.bench.slots(max(8, 4 * self.workload.connections))
         seconds = bare_seconds(self.producer, self.workload, slots, way, self.wire_bytes)
         return self.count * self.workload.ports / seconds
 
@@ -103,9 +103,9 @@ class Bench:
         return [ring.arrays[0].data for ring in self._rings[:count]]
 
     @contextlib.contextmanager
-    def feeding(self, workload, count=None):
+    def feeding(self, workload, count=None, *, copying=False):
         """Unless a count is given, the series takes a bare socket about `seconds`."""
-        with Producer(workload, self._copying) as producer:
+        with Producer(workload, self._copying or copying) as producer:
             feeding = Feeding(self, workload, producer)
             if count is None and workload.payload_bytes < SMALL_PAYLOAD_BYTES:
                 count = SMALL_FRAMES_PER_S * self.seconds
@@ -186,7 +186,7 @@ def alternatives(bench):
 @case("latency")
 def latency(bench):
     """4M at 500 frames/s, from the last byte sent to I(q) received"""
-    with bench.feeding(FOUR_M, count=500 * bench.seconds) as feeding, feeding.trial() as trial:
+    with bench.feeding(FOUR_M, count=500 * bench.seconds, copying=True) as feeding, feeding.trial() as trial:
         yield "ingestd", feeding.runs(trial, rate=500)
 
 

@@ -68,7 +68,10 @@ def _timeline(report, path):
     for row, spans in enumerate(timeline["spans_ms"].values()):
         for batch, (start, end) in enumerate(spans):
             axes.barh(row, end - start, 0.6, start, color=(OURS, OTHERS)[batch % 2], edgecolor="white")
-            axes.text((start + end) / 2, row, batch + 1, ha="center", va="center", color="white", fontsize=9)
+            if row < 2:
+                axes.text((start + end) / 2, row, batch + 1, ha="center", va="center", color="white")
+            else:
+                axes.annotate(batch + 1, (end, row), (3, 0), textcoords="offset points", va="center")
     axes.set_yticks(range(3), list(timeline["spans_ms"]))
     axes.set_xlabel("ms")
     figure.savefig(path)

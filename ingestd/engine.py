@@ -3,10 +3,8 @@
 It never waits for the device or for a reader. Compiling and summarising happen on a worker thread.
 """
 
-import contextlib
 import logging
 import math
-import queue
 import time
 from collections import deque
 from concurrent.futures import Future
@@ -25,16 +23,19 @@ from ingestd.output.results import Results, SeriesSummary, summarise
 from ingestd.ring import Ring
 from ingestd.scheduler import Lane, Scheduler
 from ingestd.series import Counters, Run, Series
-from ingestd.threads import Worker
+from ingestd.threads import Doorbell, Worker
 from ingestd.tracker import Tracker
 from ingestd.transport.span import Connection, Span, merge_spans
 
 IDLE_WAIT_S = 0.05
 # Receiving threads need the GIL between reads. On a fast stream the engine therefore lets spans gather
-# for a few times as long as its last round took, which is also what makes batches grow with the rate.
-GATHER_FACTOR = 3
-MIN_GATHER_S, MAX_GATHER_S = 0.0005, 0.004
-MIN_POLL_S, MAX_POLL_S = 0.00005, 0.002
+# for a few times as long as it has just worked, which is also what makes batches grow with the rate.
+GATHER_FACTOR = 4
+MAX_GATHER_S = 0.012
+FAST_MESSAGES_PER_S, FAST_BYTES_PER_S = 2000, 1e9
+# On a slow stream a GPU is done sooner than a sleeping thread wakes.
+SPIN_S = 0.001
+MIN_POLL_S, MAX_POLL_S = 0.0002, 0.002
 
 log = RateLimitedLog(logging.getLogger(__name__))
 
@@ -68,31 +69,33 @@ class Engine:
         self._ring = ring
         self._pipeline = pipeline
         self._results = results
-        self._inbox: queue.SimpleQueue[Span | None] = queue.SimpleQueue()
-        self._spans: list[Span] = []
+        self._inbox: deque[Span] = deque()
+        self._doorbell = Doorbell()
         self._parsers: dict[int, Parser] = {}
         self._closing: list[Series] = []
         self._concluding: deque[_Conclusion] = deque()
-        self._reloads: queue.SimpleQueue[tuple[Preparer, Future[None]]] = queue.SimpleQueue()
-        self._next_intake_at = 0.0
+        self._reloads: deque[tuple[Preparer, Future[None]]] = deque()
+        self._next_intake_at = self._last_intake_at = self._busy_s_at_intake = 0.0
+        self._is_fast = False
         self._finish_by = math.inf
 
     def deliver(self, span: Span) -> None:
         """From any thread."""
         span.slot.hold()
-        self._inbox.put(span)
+        self._inbox.append(span)
+        self._doorbell.ring()
 
     def reload(self, preparer: Preparer) -> Future[None]:
         """From any thread: process the frames that come from now on with another recipe."""
         done: Future[None] = Future()
-        self._reloads.put((preparer, done))
-        self._inbox.put(None)
+        self._reloads.append((preparer, done))
+        self._doorbell.ring()
         return done
 
     def finish(self, deadline: float) -> None:
         """From any thread, once nothing more is delivered: drain, and make `run` return by the deadline."""
         self._finish_by = deadline
-        self._inbox.put(None)
+        self._doorbell.ring()
 
     def run(self) -> None:
         """Raises DeviceError, or PyOpenCL's, when the device fails. `abandon` then settles the ledgers."""
@@ -121,7 +124,7 @@ class Engine:
     def discard_until_finished(self) -> None:
         """After a failure: keep the ring moving, so that forwarding can finish, and count what comes."""
         while self._finish_by == math.inf:
-            self._wait_for_span(IDLE_WAIT_S)
+            self._doorbell.wait(IDLE_WAIT_S)
             self._take_in()
             self.scheduler.drop_backlog()
 
@@ -141,20 +144,20 @@ class Engine:
         held_back = self._ring.holding_back
         # Frames that wait for their start may fill the ring too. Their timer must run, or none would.
         is_our_doing = (
-            self.scheduler.has_backlog or self._pipeline.jobs or self._ring.forwarding or self._spans
+            self.scheduler.has_backlog or self._pipeline.jobs or self._ring.forwarding or self._inbox
         )
         if not (held_back and is_our_doing):
             self.tracker.now += min(began - self.alive_at, 5 * IDLE_WAIT_S)
         self.alive_at = began
 
-        if not self._reloads.empty():
+        if self._reloads:
             self._switch_recipe()
         while job := self._pipeline.poll():
             self._settle(job)
         drops = self._settings.when_full == "drop"
-        took_in = False
+        taken: list[Span] = []
         if (began >= self._next_intake_at or held_back) and (drops or not self._results.is_overfull):
-            took_in = self._take_in()
+            taken = self._take_in()
             self.tracker.tick()
         while not self._results.is_full and self.scheduler.launch():
             pass
@@ -162,36 +165,46 @@ class Engine:
             self.scheduler.shed_oldest_slot()
         self._conclude()
         self.busy_s += time.monotonic() - began
-        if took_in and 2 * self._ring.slots_in_use <= self._ring.slot_count + len(self._parsers):
-            gather_s = GATHER_FACTOR * (time.monotonic() - began)
-            self._next_intake_at = began + min(MAX_GATHER_S, max(MIN_GATHER_S, gather_s))
+        if taken:
+            self._plan_next_intake(taken, began)
+
+    def _plan_next_intake(self, taken: list[Span], now: float) -> None:
+        interval_s, worked_s = now - self._last_intake_at, self.busy_s - self._busy_s_at_intake
+        self._last_intake_at, self._busy_s_at_intake = now, self.busy_s
+        messages = sum(len(span.message_ends) for span in taken)
+        size = sum(span.ends[-1] - span.begin for span in taken)
+        self._is_fast = messages > 2 and (
+            messages > FAST_MESSAGES_PER_S * interval_s or size > FAST_BYTES_PER_S * interval_s
+        )
+        if self._is_fast and 4 * self._ring.slots_in_use <= 3 * self._ring.slot_count:
+            self._next_intake_at = now + min(MAX_GATHER_S, GATHER_FACTOR * worked_s)
 
     def _pause(self) -> None:
         now = time.monotonic()
         if jobs := self._pipeline.jobs:
-            timeout_s = min(MAX_POLL_S, max(MIN_POLL_S, (now - jobs[0].submitted_at) / 8))
-        elif self.scheduler.has_backlog or self._concluding or self._spans:
-            timeout_s = MAX_POLL_S if self._results.is_full else MIN_GATHER_S
+            age_s = now - jobs[0].submitted_at
+            timeout_s = min(MAX_POLL_S, max(MIN_POLL_S, age_s / 4))
+            if self._is_fast:
+                timeout_s = max(timeout_s, MAX_POLL_S / 2)
+            elif age_s < SPIN_S and self._pipeline.device.is_gpu:
+                time.sleep(0)
+                return
+        elif self.scheduler.has_backlog or self._concluding or self._inbox:
+            timeout_s = MAX_POLL_S if self._results.is_full else MIN_POLL_S
         else:
             timeout_s = IDLE_WAIT_S
         if now < self._next_intake_at:
-            time.sleep(min(timeout_s, self._next_intake_at - now))
+            time.sleep(min(timeout_s, MAX_POLL_S, self._next_intake_at - now))
         else:
-            self._wait_for_span(timeout_s)
+            self._doorbell.wait(timeout_s)
 
-    def _wait_for_span(self, timeout_s: float) -> None:
-        with contextlib.suppress(queue.Empty):
-            if span := self._inbox.get(timeout=timeout_s):
-                self._spans.append(span)
-
-    def _take_in(self) -> bool:
-        spans, self._spans = self._spans, []
-        spans += filter(None, (self._inbox.get_nowait() for _ in range(self._inbox.qsize())))
+    def _take_in(self) -> list[Span]:
+        spans = [self._inbox.popleft() for _ in range(len(self._inbox))]
         for span in merge_spans(spans):
             self._read(span)
         for span in spans:
             span.slot.release()
-        return bool(spans)
+        return spans
 
     def _read(self, span: Span) -> None:
         connection, settings = span.connection, self._settings
@@ -235,7 +248,7 @@ class Engine:
         self._results.batch(lane.series, lane.channel, job)
 
     def _switch_recipe(self) -> None:
-        preparer, done = self._reloads.get_nowait()
+        preparer, done = self._reloads.popleft()
         self.scheduler.switch_to(preparer)
         self._results.recipe = preparer.recipe
         done.set_result(None)

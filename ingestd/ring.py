@@ -90,7 +90,8 @@ class Claim:
     @property
     def has_spare(self) -> bool:
         """Whether the connection's consumers keep up, so that it can afford to leave a slot early."""
-        return self.slots_held < SLOTS_PER_CONNECTION and bool(self._ring._free)
+        with self._ring._lock:
+            return self.slots_held <= SLOTS_PER_CONNECTION and self._may_take()
 
     def leave(self) -> None:
         with self._ring._lock:

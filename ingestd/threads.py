@@ -1,6 +1,7 @@
 """Blocking work beside the event loop."""
 
 import asyncio
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -24,6 +25,22 @@ async def in_thread(name: str, work: Callable[[], T]) -> T:
     future: Future[T] = Future()
     threading.Thread(target=_fulfil, args=(future, work), name=name, daemon=True).start()
     return await asyncio.wrap_future(future)
+
+
+class Doorbell:
+    """Wakes one waiting thread. `SimpleQueue.get` can miss a short timeout, and then waits for ever."""
+
+    def __init__(self) -> None:
+        self._silent = threading.Lock()
+
+    def ring(self) -> None:
+        if self._silent.locked():
+            with contextlib.suppress(RuntimeError):
+                self._silent.release()
+
+    def wait(self, timeout_s: float) -> None:
+        """Returns at once if it has rung since the last wait."""
+        self._silent.acquire(timeout=timeout_s)
 
 
 class Worker:

@@ -3,22 +3,18 @@
 import contextlib
 import ctypes
 import gc
-import sys
 
-# A receiving thread that has returned from a read waits this long, at most, for the GIL.
-SWITCH_INTERVAL_S = 0.0005
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PR_SET_TIMERSLACK = 29
 
 
 def tune_interpreter() -> None:
     """Call once start-up has made its long-lived objects, and before the data path's threads exist."""
-    sys.setswitchinterval(SWITCH_INTERVAL_S)
     gc.freeze()
     # The data path makes many short-lived objects, which would each be inspected.
     gc.set_threshold(20_000)
     libc = ctypes.CDLL(None)
-    # Linux adds 50 us to every sleep, and the device is polled between sleeps shorter than that.
+    # Linux adds 50 us to every sleep, and the device is polled between sleeps not much longer.
     libc.prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(1000), 0, 0, 0)
     with contextlib.suppress(AttributeError):
         # Keep freed arrays for the next batch: fresh pages cost more than the work done on them.

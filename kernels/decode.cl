@@ -16,6 +16,14 @@
 
 #define LEFTOVER(frame_bytes) (ELEMENT ? (frame_bytes) % (8 * max(ELEMENT, 1)) : 0)
 
+#if GROUP == 1
+// Some CPU drivers carry out vload16 and vstore16 a byte at a time.
+typedef struct __attribute__((packed, may_alias)) {
+    uchar16 bytes;
+} Unaligned16;
+#define AT16(space, pointer) (((space Unaligned16 *)(pointer))->bytes)
+#endif
+
 #include "find_blocks.cl"
 #include "lz4.cl"
 #include "unshuffle.cl"

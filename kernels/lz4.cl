@@ -24,7 +24,7 @@ static inline void lz4_literals(global const uchar *in, uint available, local uc
     if (length + 16 <= available) {
         uint i = 0;
         do
-            vstore16(vload16(0, in + i), 0, out + i);
+            AT16(local, out + i) = AT16(global const, in + i);
         while ((i += 16) < length);
     } else {
         for (uint i = 0; i < length; i++)
@@ -40,7 +40,7 @@ static inline void lz4_match(local uchar *block, uint at, uint offset, uint leng
     if (offset <= 2) {
         const uchar16 pattern = as_uchar16((ushort8)as_ushort((uchar2)(from[0], out[-1])));
         do
-            vstore16(pattern, 0, out + i);
+            AT16(local, out + i) = pattern;
         while ((i += 16) < length);
         return;
     }
@@ -52,7 +52,7 @@ static inline void lz4_match(local uchar *block, uint at, uint offset, uint leng
         from = out - period;
     }
     for (; i < length; i += 16)
-        vstore16(vload16(0, from + i), 0, out + i);
+        AT16(local, out + i) = AT16(local const, from + i);
 }
 
 #else

@@ -6,6 +6,7 @@
 //   raw_t         the pixel type
 //   EXACT         1 for integer pixels without dark, flat or gain
 //   HAS_DARK, HAS_FLAT, HAS_GAIN, HIGH_GAIN
+//   PARALLEL_FORM 1 on a GPU
 //   FLAG_VALUES   how many single values are invalid, beyond the range
 
 #define RULE_BYTES 256  // `validity` holds raw_t low, high and the flag values; then a byte a pixel
@@ -77,10 +78,19 @@ static inline Pixel correct_pixel(const Batch *batch, raw_t raw, size_t index)
 #if HAS_GAIN
     // JUNGFRAU: stage codes 0, 1 and 3 above a 14-bit ADC value. The words left out are its error marks.
     const uint code = raw >> 14;
-    global const float *stage = map + (HAS_DARK + HAS_FLAT + min(code, 2u)) * plane;
-    pixel.counts = ((float)(raw & 0x3fff) - stage[0]) / stage[3 * plane];
+    global const float *pedestal = map + (HAS_DARK + HAS_FLAT) * plane, *gain = pedestal + 3 * plane;
+#if PARALLEL_FORM
+    const size_t stage = min(code, 2u) * plane;
+    pixel.counts = ((float)(raw & 0x3fff) - pedestal[stage]) / gain[stage];
+#else
+    // Three times the reading, but a CPU's compiler cannot vectorise a choice of address.
+    const float p0 = pedestal[0], p1 = pedestal[plane], p2 = pedestal[2 * plane];
+    const float g0 = gain[0], g1 = gain[plane], g2 = gain[2 * plane];
+    pixel.counts = ((float)(raw & 0x3fff) - (code == 0 ? p0 : code == 1 ? p1 : p2)) /
+                   (code == 0 ? g0 : code == 1 ? g1 : g2);
+#endif
     valid &= (code != 2) & (raw != 0xffff) & (raw != 0xc000) & (raw != 0x4000) & !(HIGH_GAIN && raw == 0x3fff);
-    valid &= fabs(pixel.counts) < INFINITY;
+    valid &= (pixel.counts < INFINITY) & (pixel.counts > -INFINITY);
 #else
     pixel.counts = raw;
 #endif

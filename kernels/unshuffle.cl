@@ -60,7 +60,7 @@ static inline void unshuffle_wide_column(local const uchar *column, uint plane_b
         uint4 w[8];
 #pragma unroll
         for (int b = 0; b < 8; b++)
-            w[b] = as_uint4(vload16(0, column + (8 * j + b) * plane_bytes));
+            w[b] = as_uint4(AT16(local const, column + (8 * j + b) * plane_bytes));
         TRANSPOSE_BITS(uint4, w)
 #pragma unroll
         for (int k = 0; k < 8; k++)
@@ -80,7 +80,7 @@ static inline void unshuffle_wide_column(local const uchar *column, uint plane_b
     }
 #pragma unroll
     for (int r = 0; r < PLANES; r++)
-        vstore16(rows[r], r, out);
+        AT16(global, out + 16 * r) = rows[r];
 }
 
 #else

@@ -182,6 +182,8 @@ class Daemon:
         """Read until a series ends."""
         while True:
             topic, header, arrays = self.receive(self.reader)
+            if topic == "status":
+                continue
             assert header["seq"] == self._next_seq[topic]
             self._next_seq[topic] += 1
             kind, _, name = topic.rstrip("/").partition("/")
@@ -215,10 +217,10 @@ class Daemon:
     def __enter__(self):
         return self
 
-    def __exit__(self, kind, *_):
+    def __exit__(self, *exception):
         log = self.log
         self.close()
-        if kind:
+        if "PYTEST_CURRENT_TEST" in os.environ or any(exception):
             print(log)
         assert "Traceback" not in log, log
 

@@ -1,6 +1,6 @@
 """The device side alone, in this process: payloads through the pipeline, with batches cut as asked.
 
-On a CPU device, INGESTD_TEST_FORM=parallel runs the kernels in their GPU form.
+INGESTD_TEST_FORM=parallel or serial runs the kernels in their GPU or CPU form, whatever the device.
 """
 
 import functools
@@ -29,7 +29,7 @@ BATCH_BYTES = 512 << 10 if "OCLGRIND_DATA_RACES" in os.environ else 80 << 20
 
 @functools.cache
 def shared_device():
-    parallel = True if os.environ.get("INGESTD_TEST_FORM") == "parallel" else None
+    parallel = {"parallel": True, "serial": False}.get(os.environ.get("INGESTD_TEST_FORM"))
     return Device(choose_device(DEVICE), timeout_s=600, parallel_form=parallel)
 
 

@@ -39,6 +39,16 @@ def kernel_source(name: str) -> str:
     return f'#line 1 "{name}"\n{_INCLUDE.sub(included, text)}'
 
 
+def _with_file_names(report: str, source: str) -> str:
+    """NVIDIA's compiler ignores #line, and counts through the whole source as `<kernel>`."""
+    places, name, number = [], "<kernel>", 1
+    for line in source.split("\n"):
+        places.append(f"{name}:{number}")
+        directive = re.fullmatch(r'#line (\d+) "(.*)"', line)
+        name, number = (directive[2], int(directive[1])) if directive else (name, number + 1)
+    return re.sub(r"<kernel>:(\d+)", lambda found: places[min(int(found[1]), len(places)) - 1], report)
+
+
 def has_finished(event: cl.Event) -> bool:
     status = event.command_execution_status
     if status < 0:
@@ -79,7 +89,7 @@ class Device:
                     with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
                         program = cl.Program(self.context, source).build(["-cl-std=CL1.2", *options])
                 except cl.RuntimeError as error:
-                    raise BuildError(str(error)) from error
+                    raise BuildError(_with_file_names(str(error), source)) from error
             if len(self._programs) == _MAX_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             self._programs[source, options] = program

@@ -141,6 +141,7 @@ class Feed:
             "raw_t": raw_type,
             "RAW_MIN": raw_min,
             "RAW_BYTES": self.dtype.itemsize,
+            "PARALLEL_FORM": self.device.parallel_form,
             "EXACT": self.exact,
             "HAS_DARK": calibration.dark is not None,
             "HAS_FLAT": calibration.flat is not None,

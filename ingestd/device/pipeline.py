@@ -275,8 +275,12 @@ class Pipeline:
     def _upload_decoded(self, flight: _Flight, layout: Layout) -> cl.Buffer:
         job, host, size = flight.job, flight.host, layout.frame_bytes
         stride = frame_stride(size)
-        if host.staging is None or host.staging.array.size < stride:
-            host.staging = allocate_pinned(self.device.side_queue, max(stride, HOST_DECODE_BYTES))
+        for other in self._hosts:
+            if other.staging is None or other.staging.array.size < stride:
+                size_bytes = max(stride, min(HOST_DECODE_BYTES, self.wire_bytes))
+                other.staging = allocate_pinned(self.device.side_queue, size_bytes)
+        assert host.staging is not None
+        flight.in_use.append(host.staging)
         staging = host.staging.array
         payloads = [
             memoryview(run.frames.joined or run.slot.view)[offset : offset + length]

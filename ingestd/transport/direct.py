@@ -54,7 +54,7 @@ class _Pace:
         if not self.gulp_bytes:
             # Bounds the wait for a gulp that the end of a series leaves unfilled.
             sockets.set_receive_timeout(self._socket, self.GULP_S)
-        self.gulp_bytes = int(2 * rate * self.GULP_S)
+        self.gulp_bytes = int(4 * rate * self.GULP_S)
 
     def slow_down(self) -> bool:
         """Returns whether gulps were on."""

@@ -27,9 +27,9 @@ from ingestd.transport.zmtp import (
 MAX_PARTS = 1024
 SMALL_MESSAGE_BYTES = 128 << 10
 READ_AHEAD_BYTES = 4 << 20
-# While consumers keep up, a connection alternates between the first megabytes of two slots, which the
-# processor's cache holds. Under a backlog it fills slots to the end.
-WARM_BYTES = 16 << 20
+# While consumers keep up, a connection leaves a slot after this much, which keeps it to the part where
+# gulps are allowed, and to memory that the processor's cache may still hold. Under a backlog it fills slots to the end.
+WARM_BYTES = 32 << 20
 _SMALL_RUN = 8
 _SKIM_BYTES = 64 << 10
 _TRAILER_BYTES = 64 << 10
@@ -97,9 +97,8 @@ class MessageReader:
         elif gulp_bytes and slot.index is not None and 0 < self._last_large <= self._slot_bytes // 8:
             limit = min(self._slot_bytes // 2, WARM_BYTES if self._begin < WARM_BYTES else self._slot_bytes)
             # Past a limit, the unfinished message is read exactly, so that the slot can be left behind it.
-            if min(filled + gulp_bytes, limit) > stop:
-                stop = min(filled + gulp_bytes, limit)
-                self.bytes_due = stop - filled
+            stop = min(max(stop, min(filled + gulp_bytes, limit)), self._slot_bytes)
+            self.bytes_due = stop - filled
         return slot.view[filled:stop]
 
     def advance(self, count: int) -> None:

@@ -3,8 +3,6 @@
 import os
 
 import cbor2
-import h5py
-import hdf5plugin
 import numpy as np
 import pyFAI
 import pytest
@@ -71,11 +69,9 @@ def calibration(shape):
 
 
 def decoded(chunk, shape):
-    """By the HDF5 filter, which owes nothing to our decoder."""
-    with h5py.File("chunk", "w", driver="core", backing_store=False) as file:
-        dataset = file.create_dataset("frame", shape, np.uint16, chunks=shape, **hdf5plugin.Bitshuffle())
-        dataset.id.write_direct_chunk((0, 0), chunk)
-        return dataset[()]
+    """By the bitshuffle library, which owes nothing to our decoder."""
+    bitshuffle = pytest.importorskip("bitshuffle")
+    return bitshuffle.decompress_lz4(np.frombuffer(chunk, np.uint8, offset=12), shape, np.dtype("u2"))
 
 
 @pytest.mark.kernels

@@ -14,8 +14,6 @@ from tests.harness import random_frames
 from tests.rig import Rig
 from tests.tools.support import sample
 
-pytestmark = pytest.mark.kernels
-
 
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
@@ -39,7 +37,7 @@ def test_the_bitshuffle_regression_chunks(rig):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32"])
-@pytest.mark.parametrize("block_elements", [8, 40, 128, 1000, 0])
+@pytest.mark.parametrize("block_elements", [8, 40, pytest.param(128, marks=pytest.mark.kernels), 1000, 0])
 def test_chunks_from_the_bitshuffle_library(rig, dtype, block_elements):
     bitshuffle = pytest.importorskip("bitshuffle")
     frames = random_frames((1, 9003 if block_elements in (0, 1000) else 333), dtype, 2)
@@ -52,6 +50,7 @@ def test_chunks_from_the_bitshuffle_library(rig, dtype, block_elements):
     np.testing.assert_array_equal(host_decode.decode_chunk(memoryview(chunks[0]), layout), frames[0])
 
 
+@pytest.mark.kernels
 def test_matches_of_every_period_and_alignment(rig):
     random = np.random.default_rng(0)
     frames = random.integers(0, 256, (44, 1, 4096), np.uint8)
@@ -68,19 +67,26 @@ def test_matches_of_every_period_and_alignment(rig):
     np.testing.assert_array_equal(result["image"]["image"], frames)
 
 
+@pytest.mark.kernels
 def test_frames_of_many_blocks_whose_literals_look_like_lengths(rig):
     random = np.random.default_rng(1)
-    words = random.integers(1, 70, (3, 1, 12_000)).astype(">u4")
+    words = random.integers(1, 70, (2, 1, 2500)).astype(">u4")
     words[:, :, ::7] = 0
     frames = words.view(np.uint8)
     chunks = [compress(frame, "lz4-hdf5", 64) for frame in frames]
     result = rig.process_chunks(chunks, frames.shape[1:], "uint8", Codec.LZ4_BLOCKS)
     np.testing.assert_array_equal(result["image"]["image"], frames)
+    longer = bytearray(chunks[0])
+    longer[15] += 1
+    damaged = [chunks[0], chunks[0][:-1], chunks[0] + bytes(5), bytes(longer), chunks[0][:12] + bytes(3000)]
+    rig.process_chunks(damaged, frames.shape[1:], "uint8", Codec.LZ4_BLOCKS)
+    assert rig.corrupt == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(
     ("dtype", "encoding"), [("uint16", "bslz4"), ("uint32", "bslz4"), ("uint8", "lz4-hdf5")]
 )
+@pytest.mark.kernels
 def test_damage_is_found_or_decodes_as_the_lz4_library_does(rig, dtype, encoding):
     random = np.random.default_rng(2)
     frame = random_frames((1, 1027), dtype, 1)[0]
@@ -127,6 +133,7 @@ def test_damage_is_found_or_decodes_as_the_lz4_library_does(rig, dtype, encoding
         lz4.block.compress(bytes(65), store_size=False),
     ],
 )
+@pytest.mark.kernels
 def test_blocks_that_break_the_rules(rig, block):
     chunk = struct.pack(">QII", 64, 64, len(block)) + block
     assert rig.process_chunks([chunk], (1, 64), "uint8") == {}
@@ -134,7 +141,7 @@ def test_blocks_that_break_the_rules(rig, block):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", ">u2", ">u4"])
-@pytest.mark.parametrize("pixels", [1, 7, 65539])
+@pytest.mark.parametrize("pixels", [1, pytest.param(7, marks=pytest.mark.kernels), 65539])
 def test_uncompressed_frames(rig, dtype, pixels):
     frames = random_frames((1, pixels), np.dtype(dtype).name, 3).astype(dtype)
     result = rig.process(frames, lost=[1])["image"]

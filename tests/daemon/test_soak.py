@@ -1,0 +1,5 @@
+from tests.soak import EDGE_FAULTS, FAULTS, soak
+
+
+def test_a_short_soak(tmp_path):
+    assert set(soak(tmp_path, frames=150_000, series=150, seed=1)) == {*FAULTS, *EDGE_FAULTS}
