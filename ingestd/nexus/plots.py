@@ -33,8 +33,8 @@ def preference(message: AnalysisMessage) -> int:
 
 
 def layout(result: Result) -> Hashable:
-    """Results can share a table if this is equal."""
-    return result.header.get("config"), *(
+    """Results of one configuration can share a table if this is equal."""
+    return tuple(
         (entry["name"], entry["dtype"], *entry["shape"][_has_rows(entry) :])
         for entry in result.header["arrays"]
     )

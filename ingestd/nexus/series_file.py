@@ -13,7 +13,7 @@ import numpy as np
 import ingestd
 from ingestd.messages import AnalysisMessage, End, Result, SeriesMessage, Start, Summary
 from ingestd.nexus import plots
-from ingestd.nexus.audit import Saved, audit
+from ingestd.nexus.audit import Saved, audit, audit_across_reloads
 from ingestd.nexus.nodes import channel_name, require_group, safe_name, write_fields, write_note
 from ingestd.nexus.snapshots import SnapshotFile
 
@@ -35,8 +35,10 @@ class SeriesFile:
         self._settings: Mapping[str, Any] = {}
         self._ledger: Mapping[str, Any] | None = None
         self._start_seen = False
-        self._tables: dict[tuple[str, str, Hashable], plots.ResultTable] = {}
-        self._saved: defaultdict[tuple[str, str], Saved] = defaultdict(Saved)
+        self._tables: dict[tuple[str, str, Any, Hashable], plots.ResultTable] = {}
+        self._saved: defaultdict[tuple[str, str, Any], Saved] = defaultdict(Saved)
+        # The hashes in force during the series, in order: a reload adds one.
+        self._configs: list[Any] = []
         self._lost_messages: Counter[str] = Counter()
         self._best_plot: int | None = None
         #: Whether the file is known to hold all that the daemon made of the series. Set by `close`.
@@ -60,13 +62,20 @@ class SeriesFile:
         return self._storage.path
 
     def add(self, message: SeriesMessage) -> None:
+        config = message.header.get("config")
+        if config not in self._configs:
+            self._configs.append(config)
+            if len(self._configs) > 1:
+                write_fields(self._entry, {"configurations": self._configs})
+        if isinstance(message, AnalysisMessage):
+            self._saved[message.name, message.channel, config].kind = message.header.get("type")
         if isinstance(message, Start):
             self._add_start(message)
         elif isinstance(message, Result):
             self._add_result(message)
         elif isinstance(message, Summary):
             plots.write_summary(self._new_plot("summaries", message), message)
-            self._saved[message.name, message.channel].has_summary = True
+            self._saved[message.name, message.channel, config].has_summary = True
         elif isinstance(message, End):
             self._ledger = message.ledger
             write_fields(
@@ -87,8 +96,8 @@ class SeriesFile:
         self._storage.publish()
 
     def close(self) -> None:
-        for (name, channel, _), table in self._tables.items():
-            saved = self._saved[name, channel]
+        for (name, channel, config, _), table in self._tables.items():
+            saved = self._saved[name, channel, config]
             saved.frames = np.concatenate([saved.frames, table.frames()])
             table.sort()
         missed = self._missed()
@@ -115,7 +124,7 @@ class SeriesFile:
         write_fields(self._entry, {"saving": {"start_seen": True}})
 
     def _add_result(self, result: Result) -> None:
-        key = result.name, result.channel, plots.layout(result)
+        key = result.name, result.channel, result.header.get("config"), plots.layout(result)
         if key not in self._tables:
             frame_fields = frozenset(self._settings.get("input", {}).get("frame_fields", ()))
             self._tables[key] = plots.ResultTable(self._new_plot("results", result), result, frame_fields)
@@ -141,14 +150,30 @@ class SeriesFile:
     def _missed(self) -> dict[str, dict[str, Any]]:
         missed: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         ledgers = (self._ledger or {}).get("channels", {})
-        for name, settings in (self._settings.get("analyses") or {}).items():
-            if self._analyses and name not in self._analyses:
-                continue
-            for channel in ledgers.keys() & (settings.get("channels") or ledgers):
-                saved = self._saved[name, channel]
-                if found := audit(settings, ledgers[channel], saved, self._lost_messages[name]):
+        at_start = self._settings.get("analyses") or {}
+        # Without the start message, nothing says what was due.
+        names = {*at_start, *(name for name, _, _ in self._saved if self._start_seen)}
+        for name in names.intersection(self._analyses or names):
+            for channel, ledger in ledgers.items():
+                settings = at_start.get(name)
+                runs_here = settings is not None and channel in (settings.get("channels") or ledgers)
+                if found := self._audit(name, channel, settings if runs_here else None, ledger):
                     missed[name][channel_name(channel)] = found
         return missed
+
+    def _audit(
+        self, name: str, channel: str, at_start: Mapping[str, Any] | None, ledger: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        first, lost = self._configs[0], self._lost_messages[name]
+        saved: dict[Any, dict[str, Saved]] = {config: {} for config in self._configs}
+        for (analysis, its_channel, config), one in self._saved.items():
+            if its_channel == channel:
+                saved[config][analysis] = one
+        if len(saved) == 1:
+            return audit(at_start, ledger, saved[first].get(name, Saved()), lost) if at_start else {}
+        if at_start is None and not any(name in analyses for analyses in saved.values()):
+            return {}
+        return audit_across_reloads(name, {first: at_start} if at_start else {}, ledger, saved, lost)
 
 
 def _time_sent(message: SeriesMessage) -> str:
