@@ -8,7 +8,8 @@ trap 'rm -rf "$work"' EXIT
 trap 'exit 1' INT TERM
 "${1:-python3}" -m venv "$work/venv"
 cd "$work"
-unset PYTHONPATH
+# Bytecode is written on first use, which is quicker than compiling every module of every dependency.
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 bin=$work/venv/bin
 
 pip() {
@@ -44,7 +45,8 @@ fi
 
 # Only this one brings the dependencies, and so shows that they are all declared.
 pip install --no-compile dist/*.whl
-"$bin/ingestd" doctor >/dev/null 2>&1 || pip install --no-compile "$(echo dist/*.whl)[cpu]"
+"$bin/python" -c 'from ingestd.device.choice import choose_device; choose_device("auto")' 2>/dev/null ||
+    pip install --no-compile "$(echo dist/*.whl)[cpu]"
 try wheel
 pip install --no-deps dist/*.tar.gz
 try sdist

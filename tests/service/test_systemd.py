@@ -85,7 +85,8 @@ def blocks_hangups(process):
 
 
 def test_start_watchdog_reload_and_stop(start_daemon, manager):
-    daemon = start_daemon(env=manager.env, wait=False, read_results=False, output={"queue_size": "1 KiB"})
+    sections = {"output": {"queue_size": "1 KiB"}, "shutdown_timeout": 0.5}
+    daemon = start_daemon(env=manager.env, wait=False, read_results=False, **sections)
     wait_until(lambda: blocks_hangups(daemon.process), "SIGHUP to be blocked")
     while "READY" not in manager.receive():
         daemon.process.send_signal(signal.SIGHUP)
@@ -116,7 +117,7 @@ def test_start_watchdog_reload_and_stop(start_daemon, manager):
     manager.expect("STATUS", "last reload refused")
 
     daemon.process.terminate()
-    assert int(manager.expect("STOPPING")["EXTEND_TIMEOUT_USEC"]) > 4e6
+    assert int(manager.expect("STOPPING")["EXTEND_TIMEOUT_USEC"]) > 0.5e6
     daemon.process.send_signal(signal.SIGHUP)
     assert daemon.process.wait(TIMEOUT_S) == 0
     assert not any("READY" in message for message in manager.pending())
@@ -125,7 +126,7 @@ def test_start_watchdog_reload_and_stop(start_daemon, manager):
 def test_a_hung_device_starves_the_watchdog_and_then_ends_the_daemon(start_daemon, manager, tmp_path):
     (tmp_path / "spin.cl").write_text(SPINS_ON_777)
     # On a CPU, so that a desktop's GPU is never held.
-    daemon = start_daemon(env=manager.env, analyses=SPIN, device="cpu", device_timeout=7, wait=False)
+    daemon = start_daemon(env=manager.env, analyses=SPIN, device="cpu", device_timeout=6, wait=False)
     manager.expect("READY")
     assert daemon.run(make_stream("dectris-v2", FRAMES).messages()).ledger["complete"]
     manager.expect_to_be_fed_beyond_the_period()
