@@ -63,7 +63,10 @@ def _rates(report, path):
 def _timeline(report, path):
     if not (timeline := report["cases"].get("overlap", {}).get("timeline")):
         return
-    subtitle = f"OpenCL event times on {report['device']}: numbered batches of {timeline['batch']} 4M frames, coloured by buffer set."
+    subtitle = (
+        f"OpenCL event times on {report['device']}: "
+        f"numbered batches of {timeline['batch']} 4M frames, coloured by buffer set."
+    )
     figure, axes = _axes(2.8, "Upload, compute and download overlap", subtitle)
     for row, spans in enumerate(timeline["spans_ms"].values()):
         for batch, (start, end) in enumerate(spans):

@@ -27,12 +27,15 @@ from ingestd.transport.zmtp import (
 MAX_PARTS = 1024
 SMALL_MESSAGE_BYTES = 128 << 10
 READ_AHEAD_BYTES = 4 << 20
-# While consumers keep up, a connection leaves a slot after this much, which keeps it to the part where
-# gulps are allowed, and to memory that the processor's cache may still hold. Under a backlog it fills slots to the end.
+# While consumers keep up, a connection leaves a slot after this much. That keeps it to the part where
+# gulps are allowed, and to memory that the processor's cache may still hold. A backlog fills slots up.
 WARM_BYTES = 32 << 20
 _SMALL_RUN = 8
 _SKIM_BYTES = 64 << 10
 _TRAILER_BYTES = 64 << 10
+
+# Written by all connections, and read by none.
+_DISCARDED = memoryview(bytearray(1 << 20))
 
 _unpack_length = struct.Struct(">Q").unpack_from
 
@@ -69,7 +72,6 @@ class MessageReader:
         self._last_large = 0
         self._skipping = False
         self._bytes_to_discard = 0
-        self._scratch: memoryview | None = None
         self.bytes_due = 0
         """After `buffer`: how many of its bytes are promised or make up a gulp, so that a read may wait."""
 
@@ -80,10 +82,8 @@ class MessageReader:
     def buffer(self, gulp_bytes: int = 0) -> memoryview:
         """Where the next bytes go."""
         if self._bytes_to_discard:
-            if self._scratch is None:
-                self._scratch = memoryview(bytearray(READ_AHEAD_BYTES))
             self.bytes_due = 0
-            return self._scratch[: self._bytes_to_discard]
+            return _DISCARDED[: self._bytes_to_discard]
         slot = self._slot_with_room()
         filled = self._filled
         if self._part_end:
