@@ -1,5 +1,6 @@
 """`ingestd demo`."""
 
+import math
 import signal
 import sys
 from typing import Annotated
@@ -14,6 +15,9 @@ def demo(
     seconds: Annotated[
         float, typer.Option(min=0, help="How long frames flow; the last series is then finished.")
     ] = 8,
+    keep_running: Annotated[
+        bool, typer.Option("--keep-running", help="Go on until Ctrl-C, to look at the dashboard.")
+    ] = False,
 ) -> None:
     """Run the daemon on a simulated powder detector, show I(q) live, and check the results."""
     exit_on_signal()
@@ -22,7 +26,8 @@ def demo(
     from ingestd.demo.session import run_demo
 
     try:
-        run_demo(device, seconds)
+        run_demo(device, math.inf if keep_running else seconds)
     except SystemExit:
-        print("Stopped before the end, so there is no verdict.", file=sys.stderr)
+        if not keep_running:
+            print("Stopped before the end, so there is no verdict.", file=sys.stderr)
         raise

@@ -1,6 +1,7 @@
 """Starts the demo's processes, and follows their results until the time is up."""
 
 import contextlib
+import math
 import tempfile
 import time
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import yaml
 from ingestd.client import Client
 from ingestd.demo.checks import BINS, TOLERANCE, UNIT, Checker
 from ingestd.demo.figures import Figures
-from ingestd.demo.processes import Child, free_port
+from ingestd.demo.processes import Child, free_ports
 from ingestd.demo.view import View
 from ingestd.device.choice import choose_device, describe_device, device_kind
 from ingestd.messages import End, Message, Result
@@ -73,7 +74,10 @@ def run_demo(wanted_device: str, seconds: float) -> None:
         for message in _messages(results, status, daemon, simulator):
             figures.add(message)
             if isinstance(message, Result):
-                ends_at = ends_at or time.monotonic() + seconds
+                if ends_at is None:
+                    ends_at = time.monotonic() + seconds
+                    hint = "Ctrl-C stops it" if seconds == math.inf else "--keep-running keeps it up"
+                    view.say(f"Dashboard: http://{config['http']}/ ({hint})", "bold")
                 checker.check_result(message)
             elif isinstance(message, End):
                 checker.check_end(message, detector.series_frames)
@@ -89,8 +93,9 @@ def run_demo(wanted_device: str, seconds: float) -> None:
 
 
 def _configuration(device: str, detector: Detector, unique_name: str) -> dict[str, Any]:
+    input_port, http_port = free_ports(2)
     return {
-        "input": {"endpoints": f"tcp://127.0.0.1:{free_port()}", "connections": detector.connections},
+        "input": {"endpoints": f"tcp://127.0.0.1:{input_port}", "connections": detector.connections},
         "ring": {"slot_size": detector.slot_size},
         "device": device,
         "corrections": {"mask": "mask.npy"},
@@ -100,6 +105,7 @@ def _configuration(device: str, detector: Detector, unique_name: str) -> dict[st
         },
         # Abstract sockets, since a temporary folder's path can be too long for a socket's.
         "output": {name: f"ipc://@{unique_name}-{name}" for name in ("publish", "push")},
+        "http": f"127.0.0.1:{http_port}",
         "shutdown_timeout": "0.5 s",
     }
 

@@ -50,6 +50,8 @@ class Metrics(Collector):
         info.add_metric([self._version, status["device"], status["config"]], 1)
         yield info
         yield Gauge("ingestd_healthy", "1 while /healthz answers 200.", self._daemon.is_healthy)
+        refused = (status["last_reload"] or {}).get("outcome") == "refused"
+        yield Gauge("ingestd_last_reload_successful", "0 if the last reload was refused.", not refused)
         limits = {stage: stage == self._meter.load.limit for stage in LIMITS}
         yield _by(Gauge, "limit", "1 for the stage that keeps the daemon from keeping up.", "stage", limits)
 

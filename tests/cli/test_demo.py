@@ -15,6 +15,7 @@ from ingestd.messages import End, Result
 from ingestd.simulator.frames import make_frames, poni_text
 from ingestd.simulator.geometry import module_gaps
 from tests.harness import DEVICE, wait_until
+from tests.service.web import get, get_status
 from tests.tools.support import Command
 
 
@@ -76,6 +77,19 @@ def test_ctrl_c_leaves_nothing(tmp_path, environment):
         output, errors = demo.finish()
     assert "no verdict" in errors
     assert "correct" not in output
+    assert_nothing_is_left(tmp_path)
+
+
+def test_keep_running_serves_the_dashboard_beyond_its_time(tmp_path, environment):
+    with Command("demo", "--device", DEVICE, "--seconds", 0, "--keep-running", env=environment) as demo:
+        announced = next(line for line in demo.stdout if line.startswith("Dashboard"))
+        address = re.search(r"http://([\d.:]+)/", announced)[1]
+        assert b"<canvas" in get(address, "/").body
+        wait_until(lambda: get_status(address)["counters"]["series"] > 2, "a third series")
+        assert demo.poll() is None
+        demo.send_signal(signal.SIGINT)
+        _, errors = demo.finish()
+    assert "no verdict" not in errors
     assert_nothing_is_left(tmp_path)
 
 

@@ -9,7 +9,7 @@ from ingestd.service.dashboard.maps import maps_panel
 from ingestd.service.dashboard.panel import Panel
 from ingestd.service.tap import Picture, Sample, Tap
 
-# How fast waterfalls and time series move at most, whatever the frame rate.
+# Faster streams are thinned to about this, so that waterfalls and time series move at a pace to follow.
 POINTS_PER_S = 20
 _FORGET_AFTER_S = 10.0
 
@@ -40,7 +40,7 @@ class ChannelView:
                 self._settings, self._histories, self._results = _settings_of(new[-1]), {}, {}
                 self._folded_at = -math.inf
             new = [*itertools.takewhile(lambda one: _settings_of(one) == self._settings, reversed(new))][::-1]
-            self._fold(new, max(1, round(POINTS_PER_S * min(now - self._folded_at, 3600))))
+            self._fold(new, 1 + math.ceil(POINTS_PER_S * min(now - self._folded_at, 3600)))
             self._serial, self._folded_at = new[-1].serial, now
             for name, maps in tap.summaries.get(self._channel, {}).copy().items():
                 if name in new[-1].results:

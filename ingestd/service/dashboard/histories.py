@@ -53,7 +53,7 @@ class Waterfall:
     def __init__(self, name: str) -> None:
         self._name = name
         self._rows: deque[NDArray[Any]] = deque(maxlen=WATERFALL_ROWS)
-        self._frames: deque[str] = deque(maxlen=WATERFALL_ROWS)
+        self._times: deque[float] = deque(maxlen=WATERFALL_ROWS)
 
     def add(self, samples: list[Sample], most_points: int) -> Panel:
         name = self._name
@@ -65,10 +65,11 @@ class Waterfall:
         for position, index in zip(picked, firsts.searchsorted(picked, "right") - 1, strict=True):
             sample, row = samples[index], position - firsts[index]
             curves.append(_mean_of_sectors(sample.results[name][1][0].values[row]))
-            self._frames.appendleft(str(_frames(name, sample)[row]))
+            self._times.appendleft(sample.at)
         self._rows.extendleft(_highest_of_each(np.array(curves), WATERFALL_COLUMNS))
         header = {
-            "frames": list(self._frames),
+            "frame": str(_frames(name, samples[-1])[-1]),
+            "span_s": self._times[0] - self._times[-1],
             "radial_range": (radial.values.item(0), radial.values.item(-1)),
             "radial_unit": radial.unit,
             "unit": intensity.unit,
@@ -85,8 +86,8 @@ class Traces:
         self._name = name
         self._points: NDArray[np.float64] | None = None
         """Traces x (mean, lowest, highest) x points."""
-        self._marks: deque[tuple[str, str, int]] = deque(maxlen=TRACE_POINTS)
-        """Each point's series, last frame and number of frames."""
+        self._marks: deque[tuple[str, int]] = deque(maxlen=TRACE_POINTS)
+        """Each point's series and number of frames."""
 
     def add(self, samples: list[Sample], most_points: int) -> Panel | None:
         name, last = self._name, samples[-1]
@@ -110,12 +111,11 @@ class Traces:
             points = np.concatenate([self._points, points], axis=2)
         self._points = points = points[:, :, -TRACE_POINTS:]
 
-        frames = np.concatenate([_frames(name, sample) for sample in samples])[ends - 1]
         uids = [samples[index].series_uid for index in counts.cumsum().searchsorted(ends).tolist()]
-        self._marks.extend(zip(uids, map(str, frames.tolist()), (ends - starts).tolist(), strict=True))
-        all_uids, all_frames, weights = zip(*list(self._marks)[-points.shape[2] :], strict=True)
+        self._marks.extend(zip(uids, (ends - starts).tolist(), strict=True))
+        all_uids, weights = zip(*list(self._marks)[-points.shape[2] :], strict=True)
         header = {
-            "frames": all_frames,
+            "frame": str(_frames(name, last)[-1]),
             "weights": weights,
             "has_regions": settings["type"] == "regions",
             "series_starts": [at for at in range(1, len(all_uids)) if all_uids[at] != all_uids[at - 1]],
@@ -152,5 +152,5 @@ def _traces(
             if array.name == "sum":
                 yield region, array.unit, array.values[:, index]
             else:
-                yield f"{region}, centre row", array.unit, array.values[:, index, 0]
-                yield f"{region}, centre column", array.unit, array.values[:, index, 1]
+                yield f"{region} CoM y", array.unit, array.values[:, index, 0]
+                yield f"{region} CoM x", array.unit, array.values[:, index, 1]

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 REFRESH_S = 0.2
 _IDLE_S = 0.3
+_ACTIVE_S = 2.0
 _MAX_PREVIEWS = 16
 _MAX_VIEWS = 8
 
@@ -51,8 +52,9 @@ class Live:
         now, tap = time.monotonic(), self._tap
         if now - self._refreshed_at >= REFRESH_S:
             self._refreshed_at = now
-            self._overview = self._make_overview()
-            self._ask_for_frames(now)
+            active = self._active_channels()
+            self._overview = self._make_overview() | {"active_channels": active}
+            self._ask_for_frames(len(active), now)
         if channel not in tap.channels:
             channel = tap.last[0].channel if tap.last else None
         panels = []
@@ -84,16 +86,20 @@ class Live:
             "channels": sorted(self._tap.channels.copy()),
         }
 
+    def _active_channels(self) -> list[str]:
+        kept = self._tap.samples.copy()
+        return sorted({sample.channel for sample in kept if kept[-1].at - sample.at < _ACTIVE_S})
+
     def _picture(self, channel: str) -> Picture | None:
         found = [self._tap.pictures.get(channel), self._recalled]
         own = [picture for picture in found if picture and picture.sample.channel == channel]
         return max(own, key=lambda picture: picture.sample.serial, default=None)
 
-    def _ask_for_frames(self, now: float) -> None:
+    def _ask_for_frames(self, channel_count: int, now: float) -> None:
         tap, preview = self._tap, self._daemon.results.recipe.preview
         assert preview
         # A plan does not know its batch's channel, but channels take turns.
-        preview.wanted = max(1, min(_MAX_PREVIEWS, len({sample.channel for sample in tap.samples.copy()})))
+        preview.wanted = max(1, min(_MAX_PREVIEWS, channel_count))
         if tap.last is None or (self._recalling and not self._recalling.done()):
             return
         sample, prepared = tap.last

@@ -22,10 +22,10 @@ def maps_panel(name: str, sample: Sample, gathered: Summary) -> Panel:
     )
     maps = [(region, sample.unit, sums[:, :, index]) for index, region in enumerate(regions[:MAX_MAPS])]
     maps += [
-        (f"{region}, centre {axis}", "pixels", center[:, :, index, along])
+        (f"{region} CoM {axis}", "pixels", center[:, :, index, along])
         for center in centers
         for index, region in enumerate(regions[:MAX_MAPS])
-        for along, axis in enumerate(("row", "column"))
+        for along, axis in enumerate("yx")
     ]
     del maps[MAX_MAPS:]
     header = {

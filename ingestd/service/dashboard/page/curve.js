@@ -1,7 +1,7 @@
 // I(q) of the latest frame, above its waterfall.
 
 import { byId, chosenPanel, setText } from "./dom.js";
-import { brief, number, radialUnit, seriesName } from "./format.js";
+import { brief, duration, number, radialUnit, seriesName } from "./format.js";
 import { Scale, VIRIDIS, begin, colorBar, extremes, leftAxis, line, paint, robustScale, rule, trackPointer, write, yOf } from "./plot.js";
 
 const canvas = byId("curve-plot");
@@ -13,7 +13,7 @@ export function showCurve(panels) {
   shown = chosenPanel(byId("curve-choice"), panels);
   if (!shown) return;
   const sectors = shown.sectors ? `, mean of ${shown.sectors} sectors` : "";
-  setText(byId("curve-caption"), `frame ${shown.frames[0]}${seriesName(shown)}${sectors}`);
+  setText(byId("curve-caption"), `frame ${shown.frame}${seriesName(shown)}${sectors}`);
   const curve = shown.arrays.get("curve").values;
   const top = curve.indexOf(extremes(curve)[1]);
   setText(byId("curve-peak"), top < 0 ? "" : `Highest: ${reading(top)}`);
@@ -68,10 +68,9 @@ function draw({ pen, width, height, em }, curve, isLog) {
     const y = Math.min(yOf(bar, colors, tick), height - 0.5 * em);
     write(pen, brief(tick), bar.left + 0.9 * em, y);
   }
-  const frameLabel = (text, y) => write(pen, Number(text) < 1e5 ? text : brief(Number(text), 4), left - 0.4 * em, y, "right");
-  frameLabel(shown.frames[0], lower.top + 0.5 * em);
-  write(pen, "frame", left - 0.4 * em, lower.top + lower.height / 2, "right");
-  frameLabel(shown.frames.at(-1), lower.top + lower.height - 0.5 * em);
+  write(pen, "latest", left - 0.4 * em, lower.top + 0.5 * em, "right");
+  const oldest = shown.span_s >= 1 ? `−${duration(Math.round(shown.span_s))}` : "first";
+  if (waterfall.shape[0] > 1) write(pen, oldest, left - 0.4 * em, lower.top + lower.height - 0.5 * em, "right");
 }
 
 function showPointer() {

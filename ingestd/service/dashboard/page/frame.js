@@ -58,15 +58,17 @@ function draw({ pen, width, height, em }, isLog, hasMarks) {
   scale = steadyScale(values, isLog);
   paint(pen, values, shape, scale, INFERNO, box);
 
-  const bar = { left: box.left + box.width + 0.7 * em, top: 1.8 * em, width: 0.8 * em, height: height - 4.6 * em };
+  const legendHeight = Math.min(height, Math.max(box.height, 16 * em));
+  const [top, bottom] = [(height - legendHeight) / 2, (height + legendHeight) / 2];
+  const bar = { left: box.left + box.width + 0.7 * em, top: top + 1.8 * em, width: 0.8 * em, height: legendHeight - 4.8 * em };
   colorBar(pen, INFERNO, bar);
-  write(pen, shown.unit, bar.left, 0.6 * em);
+  write(pen, shown.unit, bar.left, top + 0.6 * em);
   for (const tick of scale.ticks(Math.floor(bar.height / em / 3.5))) {
     write(pen, brief(tick), bar.left + 1.15 * em, yOf(bar, scale, tick));
   }
   pen.fillStyle = color("invalid");
-  pen.fillRect(bar.left, height - 2.1 * em, bar.width, bar.width);
-  write(pen, "invalid", bar.left, height - 0.55 * em);
+  pen.fillRect(bar.left, bottom - 2.1 * em, bar.width, bar.width);
+  write(pen, "invalid", bar.left, bottom - 0.55 * em);
 
   if (!hasMarks) return;
   pen.beginPath();
@@ -94,6 +96,7 @@ function circle(pen, [x, y], radius) {
 
 function drawRegion(pen, { name, rect, annulus }, place, zoom, em, tint) {
   pen.strokeStyle = tint;
+  pen.lineWidth = Math.round(0.14 * em);
   let x, y;
   if (rect) {
     const [left, top] = place(rect.rows[0] - 0.5, rect.columns[0] - 0.5);

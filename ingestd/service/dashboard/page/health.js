@@ -34,6 +34,7 @@ function verdict({ status, healthy, load, series }) {
   const remarks = [
     ended && !ended.complete && "The last series is incomplete.",
     status.last_reload?.error && `A reload was refused: ${status.last_reload.error}`.slice(0, 200),
+    status.last_reload?.needs_restart.length && `A restart is needed for ${status.last_reload.needs_restart.join(", ")}.`,
     connected > 0 && connected < status.connections.length && "Some inputs are not connected.",
   ].filter(Boolean);
   const say = (tone, title, detail) => (remarks.length ? ["warn", title, remarks.join(" ")] : [tone, title, detail]);

@@ -15,7 +15,7 @@ const TIMEOUT_MS = 10000;
 let overview = null;
 let panels = [];
 let heardAt = null;
-let channel = new URLSearchParams(location.search).get("channel");
+let chosenChannel = new URLSearchParams(location.search).get("channel");
 
 /** The records of panel.py. */
 function unpack(buffer) {
@@ -37,8 +37,9 @@ function unpack(buffer) {
 
 async function ask() {
   const query = new URLSearchParams({ have: panels.map((panel) => panel.revision).join() });
-  const asked = channel;
-  if (asked !== null) query.set("channel", asked);
+  // Unless one is chosen, the page stays with its channel for as long as the detector sends it.
+  const channel = chosenChannel ?? overview?.active_channels.find((name) => name === overview.channel);
+  if (channel !== undefined) query.set("channel", channel);
   const response = await fetch(`page/live?${query}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (!response.ok) throw new Error(`status ${response.status}`);
   const [latest, ...changed] = unpack(await response.arrayBuffer());
@@ -48,18 +49,22 @@ async function ask() {
   panels = latest.revisions.map((revision) => known.find((panel) => panel.revision === revision));
   overview = latest;
   heardAt = new Date();
-  if (channel === asked && !latest.channels.includes(channel) && !location.search) channel = latest.channel;
 }
 
 function draw() {
   if (!overview) return;
   const ofKind = (kind) => panels.filter((panel) => panel.kind === kind);
   offerChoices(byId("channel"), overview.channels);
-  byId("channel").value = overview.channels.includes(channel) ? channel : overview.channel;
+  byId("channel").value = overview.channels.includes(chosenChannel) ? chosenChannel : overview.channel;
   byId("channel-choice").hidden = overview.channels.length < 2;
   byId("curve").hidden = !ofKind("curve").length;
   byId("maps").hidden = !ofKind("maps").length;
-  byId("traces").hidden = !ofKind("traces").length && !(byId("curve").hidden && byId("maps").hidden);
+  const hasOnlyTraces = byId("curve").hidden && byId("maps").hidden;
+  byId("traces").hidden = !ofKind("traces").length && !hasOnlyTraces;
+  // Where there is little else to show, the frame takes a whole column.
+  document.querySelector("main").classList.toggle("frame-first", hasOnlyTraces);
+  const column = byId(hasOnlyTraces ? "traces" : "frame").parentNode;
+  if (byId("series").parentNode !== column) column.append(byId("series"));
   showSeries(overview.series);
   showFrame(ofKind("frame")[0], overview);
   showCurve(ofKind("curve"));
@@ -88,8 +93,8 @@ async function poll() {
 }
 
 byId("channel").addEventListener("change", (event) => {
-  channel = event.target.value;
-  history.replaceState(null, "", `?${new URLSearchParams({ channel })}`);
+  chosenChannel = event.target.value;
+  history.replaceState(null, "", `?${new URLSearchParams({ channel: chosenChannel })}`);
 });
 for (const type of ["change", "resize"]) addEventListener(type, draw);
 poll();

@@ -1,17 +1,18 @@
 // Each scalar result over the recent frames: its mean as a line, and its range as a band.
 
 import { byId, fill, make, setText } from "./dom.js";
-import { briefRange, number, percent, seriesName, whole } from "./format.js";
-import { Scale, begin, color, extremes, line, rule, write, yOf } from "./plot.js";
+import { brief, briefRange, number, percent, seriesName, whole } from "./format.js";
+import { Scale, begin, color, extremes, leftAxis, line, rem, rule, write, yOf } from "./plot.js";
 
 // A flag is drawn as the share of recent frames that have it, once there are this many.
 const FLAG_WINDOW_FRAMES = 50;
+const ROOMY_REM = 9;
 
 export function showTraces(panels) {
   byId("no-traces").hidden = panels.length > 0;
   const [first] = panels;
   const count = first?.weights.reduce((a, b) => a + b);
-  const caption = first ? `${whole(count)} frames, up to frame ${first.frames.at(-1)}${seriesName(first)}` : "";
+  const caption = first ? `${whole(count)} frames, up to frame ${first.frame}${seriesName(first)}` : "";
   setText(byId("traces-caption"), caption);
   const rows = panels.flatMap((panel) => {
     const { values, shape } = panel.arrays.get("points");
@@ -21,7 +22,12 @@ export function showTraces(panels) {
       return { ...trace, panel, mean, lowest, highest };
     });
   });
-  fill(byId("trace-list"), rows, makeRow, showRow);
+  const list = byId("trace-list");
+  const isRoomy = list.clientHeight > ROOMY_REM * rem() * rows.length;
+  list.classList.toggle("roomy", isRoomy);
+  // Rows share the height, so all must be there before the first is drawn.
+  fill(list, rows, makeRow, () => {});
+  rows.forEach((row, index) => showRow(list.children[index], row, isRoomy));
 }
 
 function makeRow() {
@@ -36,11 +42,24 @@ function runningShare(means, weights) {
       flagged += means[index] * weights[index];
       frames += weights[index];
     }
-    return flagged / frames;
+    return frames >= FLAG_WINDOW_FRAMES || last === means.length - 1 ? flagged / frames : NaN;
   });
 }
 
-function showRow(node, trace) {
+/** Whether values jump about so much that a line through them would be a solid block. */
+function isScattered(values, scale) {
+  let travel = 0;
+  for (let index = 1; index < values.length; index++) travel += Math.abs(values[index] - values[index - 1]) || 0;
+  return travel > 40 * (scale.high - scale.low);
+}
+
+function drawDots(pen, values, xAt, box, scale) {
+  const size = 0.16 * rem();
+  pen.fillStyle = color("line");
+  values.forEach((value, index) => pen.fillRect(xAt(index) - size / 2, yOf(box, scale, value) - size / 2, size, size));
+}
+
+function showRow(node, trace, isRoomy) {
   const { panel, is_flag: isFlag } = trace;
   const values = isFlag ? runningShare(trace.mean, panel.weights) : trace.mean;
   const label = `${panel.name}: ${trace.label}`;
@@ -53,16 +72,20 @@ function showRow(node, trace) {
   const surface = begin(node.querySelector("canvas"), panel.revision, label);
   if (!surface) return;
   const { pen, width, height, em } = surface;
-  const box = { left: 0.2 * em, top: 0.45 * em, width: width - 4.2 * em, height: height - 0.9 * em };
+  const box = { left: (isRoomy ? 4 : 0.2) * em, top: 0.45 * em, width: width - 4.2 * em, height: height - 0.9 * em };
   const [low, high] = isFlag ? [0, extremes(values)[1] || 1] : [extremes(trace.lowest)[0], extremes(trace.highest)[1]];
-  const scale = new Scale(low, high);
+  const margin = isRoomy ? 0.1 * (high - low) : 0;
+  const scale = new Scale(low === 0 ? 0 : low - margin, isFlag ? Math.min(1, high + margin) : high + margin);
+  if (isRoomy) leftAxis(pen, box, scale, isFlag ? (share) => `${brief(100 * share)}%` : (tick) => brief(tick, 5));
   const step = box.width / values.length;
   const xAt = (index) => box.left + step * (index + 0.5);
   if (panel.series_starts.length < values.length / 4) {
     for (const index of panel.series_starts) rule(pen, xAt(index - 0.5), 0, xAt(index - 0.5), height, "invalid");
   }
   if (!isFlag) drawBand(pen, trace, xAt, step, box, scale);
-  line(pen, values, xAt, box, scale, "line", isFlag);
+  if (isScattered(values, scale)) drawDots(pen, values, xAt, box, scale);
+  else line(pen, values, xAt, box, scale, "line", isFlag);
+  if (isRoomy) return;
   const [below, above] = isFlag ? [low, high].map(percent) : briefRange(low, high);
   const x = width - 3.6 * em;
   if (low === high) return write(pen, above, x, height / 2);

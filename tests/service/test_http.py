@@ -1,0 +1,219 @@
+"""/metrics, /status, /healthz and `ingestd status`, and what clients can and cannot cost."""
+
+import asyncio
+import contextlib
+import json
+import re
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from aiohttp import web
+from prometheus_client.parser import text_string_to_metric_families
+
+from ingestd.config.load import load_config
+from ingestd.errors import UserError
+from ingestd.recipe import Recipe
+from ingestd.service import frugal_server
+from ingestd.service.frugal_server import BURST_S, CPU_SHARE, MAX_CONNECTIONS, FrugalServer
+from ingestd.simulator.streams import make_stream
+from tests.harness import TIMEOUT_S, Daemon, assert_came_through, random_frames, wait_until
+from tests.service.web import free_http_address, get, get_status
+from tests.tools.support import Command, refusal
+
+ROOT = Path(__file__).parents[2]
+FRAMES = random_frames((40, 50), "uint16", 10)
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory):
+    with Daemon(
+        tmp_path_factory.mktemp("http"), http=free_http_address(), input={"end_wait": 0.1}
+    ) as running:
+        running.address = running.config["http"]
+        yield running
+
+
+def metrics(address):
+    """Values by sample name, followed by the label values in brackets."""
+    families = text_string_to_metric_families(get(address, "/metrics").body.decode())
+    return {
+        sample.name + "".join(f"[{value}]" for value in sample.labels.values()): sample.value
+        for family in families
+        for sample in family.samples
+    }
+
+
+def metrics_after(daemon):
+    """Not from the cache of before the daemon's last series."""
+    closed = daemon.status()["counters"]["series"]
+
+    def fresh():
+        now = metrics(daemon.address)
+        return (
+            now["ingestd_series_total[complete]"] + now["ingestd_series_total[incomplete]"] == closed and now
+        )
+
+    return wait_until(fresh, "fresh metrics")
+
+
+def connect(address):
+    host, port = address.split(":")
+    return socket.create_connection((host, int(port)), timeout=TIMEOUT_S)
+
+
+def test_metrics_count_what_was_sent(daemon, series_numbers):
+    before = metrics_after(daemon)
+    stream = make_stream("dectris-v2", FRAMES, series=next(series_numbers))
+    messages = [stream.start(), *map(stream.image, [0, 1, 2, 3, 6, 7, 8, 9]), stream.end()]
+    daemon.run(messages)
+    after = metrics_after(daemon)
+    rise = {name: after[name] - before[name] for name in after}
+
+    assert rise["ingestd_received_frames_total"] == rise["ingestd_frames_total[processed]"] == 8
+    assert rise["ingestd_frames_total[dropped]"] == rise["ingestd_series_total[complete]"] == 0
+    assert (rise["ingestd_missing_frames_total"], rise["ingestd_series_total[incomplete]"]) == (2, 1)
+    [size] = (value for name, value in rise.items() if name.startswith("ingestd_input_bytes_total"))
+    payload = sum(len(part) for message in messages for part in message)
+    assert payload < size < payload + 1000, "only ZMTP's framing and heartbeats come on top"
+    assert rise["ingestd_batch_frames_sum"] == 8
+    assert rise["ingestd_batch_frames_bucket[8.0]"] == rise["ingestd_batch_latency_seconds_count"] >= 1
+    assert 0 < rise["ingestd_batch_latency_seconds_sum"] < 8 * TIMEOUT_S
+    assert rise["ingestd_busy_seconds_total[compute]"] > 0
+    assert after["ingestd_healthy"] == after["ingestd_output_readers[push]"] == 1
+
+
+def test_the_docs_and_the_alert_rules_name_the_metrics_that_exist(daemon):
+    served = set(re.findall(r"^# TYPE (ingestd_\w+)", get(daemon.address, "/metrics").body.decode(), re.M))
+    assert set(re.findall(r"^\| `(ingestd_\w+)", (ROOT / "docs/monitoring.md").read_text(), re.M)) == served
+    [group] = yaml.safe_load((ROOT / "config/alerts.yml").read_text())["groups"]
+    used = {name for rule in group["rules"] for name in re.findall(r"ingestd_\w+", rule["expr"])}
+    assert used
+    assert used <= served
+
+
+def test_status_is_that_of_the_topic_and_the_command_prints_it(daemon, series_numbers):
+    number = next(series_numbers)
+    daemon.run(make_stream("dectris-v2", FRAMES, series=number).messages())
+    published = daemon.status()
+    wait_until(lambda: get_status(daemon.address)["sent"] > published["sent"], "a fresh status")
+    served = get_status(daemon.address)
+    assert set(served) == set(published) - {"seq"} | {"healthy", "frames_per_s", "limit"}
+    assert all(served[key] == published[key] for key in ("version", "instance", "config", "last_ledger"))
+    assert (get(daemon.address, "/healthz").status, served["healthy"]) == (200, True)
+
+    with Command("status", daemon.address) as text, Command("status", daemon.address, "--json") as raw:
+        output, _ = text.finish()
+        assert json.loads(raw.finish()[0])["instance"] == served["instance"]
+    assert f"{served['counters']['processed']} processed, 0 dropped" in output
+    assert re.search(rf"Last series +{number}, complete", output)
+
+
+def test_status_of_no_daemon():
+    assert "connection refused" in refusal("status", free_http_address())
+    assert "HOST:PORT" in refusal("status", "no address")
+
+
+def test_it_is_read_only_and_serves_only_its_own_files(daemon):
+    assert [get(daemon.address, "/status", method).status for method in ("POST", "PUT", "DELETE")] == [
+        405
+    ] * 3
+    assert [get(daemon.address, path).status for path in ("/page/../http.py", "/page/", "/x")] == [404] * 3
+    assert get(daemon.address, "/healthz", "HEAD").status == 200
+    assert "default-src 'none'" in get(daemon.address, "/").headers["Content-Security-Policy"]
+    with connect(daemon.address) as client:
+        client.sendall(b"\x16\x03\x01 as from a browser that was given https://\r\n\r\n")
+        assert b" 400 " in client.recv(100)
+    assert "Traceback" not in daemon.log
+
+
+def test_a_viewer_changes_no_result(daemon, series_numbers, tmp_path):
+    get(daemon.address, "/page/live")
+    outcome = daemon.run(make_stream("dectris-v2", FRAMES, series=next(series_numbers)).messages())
+    assert_came_through(outcome, FRAMES)
+    assert set(outcome.results) == set(outcome.start["settings"]["analyses"]) == {"stats", "image"}
+    without_http = tmp_path / "plain.yaml"
+    without_http.write_text(yaml.safe_dump(daemon.config | {"http": None}, sort_keys=False))
+    assert outcome.start["config"] == Recipe(load_config(without_http)).name
+
+
+def test_no_frame_is_binned_until_a_viewer_asks(daemon, cl_device):
+    from ingestd.device.context import Device
+    from ingestd.device.preparation import Preparer, Request
+    from ingestd.service.preview import MAX_SIDE, PREVIEW
+
+    recipe = Recipe(load_config(daemon.config_file))
+    prepared, _ = Preparer(Device(cl_device), recipe, 1).prepare(Request("0", (9, 4000), np.dtype("uint16")))
+    [plan] = (stage.plan for stage in prepared.stages if stage.name == PREVIEW)
+    assert max(plan.outputs["image"].shape) <= MAX_SIDE
+    assert plan.select(np.arange(5)).tolist() == []
+    recipe.preview.wanted = 1
+    assert plan.select(np.arange(5)).tolist() == [4]
+
+
+def test_idle_clients_do_not_lock_a_health_check_out(daemon):
+    with contextlib.ExitStack() as stack:
+        idle = [stack.enter_context(connect(daemon.address)) for _ in range(MAX_CONNECTIONS + 5)]
+        assert get(daemon.address, "/healthz").status == 200
+        assert [client.recv(1) for client in idle[:6]] == [b""] * 6
+
+
+def test_an_address_in_use_is_the_users_to_mend(daemon):
+    with pytest.raises(UserError, match=r"http: cannot bind .* already in use"):
+        FrugalServer("127.0.0.1", int(daemon.address.split(":")[1]), handler=None)
+
+
+@contextlib.contextmanager
+def serving(handler):
+    address, done = free_http_address(), threading.Event()
+    server = FrugalServer("127.0.0.1", int(address.split(":")[1]), handler)
+
+    async def serve():
+        task = asyncio.create_task(server.serve(beside=asyncio.Event().wait))
+        await asyncio.to_thread(done.wait)
+        task.cancel()
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(asyncio.run, serve())
+        try:
+            yield address
+        finally:
+            done.set()
+            running.result()
+    wait_until(lambda: all(thread.name != "http" for thread in threading.enumerate()), "the server to end")
+
+
+def test_busy_clients_get_a_bounded_share_of_the_cpu():
+    readings = []
+
+    async def costly(request):
+        readings.append((time.monotonic(), time.thread_time()))
+        while time.thread_time() < readings[-1][1] + 0.002:
+            pass
+        return web.Response()
+
+    with serving(costly) as address, ThreadPoolExecutor(4) as clients:
+        assert set(clients.map(lambda _: get(address, "/").status, range(80))) == {200}
+    elapsed_s, used_s = np.subtract(readings[-1], readings[0])
+    assert used_s > 3 * BURST_S
+    # The last round of the loop is paid for only afterwards.
+    assert used_s < CPU_SHARE * elapsed_s + BURST_S + 0.03
+
+
+def test_a_slow_client_is_cut_off_and_a_fault_costs_one_answer(monkeypatch):
+    monkeypatch.setattr(frugal_server, "CONNECTION_LIFETIME_S", 0.2)
+
+    async def faulty(request):
+        raise ValueError
+
+    with serving(faulty) as address:
+        with connect(address) as client, contextlib.suppress(ConnectionResetError):
+            client.sendall(b"GET / HT")
+            assert client.recv(1) == b""
+        monkeypatch.undo()
+        assert [get(address, "/").status for _ in range(2)] == [500, 500]
