@@ -1,6 +1,6 @@
 """What became of every frame of a series, in any order of arrival and in bounded memory."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,16 @@ def _gaps(seen: Ranges, first: int, last: int) -> Ranges:
     return np.array(gaps, np.int64).reshape(-1, 2)
 
 
+def _by_page(ascending: NDArray[np.int64]) -> Iterator[tuple[int, int, NDArray[np.int64]]]:
+    """Each page's number, the position of its first frame, and its frames' offsets within it."""
+    start = 0
+    while start < len(ascending):
+        number = ascending.item(start) // PAGE_FRAMES
+        stop = int(ascending.searchsorted(number * PAGE_FRAMES + (PAGE_FRAMES - 1), "right"))
+        yield number, start, ascending[start:stop] - number * PAGE_FRAMES
+        start = stop
+
+
 class ChannelLedger:
     """A byte for each recent frame, in pages. The page used longest ago is folded into lists of ranges."""
 
@@ -73,13 +83,19 @@ class ChannelLedger:
     def learn_expected(self, expected: int | None) -> None:
         """For a start message that came too late to count as the start."""
         self.expected = expected
-        if expected is not None:
+        if expected is None or self._last < expected:
+            self._distinct_expected = self.received - self.duplicate
+        else:
             seen = self._all_seen()
             self._distinct_expected = _size(seen[seen[:, 0] < expected].clip(max=expected - 1))
 
-    def has_seen(self, frame: int) -> bool:
-        page = self._pages.get(frame // PAGE_FRAMES)
-        return page is not None and page[frame % PAGE_FRAMES] != 0
+    def count_unseen(self, ascending: NDArray[np.int64]) -> int:
+        """How many of these frames come before the first that would be a duplicate."""
+        for number, start, offsets in _by_page(ascending):
+            page = self._pages.get(number)
+            if page and len(seen := np.flatnonzero(np.frombuffer(page, np.uint8)[offsets])):
+                return start + int(seen[0])
+        return len(ascending)
 
     def admit(self, frames: NDArray[np.int64]) -> list[int]:
         """Count frames as received. Returns the positions of those that are duplicates."""
@@ -137,18 +153,11 @@ class ChannelLedger:
 
     def _mark_ascending(self, frames: NDArray[np.int64]) -> list[int]:
         duplicates: list[int] = []
-        start = 0
-        while start < len(frames):
-            number = frames.item(start) // PAGE_FRAMES
-            stop = int(frames.searchsorted(number * PAGE_FRAMES + (PAGE_FRAMES - 1), "right"))
-            page, offsets = (
-                np.frombuffer(self._page(number), np.uint8),
-                frames[start:stop] - number * PAGE_FRAMES,
-            )
+        for number, start, offsets in _by_page(frames):
+            page = np.frombuffer(self._page(number), np.uint8)
             before = page[offsets]
             page[offsets] = np.maximum(before, _ARRIVED)
             duplicates += (np.flatnonzero(before) + start).tolist()
-            start = stop
         return duplicates
 
     def _all_seen(self) -> Ranges:

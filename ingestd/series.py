@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import logging
 import math
+import time
 import uuid
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ingestd.formats.events import DEFAULT_CHANNEL, UNNUMBERED, BadFrame, Frames, Mask, SeriesKey, Start
+from ingestd.formats.events import (
+    DEFAULT_CHANNEL,
+    MAX_CHANNELS,
+    UNNUMBERED,
+    BadFrame,
+    Frames,
+    Mask,
+    SeriesKey,
+    Start,
+)
 from ingestd.ledger import ChannelLedger, combine
 from ingestd.logs import RateLimitedLog
 from ingestd.ring import Slot
-
-MAX_CHANNELS = 256
 
 log = RateLimitedLog(logging.getLogger(__name__))
 
@@ -66,19 +74,25 @@ class Series:
         self.uid = uuid.uuid4().hex
         self.expected = start.expected if start else None
         self.ledgers: dict[str, ChannelLedger] = {}
-        self.ended = False
         self.end_missed = False
         self.superseded = False
         self.reason: str | None = None
         """Set when it closes. It then takes no more frames."""
         self.opened_at = self.active_at = now
+        self.heard_at = time.monotonic()
+        """Like `active_at`, on the clock that times connections."""
+        self.is_disorderly = False
+        """Its frames have repeated or gone backwards, and no new series was the cause."""
         self.start_connections: set[int] = set()
+        self.heard_on: set[int] = set()
+        """Connections that have carried its frames or its end."""
+        self.ended_on: set[int] = set()
         self.left_by: set[int] = set()
         """Connections that have moved on to a later series."""
-        self.last_frame_on: dict[int, int] = {}
         self.lanes_of: Counter[str] = Counter()
         """How often each channel was set up: again after a reload, or a change of shape or type."""
         self._counters = counters
+        self._last_frame_on: dict[tuple[int, str], int] = {}
 
     def __str__(self) -> str:
         return f"series {self.uid[:8] if self.key.number is None else self.key.number}"
@@ -89,21 +103,66 @@ class Series:
         return self.start.mask_fault is None if self.start else not self.key.family.has_start
 
     @property
+    def ended(self) -> bool:
+        return bool(self.ended_on)
+
+    @property
     def has_all_expected(self) -> bool:
         if not self.ledgers:
             return self.expected == 0
         return all(ledger.has_all_expected for ledger in self.ledgers.values())
 
+    @property
+    def may_have_successor(self) -> bool:
+        """Whether a message with its key could be from a new series whose start is still under way."""
+        if self.key.unique_id is not None and not self.has_all_expected:
+            return False
+        return self.ended or not self.is_disorderly
+
+    def join(self, start: Start, connection: int) -> bool:
+        """Take a start with its key if that is its own, repeated or overdue, and not a new series'."""
+        is_unique = self.key.unique_id is not None
+        if connection in self.start_connections or (not is_unique and connection in self.heard_on):
+            return False
+        if self.start is None:
+            if self.superseded and not is_unique:
+                return False
+            self.expected = start.expected
+            for ledger in self.ledgers.values():
+                ledger.learn_expected(start.expected)
+        # A sender with several sockets may tell each something of its own in the metadata.
+        elif self.start != (replace(start, metadata=self.start.metadata) if is_unique else start):
+            return False
+        self.start_connections.add(connection)
+        return True
+
+    def count_continuing(self, channel: str, numbers: NDArray[np.int64], connection: int) -> int:
+        """How many of these frames go on where the series left off, before one that begins again."""
+        if numbers.item(0) == UNNUMBERED:
+            return len(numbers)
+        if numbers.item(0) <= self._last_frame_on.get((connection, channel), -1):
+            return 0
+        if len(backwards := np.flatnonzero(numbers[1:] <= numbers[:-1])):
+            numbers = numbers[: backwards[0] + 1]
+        if self.expected:
+            numbers = numbers[: numbers.searchsorted(self.expected)]
+        return self.ledgers[channel].count_unseen(numbers) if channel in self.ledgers else len(numbers)
+
+    def is_continued_by(self, bad: BadFrame, connection: int) -> bool:
+        numbers = np.array([UNNUMBERED if bad.number is None else bad.number])
+        return all(self.count_continuing(name, numbers, connection) for name in self._channels_of(bad))
+
     def mask_for(self, channel: str) -> Mask | None:
         return self.start.mask_for(channel) if self.start else None
 
-    def admit(self, frames: Frames) -> bool:
+    def admit(self, frames: Frames, connection: int) -> bool:
         """Enter frames in the ledger and take the duplicates out. Returns whether any are left to process."""
-        ledger = self._ledger(frames.channel)
+        ledger = self._ledger(frames.channel, len(frames))
         if ledger is None:
             return False
         if (numbers := frames.numbers).min() == UNNUMBERED:
             numbers[:] = np.where(numbers == UNNUMBERED, ledger.received + np.arange(len(frames)), numbers)
+        self._last_frame_on[connection, frames.channel] = numbers.item(-1)
         clock_known = self.start.clock_known if self.start else None
         if clock_known is False or (clock_known is None and frames.clock_doubtful):
             frames.rows["time"] = math.nan
@@ -112,9 +171,8 @@ class Series:
         return len(frames) > 0
 
     def admit_bad(self, bad: BadFrame) -> None:
-        announced = self.start.channels if self.start else (DEFAULT_CHANNEL,)
-        for channel in list(self.ledgers or announced) if bad.channel is None else [bad.channel]:
-            if (ledger := self._ledger(channel)) is not None:
+        for channel in self._channels_of(bad):
+            if (ledger := self._ledger(channel, 1)) is not None:
                 number = ledger.received if bad.number is None else bad.number
                 if not self._enter(ledger, np.array([number])):
                     self.mark_corrupt(channel, number, bad.cause)
@@ -137,10 +195,15 @@ class Series:
         ledger = combine(self.ledgers, self.expected, whole=self.started and has_its_end)
         return ledger | {"started": self.started, "reason": self.reason}
 
-    def _ledger(self, channel: str) -> ChannelLedger | None:
+    def _channels_of(self, bad: BadFrame) -> list[str]:
+        if bad.channel is not None:
+            return [bad.channel]
+        return list(self.ledgers or (self.start.channels if self.start else [DEFAULT_CHANNEL]))
+
+    def _ledger(self, channel: str, frame_count: int) -> ChannelLedger | None:
         if channel not in self.ledgers:
             if len(self.ledgers) == MAX_CHANNELS:
-                self._counters.unreadable += 1
+                self._counters.unreadable += frame_count
                 log.warn("channels", f"{self} has more than {MAX_CHANNELS} channels; '{channel}' is left out")
                 return None
             self.ledgers[channel] = ChannelLedger(self.expected)

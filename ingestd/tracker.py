@@ -1,4 +1,4 @@
-"""Which series a message belongs to, and when a series opens and closes. docs/guarantees.md has the rules.
+"""Which series a message belongs to, and when a series opens and closes. docs/series.md has the rules.
 
 With several connections, `start` and `end` come on one of them, before or after images on the others.
 Where a series' number can repeat, all there is to go by is that each connection keeps its own order.
@@ -6,18 +6,20 @@ Where a series' number can repeat, all there is to go by is that each connection
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ingestd.config.schema import Input
-from ingestd.formats.events import UNNUMBERED, BadFrame, End, SeriesKey, Start
+from ingestd.formats.events import BadFrame, End, SeriesKey, Start
 from ingestd.limits import MAX_OPEN_SERIES
 from ingestd.logs import RateLimitedLog
 from ingestd.series import Counters, Run, Series
 from ingestd.transport.span import Connection
 
-_CLOSED_SERIES_REMEMBERED = 1024
+CLOSED_SERIES_REMEMBERED = 1024
+MAX_QUEUED_STARTS = 1024
 
 log = RateLimitedLog(logging.getLogger(__name__))
 
@@ -32,15 +34,20 @@ class Listener(Protocol):
 
 @dataclass
 class _Waiting:
-    """What came before its start message."""
+    """What may belong to a start message that is still under way."""
 
     since: float
-    items: list[tuple[Item, Connection]] = field(default_factory=list)
+    items: list[tuple[Item | Start, Connection]] = field(default_factory=list)
     connections: set[int] = field(default_factory=set)
+    """Those with frames here. What follows on them under the same key waits too, to keep its order."""
 
 
-def _key(item: Item) -> SeriesKey:
-    return item.frames.key if isinstance(item, Run) else item.key
+class _QueuedStart(NamedTuple):
+    """One connection can run so far ahead of the others that its series find no room to open."""
+
+    start: Start
+    connection: Connection
+    since: float
 
 
 class Tracker:
@@ -54,14 +61,111 @@ class Tracker:
         self._listener = listener
         self._connection_count = connection_count
         self._waiting: dict[SeriesKey, _Waiting] = {}
+        self._queued: deque[_QueuedStart] = deque()
         self._closed_at: dict[SeriesKey, float] = {}
         self.open: list[Series] = []
         self.now = 0.0
 
     def start(self, start: Start, connection: Connection) -> None:
-        namesakes = [series for series in self.open if series.key == start.key]
-        if namesakes and self._joins(namesakes[-1], start, connection):
+        is_crowded = self._queued or len(self.open) >= MAX_OPEN_SERIES
+        if is_crowded and self._can_overtake and not self._namesakes(start.key):
+            self._queued.append(_QueuedStart(start, connection, self.now))
+            if len(self._queued) > MAX_QUEUED_STARTS:
+                self._begin_queued()
+        else:
+            self._begin(start, connection)
+
+    def add(self, item: Item, connection: Connection) -> None:
+        subject = item.frames if isinstance(item, Run) else item
+        subject.key = self._complete(subject.key)
+        series = self._place(item, connection, may_wait=True)
+        # After frames, closing is left to `tick`: the same message may hold them for another channel too.
+        if series and isinstance(item, End) and self._has_everything(series):
+            self._close(series, "end")
+
+    def tick(self) -> None:
+        settings = self._settings
+        while self._queued and (
+            len(self.open) < MAX_OPEN_SERIES or self.now - self._queued[0].since >= settings.start_wait
+        ):
+            self._begin_queued()
+        overdue = [
+            key for key, entry in self._waiting.items() if self.now - entry.since >= settings.start_wait
+        ]
+        queued = {entry.start.key for entry in self._queued} if overdue else ()
+        for key in overdue:
+            if key not in queued:
+                self._stop_waiting(key)
+        for series in self.open[:]:
+            idle_s = self.now - series.active_at
+            if self._has_waiting_frames(series.key):
+                continue
+            if series.ended or series.superseded:
+                if self._has_everything(series) or idle_s >= settings.end_wait:
+                    self._close(series, "superseded")
+            elif not series.key.family.has_end and idle_s >= settings.idle_timeout:
+                self._close(series, "timeout")
+
+    def close_all(self) -> None:
+        while self._queued:
+            self._begin_queued()
+        for key in list(self._waiting):
+            self._stop_waiting(key)
+        for series in self.open[:]:
+            self._close(series, "superseded" if series.superseded else "shutdown")
+
+    @property
+    def _can_overtake(self) -> bool:
+        return self._connection_count() > 1
+
+    def _namesakes(self, key: SeriesKey) -> list[Series]:
+        return [series for series in self.open if series.key == key]
+
+    def _complete(self, key: SeriesKey) -> SeriesKey:
+        """The open series' key, for a message that leaves part of it out or was cut short before it."""
+        if key.unique_id is not None or self._namesakes(key):
+            return key
+        for series in reversed(self.open):
+            if series.key.family == key.family and (
+                series.key.number == key.number or (key.number is None and not self._can_overtake)
+            ):
+                return series.key
+        return key
+
+    def _has_waiting_frames(self, key: SeriesKey) -> bool:
+        return key in self._waiting and bool(self._waiting[key].connections)
+
+    def _waits_on(self, key: SeriesKey, connection: Connection) -> bool:
+        return key in self._waiting and connection.number in self._waiting[key].connections
+
+    def _has_everything(self, series: Series) -> bool:
+        if series.key.family.ends_each_connection:
+            return len(series.left_by) >= self._connection_count()
+        # A newer start may have overtaken the end, and frames that wait may prove to be duplicates.
+        return (
+            series.has_all_expected
+            and (series.ended or not self._can_overtake)
+            and not self._has_waiting_frames(series.key)
+        )
+
+    def _begin_queued(self) -> None:
+        start, connection, _ = self._queued.popleft()
+        self._begin(start, connection, in_order=False)
+
+    def _begin(
+        self, start: Start, connection: Connection, *, may_wait: bool = True, in_order: bool = True
+    ) -> None:
+        """`in_order` says that whatever waits from this connection was sent before this start."""
+        follows_others = in_order and start.key.unique_id is None
+        if follows_others and self._waits_on(start.key, connection):
+            self._wait(start.key, start, connection)
             return
+        namesakes = self._namesakes(start.key)
+        if namesakes and namesakes[-1].join(start, connection.number):
+            return
+        waiting = self._waiting.pop(start.key, _Waiting(self.now))
+        for other in namesakes:
+            other.left_by |= {connection.number, *waiting.connections}
         series = self._open(start.key, start)
         series.start_connections.add(connection.number)
         for other in self.open[:-1]:
@@ -70,167 +174,115 @@ class Tracker:
             log.warn(
                 "mask", f"{series} runs without the detector's mask, which is unreadable: {start.mask_fault}"
             )
-        if waiting := self._waiting.pop(start.key, None):
-            for other in namesakes:
-                other.left_by |= waiting.connections
-            self._replay(waiting)
-
-    def add(self, item: Item, connection: Connection, *, may_wait: bool = True) -> None:
-        key = _key(item)
-        may_wait = may_wait and key.family.has_start and self._connection_count() > 1
-        if may_wait and key in self._waiting and connection.number in self._waiting[key].connections:
-            self._wait(item, connection)
-            return
-        candidates = [
-            series for series in self.open if series.key == key and connection.number not in series.left_by
-        ]
-        if isinstance(item, End):
-            candidates = [series for series in candidates if not series.ended] or candidates
-        for series in candidates:
-            is_last = series is candidates[-1]
-            could_be_over = not is_last or (may_wait and (series.ended or series.has_all_expected))
-            if isinstance(item, Run) and key.unique_id is None and could_be_over:
-                count = self._count_continuing(series, item, connection)
-                if count < len(item.frames):
-                    if count:
-                        self._enter(series, item.split(count), connection)
-                    if not is_last:
-                        series.left_by.add(connection.number)
-                    continue
-            self._enter(series, item, connection)
-            return
-        self._add_stray(item, connection, may_wait)
-
-    def tick(self) -> None:
-        settings = self._settings
-        for key in [
-            key for key, waiting in self._waiting.items() if self.now - waiting.since >= settings.start_wait
-        ]:
-            self._replay(self._waiting.pop(key))
-        for series in self.open[:]:
-            idle_s = self.now - series.active_at
-            if series.key in self._waiting:
-                continue
-            if series.ended or series.superseded:
-                if series.has_all_expected or idle_s >= settings.end_wait:
-                    self._close(series, "superseded")
-            elif not series.key.family.has_end and idle_s >= settings.idle_timeout:
-                self._close(series, "timeout")
-
-    def close_all(self) -> None:
-        while self._waiting:
-            self._replay(self._waiting.pop(next(iter(self._waiting))))
-        for series in self.open[:]:
-            self._close(series, "superseded" if series.superseded else "shutdown")
-
-    def _joins(self, series: Series, start: Start, connection: Connection) -> bool:
-        """Whether this is the open series' own start, repeated or overdue, rather than a new series."""
-        is_unique = start.key.unique_id is not None
-        if series.start is None:
-            if not is_unique and (connection.number in series.last_frame_on or series.superseded):
-                return False
-            series.expected = start.expected
-            for ledger in series.ledgers.values():
-                ledger.learn_expected(start.expected)
-        elif (
-            series.start != start
-            or connection.number in series.start_connections
-            or (not is_unique and connection.number in series.last_frame_on)
-        ):
-            return False
-        series.start_connections.add(connection.number)
-        return True
+        # An end that came before the start on its own connection is that of an earlier series.
+        theirs = [entry for entry in waiting.items if not (follows_others and entry[1] is connection)]
+        self._replay(theirs, may_wait=may_wait)
 
     def _supersede(self, older: Series, newer: Series, connection: Connection) -> None:
         if older.key == newer.key:
-            older.left_by.add(connection.number)
-            if self._connection_count() == 1 or self.now - older.active_at >= self._settings.end_wait:
+            if not self._can_overtake or self.now - older.active_at >= self._settings.end_wait:
                 self._close(older, "superseded")
                 return
         elif (
             _is_later(older, newer)
             and connection.number not in older.start_connections
             and self.now - older.opened_at < self._settings.start_wait
-            and self._connection_count() > 1
+            and self._can_overtake
         ):
             # Its start merely overtook this one.
             newer.superseded = True
             return
         if not older.superseded:
             older.superseded, older.active_at = True, self.now
-        if older.has_all_expected and (older.ended or self._connection_count() == 1):
+        if self._has_everything(older):
             self._close(older, "superseded")
 
-    def _count_continuing(self, series: Series, run: Run, connection: Connection) -> int:
-        """How many frames of the run go on where the series left off, before one that begins again."""
-        ledger = series.ledgers.get(run.frames.channel)
-        last = series.last_frame_on.get(connection.number, -1)
-        for count, frame in enumerate(run.frames.numbers.tolist()):
-            if frame != UNNUMBERED and (frame <= last or (ledger is not None and ledger.has_seen(frame))):
-                return count
-            last = frame
-        return len(run.frames)
-
-    def _add_stray(self, item: Item, connection: Connection, may_wait: bool) -> None:
+    def _place(self, item: Item, connection: Connection, *, may_wait: bool) -> Series | None:
+        """Returns the series that took the item, or the last of it."""
         key = _key(item)
-        is_unique = key.unique_id is not None
+        may_wait = may_wait and key.family.has_start and self._can_overtake
+        if may_wait and self._waits_on(key, connection):
+            self._wait(key, item, connection)
+            return None
+        candidates = [series for series in self._namesakes(key) if connection.number not in series.left_by]
+        for series in candidates:
+            has_successor = series is not candidates[-1]
+            if has_successor or (may_wait and series.may_have_successor):
+                count = _count_belonging(series, item, connection)
+                if count < _length(item):
+                    if count and isinstance(item, Run):
+                        self._enter(series, item.split(count), connection)
+                    if has_successor:
+                        series.left_by.add(connection.number)
+                    continue
+            self._enter(series, item, connection)
+            return series
+        if may_wait:
+            self._wait(key, item, connection)
+        elif not isinstance(item, End):
+            self._place_stray(item, connection)
+        return None
+
+    def _place_stray(self, item: Run | BadFrame, connection: Connection) -> None:
+        key = _key(item)
         closed_at = self._closed_at.get(key)
         # On a connection made since then, a number that can repeat means a detector that was restarted.
-        is_late = closed_at is not None and (is_unique or connection.connected_at < closed_at)
-        if may_wait and not (is_late and is_unique):
-            self._wait(item, connection)
-        elif isinstance(item, End):
-            return
-        elif is_late:
-            self._counters.late += len(item.frames) if isinstance(item, Run) else 1
+        if closed_at is not None and (key.unique_id is not None or connection.connected_at < closed_at):
+            self._counters.late += _length(item)
             log.warn("late", f"a frame of series {key.number} came after the series had closed")
             if isinstance(item, Run):
                 item.slot.release()
-        else:
-            series = self._open(key, None)
-            series.superseded = any(other.start and _is_later(other, series) for other in self.open)
-            if key.family.has_start:
-                log.warn(
-                    "no start", f"{series} was joined without its start message, and so without its mask"
-                )
-            self._enter(series, item, connection)
+            return
+        series = self._open(key, None)
+        series.superseded = any(other.start and _is_later(other, series) for other in self.open)
+        if key.family.has_start:
+            log.warn("no start", f"{series} was joined without its start message, and so without its mask")
+        self._enter(series, item, connection)
 
-    def _wait(self, item: Item, connection: Connection) -> None:
-        waiting = self._waiting.setdefault(_key(item), _Waiting(self.now))
+    def _wait(self, key: SeriesKey, item: Item | Start, connection: Connection) -> None:
+        waiting = self._waiting.setdefault(key, _Waiting(self.now))
         waiting.items.append((item, connection))
         if not isinstance(item, End):
             waiting.connections.add(connection.number)
 
-    def _replay(self, waiting: _Waiting) -> None:
-        for item, connection in sorted(waiting.items, key=lambda entry: isinstance(entry[0], End)):
-            self.add(item, connection, may_wait=False)
+    def _stop_waiting(self, key: SeriesKey) -> None:
+        waiting = self._waiting.pop(key)
+        if waiting.connections:
+            for series in self._namesakes(key):
+                series.is_disorderly = True
+        # An end opens no series, so a frame has to go first.
+        items = waiting.items
+        first = next((index for index, (item, _) in enumerate(items) if not isinstance(item, End)), 0)
+        items.insert(0, items.pop(first))
+        self._replay(items, may_wait=False)
+
+    def _replay(self, items: list[tuple[Item | Start, Connection]], *, may_wait: bool) -> None:
+        for item, connection in items:
+            if isinstance(item, Start):
+                self._begin(item, connection, may_wait=may_wait)
+            else:
+                self._place(item, connection, may_wait=may_wait)
 
     def _enter(self, series: Series, item: Item, connection: Connection) -> None:
-        series.active_at = self.now
+        series.active_at, series.heard_at = self.now, time.monotonic()
+        series.heard_on.add(connection.number)
         if isinstance(item, End):
-            series.ended = True
+            series.ended_on.add(connection.number)
             series.end_missed |= item.inferred
             if item.key.family.ends_each_connection:
                 series.left_by.add(connection.number)
-                if len(series.left_by) >= self._connection_count():
-                    self._close(series, "end")
-                return
         elif isinstance(item, BadFrame):
             series.admit_bad(item)
-        elif series.admit(item.frames):
-            series.last_frame_on[connection.number] = item.frames.numbers.item(-1)
+        elif series.admit(item.frames, connection.number):
             self._listener.on_frames(series, item)
         else:
             item.slot.release()
-        # After frames, closing is left to `tick`: the same message may hold them for another channel too.
-        if isinstance(item, End) and series.has_all_expected and series.key not in self._waiting:
-            self._close(series, "end")
 
     def _open(self, key: SeriesKey, start: Start | None) -> Series:
         if len(self.open) == MAX_OPEN_SERIES:
-            self._close(
-                min(self.open, key=lambda series: (not series.superseded, series.active_at)), "superseded"
-            )
+            # Damaged headers open series without a start, which must not push out the real one.
+            least = min(self.open, key=lambda one: (not one.superseded, one.start is not None, one.active_at))
+            self._close(least, "superseded")
         series = Series(key, start, self._counters, self.now)
         self.open.append(series)
         self._counters.series += 1
@@ -239,15 +291,38 @@ class Tracker:
 
     def _close(self, series: Series, reason_without_end: str) -> None:
         self.open.remove(series)
-        series.reason = "end" if series.ended else reason_without_end
-        if series.ended and series.end_missed:
-            series.reason = "superseded"
+        if series.ended:
+            series.reason = "superseded" if series.end_missed else "end"
+        else:
+            series.reason = reason_without_end
         if series.key.family.has_start:
             self._closed_at.pop(series.key, None)
             self._closed_at[series.key] = time.monotonic()
-            if len(self._closed_at) > _CLOSED_SERIES_REMEMBERED:
+            if len(self._closed_at) > CLOSED_SERIES_REMEMBERED:
                 del self._closed_at[next(iter(self._closed_at))]
         self._listener.on_close(series)
+
+
+def _key(item: Item) -> SeriesKey:
+    return item.frames.key if isinstance(item, Run) else item.key
+
+
+def _length(item: Item) -> int:
+    return len(item.frames) if isinstance(item, Run) else 1
+
+
+def _count_belonging(series: Series, item: Item, connection: Connection) -> int:
+    """How much of the item is this series' rather than that of a later one with the same key."""
+    if isinstance(item, End):
+        # Where several connections carry the start, each carries an end.
+        ends_each = series.key.family.ends_each_connection or len(series.start_connections) > 1
+        return int(connection.number not in series.ended_on if ends_each else not series.ended)
+    may_have_rebooted = connection.connects > 1 and connection.connected_at > series.heard_at
+    if connection.number in series.ended_on or may_have_rebooted:
+        return 0
+    if isinstance(item, BadFrame):
+        return int(series.is_continued_by(item, connection.number))
+    return series.count_continuing(item.frames.channel, item.frames.numbers, connection.number)
 
 
 def _is_later(series: Series, other: Series) -> bool:

@@ -4,6 +4,7 @@ cbor2 would copy every payload out of the ring, and cannot say where it stood.
 """
 
 import struct
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ingestd.formats.events import FormatError
@@ -18,14 +19,17 @@ _INDEFINITE = 31
 _BREAK = 0xFF
 
 
-class Bytes(NamedTuple):
+# Not tuples, which would pass for CBOR arrays wherever a sequence is matched.
+@dataclass(slots=True)
+class Bytes:
     offset: int
     size: int
     joined: bytes | None = None
     """Where the string came in several pieces, their copy; the offset then points into it."""
 
 
-class Tag(NamedTuple):
+@dataclass(slots=True)
+class Tag:
     number: int
     value: Any
 
@@ -47,12 +51,13 @@ class CborReader:
         self._view = view
         self._position = start
         self._end = end
-        self._items = 0
+        self._items = self._text_bytes = 0
         self.top: dict[Any, Any] = {}
         self.spots: list[Spot] = []
 
     def read(self) -> dict[Any, Any]:
-        if id(self._item(())) != id(self.top):
+        item: object = self._item(())
+        if item is not self.top:
             raise FormatError("the CBOR message is not a map")
         if self._position != self._end:
             raise FormatError(f"{self._end - self._position} bytes follow the CBOR message")
@@ -103,13 +108,14 @@ class CborReader:
         elif major == 1:
             value = -1 - argument
             spot = None if info < 24 else ("negative", head + 1, width)
-        elif major == 2:
+        elif major == 2 and not is_key:
             value = self._string(major, argument)
             spot = ("length", head + 1, width) if 1 <= width <= 4 else None
-        elif major == 3:
+        elif major in (2, 3):
             text = self._string(major, argument)
-            if text.size > MAX_JSON_BYTES:
-                raise FormatError("a CBOR text is over the limit of 16 MiB")
+            self._text_bytes += text.size
+            if self._text_bytes > MAX_JSON_BYTES:
+                raise FormatError("the CBOR message's text is over the limit of 16 MiB")
             value = str(text.joined or self._view[text.offset : text.offset + text.size], "utf-8", "replace")
             spot = ("text", text.offset, text.size) if argument > 0 else None
         elif major == 7 and info in _FLOAT_CODES:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ingestd.formats.events import (
     DEFAULT_CHANNEL,
+    MAX_AXES,
     BadFrame,
     Codec,
     End,
@@ -23,6 +24,7 @@ from ingestd.formats.events import (
     Parsed,
     SeriesKey,
     Start,
+    announced_layout,
     dtype_named,
     make_layout,
     whole_number,
@@ -67,7 +69,10 @@ def _layout(shape: tuple[int, ...], type_name: str, encoding: str) -> Layout:
 def _described_layout(detail: Any) -> Layout:
     match detail:
         case {"shape": list(shape), "type": str(type_name)} if all(type(n) is int for n in shape):
-            return _layout(tuple(shape), type_name, str(detail.get("encoding", "<")))
+            # Cut to what can be valid and a little more, so that the cache holds nothing large.
+            return _layout(
+                tuple(shape[: MAX_AXES + 1]), type_name[:64], str(detail.get("encoding", "<"))[:64]
+            )
     raise FormatError("the image's second part gives no shape and type")
 
 
@@ -97,9 +102,10 @@ class _Header:
     def __init__(self, first: dict[str, Any]) -> None:
         self.start = Start(_series_key(first))
         self.announced = False
-        self._detail = first.get("header_detail", "none")
+        self._detail = first.get("header_detail")
         self._has_configuration = False
-        self._tables_seen: set[str] = set()
+        self._is_mask_due = self._detail == "all"
+        self._has_mask = False
         self._next_table: dict[str, Any] | None = None
 
     @property
@@ -109,27 +115,28 @@ class _Header:
     @property
     def is_usable(self) -> bool:
         """Whether all that bears on the results is in."""
-        if self._detail == "all":
-            return "dpixelmask" in self._tables_seen
+        if self._is_mask_due:
+            return self._has_mask
         return self._has_configuration or self._detail != "basic"
 
     def add(self, part: memoryview) -> None:
         if (table := self._next_table) is not None:
             self._next_table = None
-            self._tables_seen.add(kind_of(table))
             if kind_of(table) == "dpixelmask":
+                self._has_mask = True
                 self._read_mask(table, part)
             return
         content = json_object(part)
         if kind_of(content) in _TABLES:
             self._next_table = content
+            self._is_mask_due |= kind_of(content) == "dpixelmask"
         elif content is not None and self._detail != "none" and not self._has_configuration:
             self._configure(content)
         elif not self.announced:
             self.start.metadata["appendix"] = plain(read_appendix(part))
 
     def abandon(self) -> Start:
-        if self._detail == "all":
+        if self._is_mask_due:
             self.start.mask_fault = "the header ended before its mask"
         return self.start
 
@@ -144,11 +151,9 @@ class _Header:
             start.expected = whole_number(images * triggers)
         # Firmware before 1.8 counts in ticks of a clock that it does not name.
         start.clock_known = not re.match(r"1\.[0-7]\b", str(get("software_version")))
-        try:
-            shape = [get("y_pixels_in_detector"), get("x_pixels_in_detector")]
-            start.announced = make_layout(shape, dtype_named(f"uint{get('bit_depth_image')}"), Codec.RAW)
-        except FormatError:
-            start.announced = None
+        start.announced = announced_layout(
+            get("y_pixels_in_detector"), get("x_pixels_in_detector"), f"uint{get('bit_depth_image')}"
+        )
 
     def _read_mask(self, table: dict[str, Any], part: memoryview) -> None:
         try:

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from ingestd.formats import host_decode
 from ingestd.formats.cbor import Bytes, CborReader, Tag
 from ingestd.formats.events import (
-    DEFAULT_CHANNEL,
+    MAX_CHANNELS,
+    MAX_FRAME_BYTES,
     MAX_FRAME_NUMBER,
+    MAX_NAME_LENGTH,
     BadFrame,
     Codec,
     End,
@@ -26,11 +28,12 @@ from ingestd.formats.events import (
     Parsed,
     SeriesKey,
     Start,
-    dtype_named,
+    Unreadable,
+    announced_layout,
     make_layout,
     whole_number,
 )
-from ingestd.formats.headers import FieldPath, FrameFields, plain
+from ingestd.formats.headers import FieldPath, FrameFields, as_number, plain
 from ingestd.formats.template import Template
 
 FAMILY = Family("dectris-v2")
@@ -74,8 +77,12 @@ def _clock(image: dict[Any, Any]) -> tuple[float, float] | None:
 
 def _series_key(message: dict[Any, Any]) -> SeriesKey:
     unique_id = message.get("series_unique_id")
-    is_usable = isinstance(unique_id, str) and 0 < len(unique_id) <= 256
+    is_usable = isinstance(unique_id, str) and 0 < len(unique_id) <= MAX_NAME_LENGTH
     return SeriesKey(FAMILY, whole_number(message.get("series_id")), unique_id if is_usable else None)
+
+
+def _channel_name(key: Any) -> str:
+    return str(key)[:MAX_NAME_LENGTH]
 
 
 def _read_array(item: Any) -> tuple[Layout, Bytes, FieldPath]:
@@ -142,24 +149,31 @@ class DectrisV2:
         return match.count
 
     def read(self, messages: Messages, index: int, events: list[Parsed]) -> None:
-        start, size = messages.place(messages.parts_of(index)[0])
-        end = start + size
-        reader = CborReader(messages.view, start, end)
+        """Each part counts as a message: some senders put the first image behind the start."""
+        for part in messages.parts_of(index):
+            start, size = messages.place(part)
+            try:
+                self._read_part(messages.view, start, start + size, events)
+            except FormatError as error:
+                events.append(Unreadable(str(error)))
+
+    def _read_part(self, view: memoryview, start: int, end: int, events: list[Parsed]) -> None:
+        reader = CborReader(view, start, end)
         try:
             message = reader.read()
         except FormatError as error:
             number = whole_number(reader.top.get("image_id"))
             key = _series_key(reader.top)
-            # A key that the damage has cut short would put the frame into a series of its own.
+            # Without both numbers there is no telling which frame this was.
             if reader.top.get("type") != "image" or number is None or key.number is None:
                 raise
             events.append(BadFrame(key, None, number, str(error)))
             return
         kind = message.get("type")
         if kind == "image":
-            self._read_image(reader, messages.view, start, end, events)
+            self._read_image(reader, view, start, end, events)
         elif kind == "start":
-            events.append(_read_start(message, messages.view))
+            events.append(_read_start(message, view))
         elif kind == "end":
             events.append(End(_series_key(message)))
         elif not isinstance(kind, str):
@@ -175,21 +189,25 @@ class DectrisV2:
         if not isinstance(data, dict) or not data:
             events.append(BadFrame(key, None, number, "the image has no `data`"))
             return
+        if len(data) > MAX_CHANNELS:
+            events.append(BadFrame(key, None, number, f"the image has more than {MAX_CHANNELS} channels"))
+            return
         clock = _clock(image)
         seconds = clock[0] / clock[1] if clock and clock[1] > 0 else math.nan
         located = self._fields.locate(image, image.get("user_data"))
-        fields = tuple(value for value, _ in located)
+        fields = tuple(as_number(value) for value, _ in located)
         channels: list[tuple[str, Layout, FieldPath]] = []
         payload_bytes = 0
         for name, item in data.items():
+            channel = _channel_name(name)
             try:
                 layout, payload, path = _read_array(item)
             except FormatError as error:
-                events.append(BadFrame(key, str(name), number, str(error)))
+                events.append(BadFrame(key, channel, number, str(error)))
                 continue
-            kind = Kind(key, str(name), layout, joined=payload.joined)
+            kind = Kind(key, channel, layout, joined=payload.joined)
             events.append(Frame(kind, number, seconds, payload.offset, payload.size, fields))
-            channels.append((str(name), layout, ("data", name, *path)))
+            channels.append((channel, layout, ("data", name, *path)))
             payload_bytes += payload.size
         self._misses_in_a_row += 1
         # A stream whose every header differs should not pay for templates that never match.
@@ -197,7 +215,7 @@ class DectrisV2:
         if (
             self._use_templates
             and worth_trying
-            and len(channels) == len(data)
+            and len({channel for channel, _, _ in channels}) == len(data)
             and Template.is_worthwhile(end - start, payload_bytes)
         ):
             self._learn(reader, view, start, end, channels, located)
@@ -209,12 +227,13 @@ class DectrisV2:
         start: int,
         end: int,
         channels: list[tuple[str, Layout, FieldPath]],
-        located: list[tuple[float, FieldPath | None]],
+        located: list[tuple[Any, FieldPath | None]],
     ) -> None:
         image = reader.top
         payload_paths = {path for _, _, path in channels}
         fields = [
-            (value, path and (("user_data", *path[1:]) if path[0] == "extra" else path[1:]))
+            # The number inside a tag has the tag's path, and is no field's value.
+            (as_number(value), None if isinstance(value, Tag) else _path_in_image(path))
             for value, path in located
         ]
         # Text that a field is, or may be, read from has to stay as it is.
@@ -237,29 +256,38 @@ class DectrisV2:
             self._patterns = [pattern, *self._patterns[: _MAX_TEMPLATES - 1]]
 
 
+def _path_in_image(path: FieldPath | None) -> FieldPath | None:
+    return path and (("user_data", *path[1:]) if path[0] == "extra" else path[1:])
+
+
 def _read_start(message: dict[Any, Any], view: memoryview) -> Start:
     metadata = plain({key: value for key, value in message.items() if key not in _BULKY_KEYS})
     start = Start(_series_key(message), whole_number(message.get("number_of_images")), metadata)
     names = message.get("channels")
-    start.channels = tuple(map(str, names)) if isinstance(names, list) and names else (DEFAULT_CHANNEL,)
+    if isinstance(names, list) and names:
+        start.channels = tuple(dict.fromkeys(map(_channel_name, names[:MAX_CHANNELS])))
     if type(message.get("error_value")) is int:
         start.error_value = message["error_value"]
-    masks = message.get("pixel_mask")
-    for channel, item in masks.items() if isinstance(masks, dict) else ():
-        # Simulators put null or a few bytes where they have no mask to send.
-        if isinstance(item, Tag):
-            try:
-                layout, payload, _ = _read_array(item)
-                source = view if payload.joined is None else memoryview(payload.joined)
-                values = host_decode.decode_chunk(
-                    source[payload.offset : payload.offset + payload.size], layout
-                )
-                start.masks[str(channel)] = Mask.of(values)
-            except FormatError as error:
-                start.mask_fault = str(error)
-    try:
-        shape = [message.get("image_size_y"), message.get("image_size_x")]
-        start.announced = make_layout(shape, dtype_named(message.get("image_dtype")), Codec.RAW)
-    except FormatError:
-        start.announced = None
+    _read_masks(start, message.get("pixel_mask"), view)
+    start.announced = announced_layout(*map(message.get, ("image_size_y", "image_size_x", "image_dtype")))
     return start
+
+
+def _read_masks(start: Start, masks: Any, view: memoryview) -> None:
+    if not isinstance(masks, dict):
+        masks = dict.fromkeys(start.channels, masks)
+    # A few compressed bytes can stand for a huge mask, and a message for many of them.
+    bytes_left = MAX_FRAME_BYTES
+    for channel, item in masks.items():
+        # Simulators put null or a few bytes where they have no mask to send.
+        if not isinstance(item, Tag):
+            continue
+        try:
+            layout, payload, _ = _read_array(item)
+            if (bytes_left := bytes_left - layout.frame_bytes) < 0:
+                raise FormatError("the masks together are over the limit of 512 MiB")
+            source = view if payload.joined is None else memoryview(payload.joined)
+            values = host_decode.decode_chunk(source[payload.offset : payload.offset + payload.size], layout)
+            start.masks[_channel_name(channel)] = Mask.of(values)
+        except FormatError as error:
+            start.mask_fault = str(error)

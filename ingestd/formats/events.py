@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_FRAME_BYTES = 1 << 30
+MAX_FRAME_BYTES = 512 << 20
+# Memory is set aside on a start message's word alone, so that word counts only for sizes in common use.
+MAX_ANNOUNCED_BYTES = 128 << 20
+MAX_AXES = 8
+MAX_CHANNELS = 256
+MAX_NAME_LENGTH = 256
 MAX_FRAME_NUMBER = 2**63 - 1
 DEFAULT_CHANNEL = "0"
 UNNUMBERED = -1
@@ -57,7 +62,7 @@ def make_layout(
     if not isinstance(shape, list | tuple) or not shape or any(type(n) is not int or n < 1 for n in shape):
         raise FormatError(f"the shape {shape!r:.80} is not a list of positive whole numbers")
     axes = [1, *shape]
-    while len(axes) > 2 and 1 in axes:
+    while 2 < len(axes) <= MAX_AXES + 1 and 1 in axes:
         axes.remove(1)
     if len(axes) > 2:
         raise FormatError(f"the shape {shape!r:.80} has more than two dimensions")
@@ -66,8 +71,8 @@ def make_layout(
             f"{dtype.name} pixels are not supported; integers of 8, 16 or 32 bits and float32 are"
         )
     if axes[0] * axes[1] * dtype.itemsize > MAX_FRAME_BYTES:
-        raise FormatError(f"a frame of {axes[0]} x {axes[1]} {dtype.name} is over the limit of 1 GiB")
-    if not 0 <= element_bytes <= 64:
+        raise FormatError(f"a {dtype.name} frame of shape {axes!r:.80} is over the limit of 512 MiB")
+    if isinstance(element_bytes, bool) or not 0 <= element_bytes <= 64:
         raise FormatError(f"{element_bytes} bytes is no element size")
     big_endian = dtype.byteorder == ">"
     return Layout(
@@ -91,6 +96,15 @@ def dtype_named(name: object) -> np.dtype[Any]:
     if not isinstance(name, str) or name.lower() not in _DTYPES:
         raise FormatError(f"the pixel type {name!r:.40} is unknown")
     return _DTYPES[name.lower()]
+
+
+def announced_layout(rows: object, columns: object, type_name: object) -> Layout | None:
+    """What a start message says of its frames, if that is worth preparing for."""
+    try:
+        layout = make_layout([rows, columns], dtype_named(type_name), Codec.RAW)
+    except FormatError:
+        return None
+    return layout if layout.frame_bytes <= MAX_ANNOUNCED_BYTES else None
 
 
 def whole_number(value: object) -> int | None:

@@ -14,20 +14,41 @@ MAX_DEPTH = 64
 
 FieldPath = tuple[str | int, ...]
 
+_TOO_DEEP = f"a header is nested more than {MAX_DEPTH} deep"
+
 _decode_json = msgspec.json.Decoder().decode
 
 
 def read_json(part: memoryview) -> Any:
     if len(part) > MAX_JSON_BYTES:
         raise FormatError(f"a header of {len(part)} bytes is over the limit of 16 MiB")
+    text = bytes(part)
     try:
         try:
-            return _decode_json(part)
-        except ValueError:
+            value = _decode_json(text)
+        except (msgspec.DecodeError, ValueError):
             # What Python and C senders write and strict JSON forbids: NaN, Latin-1, a closing NUL.
-            return json.loads(bytes(part).rstrip(b"\0").decode("utf-8-sig", "replace"))
-    except (ValueError, RecursionError) as error:
+            value = json.loads(text.rstrip(b"\0").decode("utf-8-sig", "replace"))
+    except ValueError as error:
         raise FormatError(f"a header is not JSON: {error}") from None
+    except RecursionError:
+        raise FormatError(_TOO_DEEP) from None
+    # What only just fits on the stack here would overflow it where it is printed or compared.
+    if len(text) > 2 * MAX_DEPTH and text.count(b"[") + text.count(b"{") > MAX_DEPTH and _is_too_deep(value):
+        raise FormatError(_TOO_DEEP)
+    return value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for node in level
+            if isinstance(node, dict | list)
+            for child in (node.values() if isinstance(node, dict) else node)
+        ]
+    return bool(level)
 
 
 def json_object(part: memoryview) -> dict[str, Any] | None:
@@ -49,17 +70,17 @@ def read_appendix(part: memoryview) -> Any:
         return bytes(part[:MAX_JSON_BYTES]).decode("utf-8", "replace")
 
 
-def plain(value: Any, depth: int = 0) -> Any:
+def plain(value: Any) -> Any:
     """`value` as strict JSON can hold it. What it cannot, such as an array of pixels, becomes null."""
-    if isinstance(value, dict) and depth < MAX_DEPTH:
-        return {plain(str(key)): plain(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list) and depth < MAX_DEPTH:
-        return [plain(item, depth + 1) for item in value]
+    if isinstance(value, dict):
+        return {plain(str(key)): plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [plain(item) for item in value]
     if isinstance(value, str):
         return value.encode("utf-8", "replace").decode()
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    return value if isinstance(value, int) and abs(value) < 2**64 else None
+    return value if isinstance(value, int) and -(2**63) <= value < 2**64 else None
 
 
 class FrameFields:
@@ -73,17 +94,17 @@ class FrameFields:
 
     def read(self, header: Any, extra: Any = None) -> tuple[float, ...]:
         """NaN for a number that is not there."""
-        return tuple(value for value, _ in self.locate(header, extra))
+        return tuple(as_number(value) for value, _ in self.locate(header, extra))
 
-    def locate(self, header: Any, extra: Any) -> list[tuple[float, FieldPath | None]]:
-        """Each number with the path at which it was found, starting with `extra` or `header`."""
+    def locate(self, header: Any, extra: Any) -> list[tuple[Any, FieldPath | None]]:
+        """Each value with the path at which it was found, starting with `extra` or `header`."""
         if isinstance(extra, str):
             extra = read_appendix(memoryview(extra.encode("utf-8", "replace")))
         roots = {"extra": extra, "header": header}
         return [self._find(roots, path) for path in self._paths]
 
     @staticmethod
-    def _find(roots: dict[str, Any], path: list[str]) -> tuple[float, FieldPath | None]:
+    def _find(roots: dict[str, Any], path: list[str]) -> tuple[Any, FieldPath | None]:
         named_root = {"appendix": "extra", "user_data": "extra", "header": "header"}.get(path[0])
         candidates = [["extra", *path], ["header", *path]] + ([[named_root, *path[1:]]] if named_root else [])
         for candidate in candidates:
@@ -98,8 +119,8 @@ class FrameFields:
                     break
                 node = node[taken[-1]]  # type: ignore[index,call-overload,unused-ignore]
             else:
-                return as_number(node), tuple(taken)
-        return math.nan, None
+                return node, tuple(taken)
+        return None, None
 
 
 def as_number(value: Any) -> float:

@@ -64,10 +64,12 @@ class Parser:
         found = _format_of(first_part, header)
         if self._wanted_format not in ("auto", found):
             raise FormatError(f"it is in the format {found}, and input.format is {self._wanted_format}")
-        self._last = {"dectris-v1": self._v1, "dectris-v2": self._v2}.get(found)  # type: ignore[assignment]
+        self._last = None
         if header is None:
+            self._last = self._v2
             self._v2.read(messages, index, events)
         elif found == "dectris-v1":
+            self._last = self._v1
             self._v1.read(messages, index, header, events)
         elif found == "sls":
             self._sls.read(messages, index, header, events)

@@ -1,0 +1,175 @@
+"""Messages through a parser in this process, and ways to change them. The fuzzers use these too."""
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping
+
+import cbor2
+import numpy as np
+
+from ingestd.formats.cbor import Bytes, CborReader, Tag
+from ingestd.formats.events import BadFrame, FormatError, Frames, Messages, Start
+from ingestd.formats.host_decode import decode_into
+from ingestd.formats.parser import Parser
+from ingestd.output.message import encode_message
+
+SELF_DESCRIBED = b"\xd9\xd9\xf7"
+FIELDS = {
+    "a": "monitor",
+    "b": "motors.x",
+    "c": "header.real_time",
+    "d": "stop_time.0",
+    "e": "user_data.list.1",
+}
+_MAX_DECODED_BYTES = 1 << 16
+
+
+def lay_out(messages, margin=0):
+    """Parts with gaps between them, as in a slot. Without a margin the last one ends with the memory."""
+    parts = [part for message in messages for part in message]
+    sizes = np.array([len(part) for part in parts], np.int64)
+    ends = np.cumsum(sizes + 2)
+    memory = np.frombuffer(b"".join(b"\0\0" + part for part in parts) + bytes(margin), np.uint8).copy()
+    return Messages(memory.data, ends - sizes, ends, np.cumsum([0, *map(len, messages)]))
+
+
+def read_all(groups, *, fast, fields=FIELDS, margin=0, decode=False):
+    """What a parser makes of groups of messages, in a form that can be compared.
+
+    Channels may interleave in any way, so there is a list for each, and one for all other events.
+    """
+    parser, found = Parser("auto", "0", fields, fast=fast), defaultdict(list)
+    for group in groups:
+        messages = lay_out(group, margin)
+        for event in parser.parse(messages):
+            if isinstance(event, Frames):
+                found[event.channel] += _rows(event, messages.view, decode, len(found[None]))
+            elif isinstance(event, BadFrame) and event.channel is not None:
+                found[event.channel].append(event)
+            else:
+                found[None].append(event)
+                if isinstance(event, Start):
+                    encode_message("start", {"series": event.key.number, "metadata": event.metadata}, None)
+    encode_message("end", {"channels": list(found)}, None)
+    return {channel: events for channel, events in found.items() if events}
+
+
+def _rows(frames, view, decode, events_before):
+    source = view if frames.joined is None else memoryview(frames.joined)
+    for number, time, offset, size, fields in frames.rows.tolist():
+        payload = source[offset : offset + size]
+        assert offset >= 0
+        assert len(payload) == size
+        if decode and frames.layout.frame_bytes <= _MAX_DECODED_BYTES:
+            with contextlib.suppress(FormatError):
+                decode_into(np.empty(frames.layout.frame_bytes, np.uint8), payload, frames.layout)
+        floats = repr([time, *fields.tolist()])
+        yield events_before, frames.key, frames.layout, frames.clock_doubtful, number, floats, bytes(payload)
+
+
+def regroup(messages, random):
+    cuts = sorted(random.sample(range(1, len(messages)), random.choice([0, 1, 5, len(messages) // 3])))
+    return [messages[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(messages)])]
+
+
+def mutate_bytes(data, random):
+    data, at = bytearray(data), random.randrange(len(data) + 1)
+    telling = random.choice(b'0123456789"\\.-e ,{[\x00\x17\x18\x19\x1b\x38\x58\x5f\x7f\xbf\xc1\xf9\xff')
+    match random.randrange(6):
+        case 0:
+            del data[at:]
+        case 1:
+            del data[at : at + 1]
+        case 2:
+            data.insert(at, telling)
+        case 3:
+            data[at : at + 1] = [telling]
+        case _:
+            data[at : at + 1] = [byte ^ 1 << random.randrange(8) for byte in data[at : at + 1]]
+    return bytes(data)
+
+
+def mutate(message, random):
+    parts, at = list(message), random.randrange(len(message))
+    match random.randrange(12):
+        case 0 if len(parts) > 1:
+            del parts[at]
+        case 1:
+            parts.insert(at, random.choice([b"", *parts]))
+        case _:
+            parts[at] = mutate_bytes(parts[at], random)
+    return parts
+
+
+def read_cbor(data):
+    """Our reader's answer, in cbor2's types."""
+
+    def convert(item):
+        match item:
+            case Bytes(offset, size, joined):
+                return (data if joined is None else joined)[offset : offset + size]
+            case Tag(number, value):
+                return cbor2.CBORTag(number, convert(value))
+            case list():
+                return list(map(convert, item))
+            case dict():
+                return {key: convert(value) for key, value in item.items()}
+        return item
+
+    return convert(CborReader(memoryview(b"\xa0" + data + b"\xa0")[1:], 0, len(data)).read())
+
+
+def thaw(item):
+    """cbor2 makes what stands inside a tag immutable."""
+    if isinstance(item, Mapping):
+        return {key: thaw(value) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return list(map(thaw, item))
+    return cbor2.CBORTag(item.tag, thaw(item.value)) if isinstance(item, cbor2.CBORTag) else item
+
+
+def unpack_v2(message):
+    return thaw(cbor2.loads(message[0].removeprefix(SELF_DESCRIBED)))
+
+
+def encode_loosely(item, random, *, pieces=True):
+    """Valid CBOR that no tidy encoder writes: any key order, indefinite lengths, numbers wider than needed."""
+
+    def head(major, number):
+        widths = [width for width in (0, 1, 2, 4, 8) if number < (1 << 8 * width if width else 24)]
+        if not (width := random.choice(widths)):
+            return bytes([major << 5 | number])
+        return bytes([major << 5 | 23 + width.bit_length()]) + number.to_bytes(width)
+
+    def sequence(major, members):
+        if random.random() < 0.5:
+            return bytes([major << 5 | 31]) + b"".join(members) + b"\xff"
+        return head(major, len(members)) + b"".join(members)
+
+    def string(major, value):
+        cut = random.randint(0, len(value))
+        halves = [half.encode() if major == 3 else half for half in (value[:cut], value[cut:])]
+        if pieces and random.random() < 0.5:
+            return bytes([major << 5 | 31]) + b"".join(head(major, len(h)) + h for h in halves) + b"\xff"
+        return head(major, sum(map(len, halves))) + b"".join(halves)
+
+    def encode(item):
+        match item:
+            case bool() | None | float():
+                return cbor2.dumps(item, canonical=random.random() < 0.5)
+            case int():
+                return head(0, item) if item >= 0 else head(1, -1 - item)
+            case bytes() | str():
+                return string(2 if isinstance(item, bytes) else 3, item)
+            case list():
+                return sequence(4, list(map(encode, item)))
+            case dict():
+                return sequence(
+                    5, [encode(k) + encode(v) for k, v in random.sample([*item.items()], len(item))]
+                )
+            case cbor2.CBORTag():
+                return head(6, item.tag) + encode(item.value)
+        return cbor2.dumps(item)
+
+    return encode(item)
