@@ -12,7 +12,7 @@ from ingestd.device.memory import pinned_ring
 from tests.rig import shared_device
 
 SLOT_BYTES = 64 << 20
-SMALL_FRAMES_PER_S = 300_000
+SMALL_FRAMES_PER_S = 400_000
 
 FOUR_M = Workload("4M")
 STEM = Workload("96", ("regions",))

@@ -5,7 +5,9 @@ import tempfile
 import time
 
 import numpy as np
+import pyFAI
 import zmq
+from pyFAI.containers import ErrorModel
 
 from benchmarks.producer import Remote
 from benchmarks.workloads import BINS, expected_sums, frames_of, poni_file
@@ -19,8 +21,6 @@ class _Script:
     needs = "bitshuffle"
 
     def __init__(self, address, shape, poni, device):
-        import pyFAI
-
         self._address, self._shape = address, shape
         self._integrator = pyFAI.load(poni) if poni else None
         self._set_up(device)
@@ -59,7 +59,7 @@ class _Script:
                 "dummy": INVALID,
                 "delta_dummy": 0.5,
                 "solidangle": self._solid_angle,
-                "error_model": 2,
+                "error_model": ErrorModel.POISSON,
             }
             return None, self._engine.integrate_ng(frame, **options).intensity
         # Adding one turns the invalid value into zero, which is faster than a boolean mask.
@@ -90,9 +90,9 @@ class _BestScript(_Script):
         self._engine = OCL_CSR_Integrator(matrix.lut, pixels, bin_centers=matrix.bin_centers, ctx=context)
 
     def _process(self, chunk):
-        frame = self._decoder.decompress(chunk)
+        frame = self._decoder.decompress(bytes(chunk))
         self._decoder.queue.finish()
-        options = {"dummy": INVALID, "delta_dummy": 0.5, "error_model": 2}
+        options = {"dummy": INVALID, "delta_dummy": 0.5, "error_model": ErrorModel.POISSON}
         return None, self._engine.integrate_ng(
             frame, solidangle=self._solid_angle, solidangle_checksum=1, **options
         ).intensity

@@ -40,6 +40,20 @@ def _send_file(sock, descriptor, offset, size):
         offset, size = offset + count, size - count
 
 
+class _StandIn(bytes):
+    """A few bytes that claim a payload's length."""
+
+    MARK = b"<the payload>"
+
+    def __new__(cls, size):
+        made = super().__new__(cls, cls.MARK)
+        made.size = size
+        return made
+
+    def __len__(self):
+        return self.size
+
+
 class _Sender:
     def __init__(self, format, frames, ports, copying):
         stream = FORMATS[format](frames, 0)
@@ -91,20 +105,19 @@ class _Sender:
         return self._wire_bytes
 
     def _headers(self, stream):
-        """What surrounds each payload. Parts that hold one are cut by length, which spares searching them."""
-        around = {}
-        frames = []
+        """What surrounds each payload on the wire, without building messages of megabytes."""
+        stand_ins = [_StandIn(len(payload)) for payload in self._payloads]
+        hollow = dataclasses.replace(stream, frames=dataclasses.replace(stream.frames, payloads=stand_ins))
+        self._stream, frames = hollow, []
         for frame in range(stream.count):
-            which = frame % len(self._payloads)
-            payload, pieces = self._payloads[which], zmtp.encode_parts(stream.image(frame))
-            index = max(range(len(pieces)), key=lambda i: len(pieces[i]))
-            if which not in around:
-                around[which] = len(pieces[index]) - pieces[index].index(payload) - len(payload)
-            end = len(pieces[index]) - around[which]
-            before = b"".join([*pieces[:index], pieces[index][: end - len(payload)]])
-            frames.append(
-                (before, which, len(payload), b"".join([pieces[index][end:], *pieces[index + 1 :]]))
-            )
+            which = frame % len(stand_ins)
+            size, parts = len(stand_ins[which]), [b"".join([b"", part]) for part in hollow.image(frame)]
+            pieces = []
+            for index, part in enumerate(parts):
+                length = len(part) + (size - len(_StandIn.MARK) if _StandIn.MARK in part else 0)
+                pieces += zmtp.part_header(length, zmtp.MORE if index < len(parts) - 1 else 0), part
+            before, after = b"".join(pieces).split(_StandIn.MARK)
+            frames.append((before, which, size, after))
         return frames
 
     def start(self):
