@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TICKIT_VENV ?= .venv-tickit
 PYTEST_ARGS ?= -n 2
+FUZZ_SECONDS ?= 60
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -11,7 +12,7 @@ HAS_DEVICE := $(BIN)/python -c 'from ingestd.device.choice import *; \
 	raise SystemExit(all(probe_device(device) for device in list_devices()))'
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: soak benchmark help demo test test-packages lint device tickit clean
+.PHONY: fuzz soak benchmark help demo test test-packages lint device tickit clean
 .NOTPARALLEL:
 
 help:
@@ -20,6 +21,7 @@ help:
 	@echo "make test-packages   install a wheel, an sdist and a git URL, and run the demo from each"
 	@echo "make soak    send ten million frames with faults mixed in"
 	@echo "make benchmark  measure the daemon, a bare socket and the alternatives"
+	@echo "make fuzz    fuzz the ZMTP, CBOR and header parsers, FUZZ_SECONDS each"
 	@echo "make lint    run ruff and mypy"
 	@echo "make clean   remove the virtual environments and caches"
 
@@ -40,6 +42,11 @@ soak: $(VENV)/.has-test device
 
 benchmark: $(VENV)/.has-test $(VENV)/.has-benchmark device
 	$(BIN)/python -m benchmarks $(BENCHMARK_ARGS)
+
+fuzz: $(VENV)/.has-fuzz
+	for target in handshake reader cbor parser; do \
+	    $(BIN)/python -m fuzz $$target -max_total_time=$(FUZZ_SECONDS) || exit; \
+	done
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
