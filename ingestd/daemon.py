@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import faulthandler
 import logging
 import signal
 import time
@@ -94,6 +95,9 @@ class Daemon:
 
     async def run(self) -> None:
         tune_interpreter()
+        # A driver's compiler has put its own handler over ours, and that swallows the watchdog's SIGABRT.
+        faulthandler.disable()
+        faulthandler.enable()
         outlets = [*self.results.outlets, *self.forwarder.outlets]
         background = [self._watched(outlet.serve()) for outlet in outlets] + [self._watched(self._report())]
         if self._http:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import resource
 import signal
 import socket
 import subprocess
@@ -140,6 +141,18 @@ def test_a_hung_device_starves_the_watchdog_and_then_ends_the_daemon(start_daemo
     assert not any("WATCHDOG" in message for message in manager.seen[starved_from:])
     assert daemon.process.wait(TIMEOUT_S) == 1
     assert daemon.next_outcome().counts("dropped", "complete") == (1, False)
+
+
+def test_the_watchdogs_signal_ends_the_daemon_and_logs_its_stacks(start_daemon, tmp_path):
+    daemon = start_daemon()
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_CORE, (0, 0))
+    # A source that no cache has, so that the driver's compiler runs again after the start.
+    (tmp_path / "spin.cl").write_text(SPINS_ON_777.replace("777", str(time.time_ns() % 10**9)))
+    daemon.config_file.write_text(yaml.safe_dump(daemon.config | {"analyses": SPIN}))
+    daemon.process.send_signal(signal.SIGHUP)
+    assert daemon.status(lambda status: status["last_reload"])["last_reload"]["outcome"] == "applied"
+    assert daemon.stop(signal.SIGABRT) == -signal.SIGABRT
+    assert "Fatal Python error: Aborted" in daemon.log
 
 
 def test_a_start_gets_more_time_only_while_it_computes(tmp_path):
