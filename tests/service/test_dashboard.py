@@ -202,7 +202,7 @@ def test_it_follows_a_series_and_shows_what_went_wrong(daemon, open_page, series
     assert_shows_frame(page, 1)
 
     daemon.run([*map(stream.image, [5, 6, 7]), stream.end()])
-    expect(cells.last).to_have_text("incomplete; missing 2\N{EN DASH}4")
+    expect(cells.last).to_have_text("missing 2\N{EN DASH}4")
     assert cells.all_text_contents()[2:6] == ["5 of 8", "3", "0", "0"]
     expect(page.locator("#lost")).to_have_text("3")
     expect(page.locator("#verdict-detail")).to_have_text("The last series is incomplete.")

@@ -42,7 +42,9 @@ export function briefRange(low, high) {
 }
 
 export function byteRate(perSecond) {
-  const power = Math.min(3, Math.floor(Math.log10(Math.max(1, perSecond)) / 3));
+  // Heartbeats alone are no input.
+  if (perSecond < 100) return "0 B/s";
+  const power = Math.min(3, Math.floor(Math.log10(perSecond) / 3));
   return `${brief(perSecond / 1000 ** power)} ${["B", "kB", "MB", "GB"][power]}/s`;
 }
 

@@ -19,7 +19,7 @@ function ledgerCell(series) {
     REASONS[series.reason],
     ...duplicates,
   ];
-  return [["incomplete", ...faults.filter(Boolean)].join("; ") + (series.has_more_ranges ? "; …" : ""), "bad"];
+  return [(faults.filter(Boolean).join("; ") || "incomplete") + (series.has_more_ranges ? "; …" : ""), "bad"];
 }
 
 export function showSeries(recent) {
