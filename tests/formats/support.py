@@ -134,7 +134,7 @@ def unpack_v2(message):
 
 
 def encode_loosely(item, random, *, pieces=True):
-    """Valid CBOR that no tidy encoder writes: any key order, indefinite lengths, numbers wider than needed."""
+    """Valid but untidy CBOR: any key order, indefinite lengths, numbers wider than needed."""
 
     def head(major, number):
         widths = [width for width in (0, 1, 2, 4, 8) if number < (1 << 8 * width if width else 24)]
