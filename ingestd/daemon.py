@@ -119,7 +119,7 @@ class Daemon:
         timeout_s = self.config.shutdown_timeout
         self._systemd.stopping(timeout_s + EXIT_MARGIN_S)
         deadline = time.monotonic() + timeout_s
-        self.intake.stop_at = deadline - 0.75 * timeout_s
+        self.intake.stop(deadline - 0.75 * timeout_s)
         await asyncio.wait([receiving], timeout=timeout_s / 4 + LEDGER_GRACE_S)
         self.engine.finish(deadline)
         await asyncio.wait([engine], timeout=max(0, deadline - time.monotonic()) + LEDGER_GRACE_S)

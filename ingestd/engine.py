@@ -31,7 +31,7 @@ IDLE_WAIT_S = 0.05
 # Receiving threads need the GIL between reads. On a fast stream the engine therefore lets spans gather
 # for a few times as long as it has just worked, which is also what makes batches grow with the rate.
 GATHER_FACTOR = 4
-MAX_GATHER_S = 0.012
+MAX_GATHER_S = 0.018
 FAST_MESSAGES_PER_S, FAST_BYTES_PER_S = 2000, 1e9
 # On a slow stream a GPU is done sooner than a sleeping thread wakes.
 SPIN_S = 0.001
@@ -192,7 +192,7 @@ class Engine:
         elif self.scheduler.has_backlog or self._concluding or self._inbox:
             timeout_s = MAX_POLL_S if self._results.is_full else MIN_POLL_S
         else:
-            timeout_s = IDLE_WAIT_S
+            timeout_s = IDLE_WAIT_S if self.tracker.has_timers else 4 * IDLE_WAIT_S
         if now < self._next_intake_at:
             time.sleep(min(timeout_s, MAX_POLL_S, self._next_intake_at - now))
         else:

@@ -12,6 +12,9 @@ from ingestd.limits import (
 )
 from ingestd.ring import SLOTS_PER_CONNECTION
 
+DASHBOARD_BYTES = 96 << 20
+PREVIEW_BYTES = 3 << 20
+
 
 def memory_bound(config: Config, channels: int) -> dict[str, int]:
     """Bytes, by what they are for."""
@@ -30,5 +33,7 @@ def memory_bound(config: Config, channels: int) -> dict[str, int]:
         terms["output.publish"] = output.queue_size + RESULT_BYTES
     if output.push:
         terms["output.push"] = output.queue_size + max(output.queue_size, PUSH_SPARE_BYTES)
+    if config.http:
+        terms["the dashboard"] = DASHBOARD_BYTES + batch_results + channels * PREVIEW_BYTES
     terms["ledgers"] = MAX_OPEN_SERIES * channels * (MAX_PAGES * PAGE_FRAMES + 32 * MAX_RANGES)
     return terms

@@ -1,5 +1,6 @@
 """The settings and calibration data that decide what results are, read once and given a name."""
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -69,20 +70,26 @@ class Recipe:
         self.channels = sorted(listed.union(*file_maps)) or [OTHER_CHANNELS]
         """The channels to be ready for."""
 
-        self.name = self._hash(config)
         self.analyses: dict[str, Analysis[Any]] = {}
         for name, settings in config.analyses.items():
             try:
                 self.analyses[name] = analysis_class(settings.type)(settings)
             except UserError as error:
                 raise ConfigError(f"analyses.{name}: {error}") from error
+        referenced = [file for analysis in self.analyses.values() for file in analysis._referenced_files()]
+        self.files += referenced
+        self.name = self._hash(config, referenced)
         self.preview = Preview() if config.http else None
         # The dashboard's. They change no result, so they are in neither the name nor the settings.
         self._unlisted = {PREVIEW: self.preview, RECALL: Recall()} if self.preview else {}
+        self._calibrated_apart = {
+            key for node in _nodes(self.corrections) if isinstance(node, dict) for key in node
+        }
         self._calibrations: dict[str, Calibration] = {}
         self.shapes = {channel: self._common_shape(channel) for channel in self.channels}
         """The frame shape that each channel's files imply, if they do."""
-        if not self._names_channels():
+        # Now, while the files are what the name says. A JUNGFRAU map has nothing for other channels.
+        with contextlib.suppress(ConfigError):
             self.calibration(OTHER_CHANNELS)
 
     def channel_class(self, channel: str) -> str:
@@ -96,7 +103,7 @@ class Recipe:
         }
 
     def calibration(self, channel: str) -> Calibration:
-        key = channel if self._names_channels() else OTHER_CHANNELS
+        key = channel if channel in self._calibrated_apart else OTHER_CHANNELS
         if key not in self._calibrations:
             self._calibrations[key] = load_calibration(self.corrections, key)
         return self._calibrations[key]
@@ -105,9 +112,6 @@ class Recipe:
         """The corrections that have files for other channels and none for this one."""
         given = {key: getattr(self.corrections, key) for key in ("mask", "dark", "flat")}
         return [key for key, value in given.items() if isinstance(value, dict) and channel not in value]
-
-    def _names_channels(self) -> bool:
-        return any(isinstance(node, dict) for node in _nodes(self.corrections))
 
     def _common_shape(self, channel: str) -> Shape | None:
         where = f"channel {channel}: " if channel else ""
@@ -121,12 +125,13 @@ class Recipe:
             raise ConfigError(where + str(error).replace("the frames are", "the other files are")) from error
         return shape
 
-    def _hash(self, config: Config) -> str:
+    def _hash(self, config: Config, referenced: list[Path]) -> str:
         """Files count by their content, so that a copy of the configuration elsewhere has the same name."""
         relevant = [
             config.corrections.model_dump(),
             {name: settings.model_dump() for name, settings in config.analyses.items()},
             config.input.frame_fields,
+            referenced,
         ]
         text = json.dumps(
             relevant, default=lambda value: _file_digest(value) if isinstance(value, Path) else str(value)

@@ -91,7 +91,7 @@ class Claim:
     def has_spare(self) -> bool:
         """Whether the connection's consumers keep up, so that it can afford to leave a slot early."""
         with self._ring._lock:
-            return self.slots_held <= SLOTS_PER_CONNECTION and self._may_take()
+            return self.slots_held < 2 * SLOTS_PER_CONNECTION and self._may_take()
 
     def leave(self) -> None:
         with self._ring._lock:

@@ -115,6 +115,12 @@ class Tracker:
             self._close(series, "superseded" if series.superseded else "shutdown")
 
     @property
+    def has_timers(self) -> bool:
+        """Whether `tick` may have something to do though nothing more arrives."""
+        closing = (series.ended or series.superseded or not series.key.family.has_end for series in self.open)
+        return bool(self._waiting or self._queued or any(closing))
+
+    @property
     def _can_overtake(self) -> bool:
         return self._connection_count() > 1
 

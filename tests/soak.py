@@ -149,8 +149,11 @@ class Detector:
             message = images[plan.sent.index(frame)]
             payload = 2 if stream.name == "dectris-v1" else 0
             message[payload] = message[payload][:-30]
-        self._send(([] if "no start" in faults else [stream.start()]) + self._held_over)
-        self._held_over = [images.pop()] if "stale" in faults else []
+        # The end, the next start and the stale image go out together, so that end_wait cannot pass between.
+        self._send(
+            self._held_over[:1] + ([] if "no start" in faults else [stream.start()]) + self._held_over[1:]
+        )
+        self._held_over = [stream.end(), images.pop()] if "stale" in faults else []
         middle = chance.randrange(len(images))
         self._send(images[:middle])
         if "garbage" in faults:
@@ -164,7 +167,7 @@ class Detector:
         if "killed" in faults:
             self._write(wire(images[middle : middle + 1])[: chance.randint(1, 100)])
             self.hang_up()
-        self._send(images[middle:] + ([] if "no end" in faults else [stream.end()]))
+        self._send(images[middle:] + ([] if faults & {"no end", "stale"} else [stream.end()]))
         if "late" in faults:
             self._send([stream.image(0)])
             self.counters["late"] += 1

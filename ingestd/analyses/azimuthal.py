@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -44,6 +45,9 @@ class Azimuthal(Analysis[AzimuthalSettings]):
     def frame_shape(self, channel: str) -> tuple[int, int] | None:
         path = file_for(self.settings.poni, channel)
         return None if path is None else self._builders[path].shape
+
+    def _referenced_files(self) -> list[Path]:
+        return [file for builder in self._builders.values() for file in builder.referenced_files]
 
     def prepare(self, feed: Feed) -> Plan:
         if (path := file_for(self.settings.poni, feed.channel)) is None:

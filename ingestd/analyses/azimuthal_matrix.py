@@ -109,10 +109,11 @@ class MatrixBuilder:
         if settings.azimuth_range and settings.azimuth_range[1] > 180:
             # pyFAI would leave out all beyond its cut at 180 degrees.
             integrator.setChiDiscAtZero()
+        self.referenced_files = geometry_files(integrator)
         self._identity = [
             integrator.get_config(),
             self.shape,
-            [hashlib.sha256(file.read_bytes()).hexdigest() for file in geometry_files(integrator)],
+            [hashlib.sha256(file.read_bytes()).hexdigest() for file in self.referenced_files],
             settings.model_dump(include=_MATRIX_SETTINGS),
         ]
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -99,6 +100,10 @@ class Analysis(ABC, Generic[SettingsT]):
     def frame_shape(self, channel: str) -> tuple[int, int] | None:
         """The shape that its files imply, if any, so that it can be ready before the first frame."""
         return None
+
+    def _referenced_files(self) -> list[Path]:
+        """Files that it reads and that its settings do not name, such as a .poni file's spline."""
+        return []
 
     @abstractmethod
     def prepare(self, feed: Feed) -> Plan:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from ingestd.analyses.base import Analysis, Output, Plan
-from ingestd.analyses.poni import geometry_shape, load_geometry
+from ingestd.analyses.poni import geometry_files, geometry_shape, load_geometry
 from ingestd.analyses.rings import MIN_RING_PIXELS, Rings, distance_from, in_pixels, make_rings
 from ingestd.config.fields import (
     AnalysisSettings,
@@ -95,6 +96,9 @@ class Peaks(Analysis[PeaksSettings]):
     def frame_shape(self, channel: str) -> Shape | None:
         file = for_channel(self.settings.poni, channel)
         return geometry_shape(self._geometries[file]) if file else None
+
+    def _referenced_files(self) -> list[Path]:
+        return [file for geometry in self._geometries.values() for file in geometry_files(geometry)]
 
     def prepare(self, feed: Feed) -> Plan:
         key = (feed.channel, feed.shape)

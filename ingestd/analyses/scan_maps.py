@@ -12,17 +12,17 @@ class ScanMaps(Summary):
 
     def __init__(self, scan: tuple[int, int], no_rows: list[Array]) -> None:
         """`no_rows` is the result of no frames, which gives the names, types and units."""
-        self._scan = scan
-        self._measured = np.zeros(scan[0] * scan[1], bool)
+        self.scan = scan
+        self.measured = np.zeros(scan[0] * scan[1], bool)
         self._beyond = 0
-        self._maps = [
-            Array(like.name, np.zeros((len(self._measured), *like.values.shape[1:]), like.values.dtype))
+        self.maps = [
+            Array(like.name, np.zeros((len(self.measured), *like.values.shape[1:]), like.values.dtype))
             for like in no_rows
         ]
         self._units = [like.unit for like in no_rows]
 
     def add(self, frames: NDArray[np.int64], arrays: list[Array]) -> None:
-        inside = (frames >= 0) & (frames < len(self._measured))
+        inside = (frames >= 0) & (frames < len(self.measured))
         places: slice | NDArray[np.int64]
         rows: slice | NDArray[np.bool_]
         if inside.all() and (np.diff(frames) == 1).all():
@@ -31,20 +31,20 @@ class ScanMaps(Summary):
         else:
             places, rows = frames[inside], inside
             self._beyond += len(frames) - len(places)
-        self._measured[places] = True
-        for gathered, array in zip(self._maps, arrays, strict=True):
+        self.measured[places] = True
+        for gathered, array in zip(self.maps, arrays, strict=True):
             gathered.values[places] = array.values[rows]
 
     def finish(self) -> list[Array]:
         arrays = []
-        for gathered, unit in zip(self._maps, self._units, strict=True):
+        for gathered, unit in zip(self.maps, self._units, strict=True):
             values = gathered.values
             if values.dtype.kind == "f":
-                values[~self._measured] = np.nan
-            by_region = np.moveaxis(values.reshape(*self._scan, *values.shape[1:]), 2, 0)
+                values[~self.measured] = np.nan
+            by_region = np.moveaxis(values.reshape(*self.scan, *values.shape[1:]), 2, 0)
             arrays.append(Array(gathered.name, np.ascontiguousarray(by_region), per_frame=False, unit=unit))
         return [
             *arrays,
-            Array("measured", self._measured.reshape(self._scan), per_frame=False),
+            Array("measured", self.measured.reshape(self.scan), per_frame=False),
             Array("beyond_scan", np.array(self._beyond, np.int64), per_frame=False, unit="frames"),
         ]

@@ -20,6 +20,9 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
 
 _INCLUDE = re.compile(r'^#include "(\w+\.cl)"$', re.MULTILINE)
+_LINE_DIRECTIVE = re.compile(r'^#line (\d+) "(.*)"$', re.MULTILINE)
+# Drivers call the source `<kernel>`, `1` or a temporary file; their own headers end in .h.
+_PLACE = re.compile(r"[^\s:=]*(?<!\.h):(\d+)(?=:\d+)")
 _MAX_PROGRAMS = 256
 
 
@@ -40,13 +43,13 @@ def kernel_source(name: str) -> str:
 
 
 def _with_file_names(report: str, source: str) -> str:
-    """NVIDIA's compiler ignores #line, and counts through the whole source as `<kernel>`."""
-    places, name, number = [], "<kernel>", 1
+    """Turn a compiler's places in the whole source into places in the files that #line names."""
+    places, name, number = [], "the source", 1
     for line in source.split("\n"):
         places.append(f"{name}:{number}")
-        directive = re.fullmatch(r'#line (\d+) "(.*)"', line)
+        directive = _LINE_DIRECTIVE.fullmatch(line)
         name, number = (directive[2], int(directive[1])) if directive else (name, number + 1)
-    return re.sub(r"<kernel>:(\d+)", lambda found: places[min(int(found[1]), len(places)) - 1], report)
+    return _PLACE.sub(lambda found: places[min(int(found[1]), len(places)) - 1], report)
 
 
 def has_finished(event: cl.Event) -> bool:
@@ -85,11 +88,16 @@ class Device:
         with self._build_lock:
             program = self._programs.pop((source, options), None)
             if program is None:
+                # NVIDIA's messages ignore #line, so all drivers' are translated alike. Oclgrind needs it
+                # for what it reports while a kernel runs.
+                keeps_lines = "Oclgrind" in self.name
+                compiled = source if keeps_lines else _LINE_DIRECTIVE.sub("", source)
                 try:
                     with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-                        program = cl.Program(self.context, source).build(["-cl-std=CL1.2", *options])
+                        program = cl.Program(self.context, compiled).build(["-cl-std=CL1.2", *options])
                 except cl.RuntimeError as error:
-                    raise BuildError(_with_file_names(str(error), source)) from error
+                    report = str(error) if keeps_lines else _with_file_names(str(error), source)
+                    raise BuildError(report) from error
             if len(self._programs) == _MAX_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             self._programs[source, options] = program

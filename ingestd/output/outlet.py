@@ -9,12 +9,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import fcntl
 import itertools
 import logging
 import socket
 import sys
-import termios
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -110,7 +108,9 @@ class Outlet(ABC):
         """Wait until all that is queued has left this host's socket buffers, or until the deadline."""
         while time.monotonic() < deadline:
             with self._changed:
-                if not self._parcels and not any(r.writing or _unsent_bytes(r.socket) for r in self._readers):
+                if not self._parcels and not any(
+                    r.writing or sockets.unsent_bytes(r.socket) for r in self._readers
+                ):
                     return
             await asyncio.sleep(0.005)
 
@@ -197,10 +197,6 @@ class Outlet(ABC):
                 self._changed.notify_all()
         elif name in (b"SUBSCRIBE", b"\x01", b"CANCEL", b"\x00"):
             self._subscribe(reader, data, name in (b"SUBSCRIBE", b"\x01"))
-
-
-def _unsent_bytes(sock: socket.socket) -> int:
-    return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
 
 
 class PushOutlet(Outlet):

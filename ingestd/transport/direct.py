@@ -33,6 +33,7 @@ class _Pace:
     """
 
     FAST_BYTES_PER_S = 1e9
+    BACKLOG_BYTES = 2 << 20
     GULP_S = 0.004
     WINDOW_BYTES = 12 << 20
 
@@ -48,13 +49,14 @@ class _Pace:
             return
         rate = self._window_bytes / max(1e-6, now - self._window_began)
         self._window_bytes, self._window_began = 0, now
-        if rate < self.FAST_BYTES_PER_S:
+        # A reader that is starved of the GIL is slow too, but has a backlog.
+        if rate < self.FAST_BYTES_PER_S and sockets.unread_bytes(self._socket) < self.BACKLOG_BYTES:
             self.slow_down()
             return
         if not self.gulp_bytes:
             # Bounds the wait for a gulp that the end of a series leaves unfilled.
             sockets.set_receive_timeout(self._socket, self.GULP_S)
-        self.gulp_bytes = int(4 * rate * self.GULP_S)
+        self.gulp_bytes = int(4 * max(rate, self.FAST_BYTES_PER_S) * self.GULP_S)
 
     def slow_down(self) -> bool:
         """Returns whether gulps were on."""
@@ -178,8 +180,9 @@ class DirectTransport:
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(self._keep_connected(*pair)) for pair in self._outgoing]
                 tasks += [group.create_task(self._listen(listener)) for listener in self._listeners]
-                while not self._intake.stopping or self._reading:
-                    await asyncio.sleep(TICK_S)
+                await self._intake.stop_requested.wait()
+                while self._reading:
+                    await asyncio.sleep(TICK_S / 10)
                 for task in tasks:
                     task.cancel()
         finally:

@@ -1,5 +1,6 @@
 """What both transports share: a connection's way into the ring, and the signal to stop."""
 
+import asyncio
 import logging
 import math
 import os
@@ -36,6 +37,11 @@ class Intake:
     stop_at: float = math.inf
     """Once set, a connection ends when it falls silent, and at this time at the latest."""
     log: RateLimitedLog = field(default_factory=lambda: RateLimitedLog(logger))
+    stop_requested: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def stop(self, at_the_latest: float) -> None:
+        self.stop_at = at_the_latest
+        self.stop_requested.set()
 
     @property
     def stopping(self) -> bool:

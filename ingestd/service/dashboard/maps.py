@@ -14,11 +14,11 @@ MAX_MAPS = 12
 def maps_panel(name: str, sample: Sample, gathered: Summary) -> Panel:
     """The engine may be adding to the maps, so the newest positions can be wrong until the next refresh."""
     assert isinstance(gathered, ScanMaps)
-    scan, regions = gathered._scan, list(sample.settings["analyses"][name]["regions"])
+    scan, regions = gathered.scan, list(sample.settings["analyses"][name]["regions"])
     step = -(-max(scan) // MAX_SIDE)
-    measured = gathered._measured.reshape(scan)[::step, ::step].copy()
+    measured = gathered.measured.reshape(scan)[::step, ::step].copy()
     sums, *centers = (
-        one.values.reshape(*scan, *one.values.shape[1:])[::step, ::step] for one in gathered._maps
+        one.values.reshape(*scan, *one.values.shape[1:])[::step, ::step] for one in gathered.maps
     )
     maps = [(region, sample.unit, sums[:, :, index]) for index, region in enumerate(regions[:MAX_MAPS])]
     maps += [
