@@ -10,7 +10,9 @@ from pyFAI.spline import Spline
 from ingestd.analyses import array_cache
 from ingestd.analyses.azimuthal_matrix import AzimuthalSettings, MatrixBuilder
 from ingestd.analyses.poni import geometry_files, geometry_shape, load_geometry
+from ingestd.config.load import load_config
 from ingestd.errors import ConfigError
+from ingestd.recipe import Recipe
 
 PLACE = "Distance: 0.1\nPoni1: 0.002\nPoni2: 0.003\nRot1: 0.1\nRot2: 0.2\nRot3: 0\nWavelength: 1e-10\n"
 PIXELS = '"pixel1": 1e-4, "pixel2": 2e-4'
@@ -125,3 +127,18 @@ def test_what_is_wrong_is_named(tmp_path, text, message):
     with pytest.raises(ConfigError, match=message) as refusal:
         load(tmp_path, text)
     assert "geometry.poni" in str(refusal.value)
+
+
+@pytest.mark.parametrize("analysis", ["azimuthal", "peaks"])
+def test_a_changed_spline_changes_the_config_hash(tmp_path, analysis):
+    (tmp_path / "geometry.poni").write_text(f"SplineFile: ccd.spline\n{PLACE}")
+    (tmp_path / "c.yaml").write_text(
+        "input: {endpoints: 'ipc://in'}\noutput: {publish: 'ipc://out'}\n"
+        f"analyses: {{{analysis}: {{poni: geometry.poni}}}}\n"
+    )
+    recipes = []
+    for displacement in (1.0, 2.0):
+        write_spline(tmp_path / "ccd.spline", displacement)
+        recipes.append(Recipe(load_config(tmp_path / "c.yaml")))
+    assert recipes[0].name != recipes[1].name
+    assert tmp_path / "ccd.spline" in recipes[0].files
