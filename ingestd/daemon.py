@@ -33,6 +33,8 @@ from ingestd.tuning import tune_interpreter
 STATUS_INTERVAL_S = 1.0
 # Beyond shutdown_timeout, for the last ledgers to reach their readers.
 LEDGER_GRACE_S = 0.5
+# And before that, for what was received to be counted.
+ACCOUNTING_GRACE_S = 3.0
 # Beyond shutdown_timeout, before systemd may kill: the graces, and freeing the ring.
 EXIT_MARGIN_S = 10.0
 
@@ -122,7 +124,9 @@ class Daemon:
         self.intake.stop(deadline - 0.75 * timeout_s)
         await asyncio.wait([receiving], timeout=timeout_s / 4 + LEDGER_GRACE_S)
         self.engine.finish(deadline)
-        await asyncio.wait([engine], timeout=max(0, deadline - time.monotonic()) + LEDGER_GRACE_S)
+        await asyncio.wait([engine], timeout=max(0, deadline - time.monotonic()) + ACCOUNTING_GRACE_S)
+        if not engine.done():
+            self._fail(DeviceError("the engine did not stop in time, so the last ledgers are missing"))
         for outlet in (*self.forwarder.outlets, *filter(None, [self.results.push])):
             await outlet.drain(deadline)
         self.results.status(self.status())
@@ -160,8 +164,8 @@ class Daemon:
     def _run_engine(self) -> None:
         try:
             self.engine.run()
-        except (DeviceError, cl.Error) as error:
-            failure = error if isinstance(error, DeviceError) else DeviceError(f"the device failed: {error}")
+        except Exception as error:
+            failure = DeviceError(f"the device failed: {error}") if isinstance(error, cl.Error) else error
             self._loop.call_soon_threadsafe(self._fail, failure)
             self.engine.discard_until_finished()
         self.engine.abandon()

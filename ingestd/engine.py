@@ -18,6 +18,7 @@ from ingestd.device.pipeline import Job, Pipeline
 from ingestd.device.preparation import Preparer
 from ingestd.formats.events import Frames, Messages, Start, Unreadable
 from ingestd.formats.parser import Parser
+from ingestd.limits import MAX_CLOSING_SERIES
 from ingestd.logs import RateLimitedLog
 from ingestd.output.results import Results, SeriesSummary, summarise
 from ingestd.ring import Ring
@@ -36,6 +37,9 @@ FAST_MESSAGES_PER_S, FAST_BYTES_PER_S = 2000, 1e9
 # On a slow stream a GPU is done sooner than a sleeping thread wakes.
 SPIN_S = 0.001
 MIN_POLL_S, MAX_POLL_S = 0.0002, 0.002
+# Bounds on a round's work, and on the series that wait for their summaries.
+MESSAGES_A_ROUND = 16384
+MAX_CONCLUDING = 4
 
 log = RateLimitedLog(logging.getLogger(__name__))
 
@@ -76,7 +80,7 @@ class Engine:
         self._concluding: deque[_Conclusion] = deque()
         self._reloads: deque[tuple[Preparer, Future[None]]] = deque()
         self._next_intake_at = self._last_intake_at = self._busy_s_at_intake = 0.0
-        self._is_fast = False
+        self._is_fast = self._is_behind = False
         self._finish_by = math.inf
 
     def deliver(self, span: Span) -> None:
@@ -146,7 +150,7 @@ class Engine:
         is_our_doing = (
             self.scheduler.has_backlog or self._pipeline.jobs or self._ring.forwarding or self._inbox
         )
-        if not (held_back and is_our_doing):
+        if not (held_back and is_our_doing) and not self._is_behind:
             self.tracker.now += min(began - self.alive_at, 5 * IDLE_WAIT_S)
         self.alive_at = began
 
@@ -156,12 +160,17 @@ class Engine:
             self._settle(job)
         drops = self._settings.when_full == "drop"
         taken: list[Span] = []
-        if (began >= self._next_intake_at or held_back) and (drops or not self._results.is_overfull):
-            taken = self._take_in()
+        is_crowded = len(self._closing) > MAX_CLOSING_SERIES
+        if not drops and (is_crowded or self._results.is_overfull):
+            self._is_behind = bool(self._inbox)
+        elif began >= self._next_intake_at or held_back:
+            taken = self._take_in(MESSAGES_A_ROUND)
             self.tracker.tick()
-        while not self._results.is_full and self.scheduler.launch():
+        while (
+            not self._results.is_full and len(self._concluding) < MAX_CONCLUDING and self.scheduler.launch()
+        ):
             pass
-        if drops and held_back and self._ring.holding_back:
+        if drops and (is_crowded or (held_back and self._ring.holding_back)):
             self.scheduler.shed_oldest_slot()
         self._conclude()
         self.busy_s += time.monotonic() - began
@@ -176,7 +185,7 @@ class Engine:
         self._is_fast = messages > 2 and (
             messages > FAST_MESSAGES_PER_S * interval_s or size > FAST_BYTES_PER_S * interval_s
         )
-        if self._is_fast and 4 * self._ring.slots_in_use <= 3 * self._ring.slot_count:
+        if self._is_fast and not self._is_behind and 4 * self._ring.slots_in_use <= 3 * self._ring.slot_count:
             self._next_intake_at = now + min(MAX_GATHER_S, GATHER_FACTOR * worked_s)
 
     def _pause(self) -> None:
@@ -198,12 +207,17 @@ class Engine:
         else:
             self._doorbell.wait(timeout_s)
 
-    def _take_in(self) -> list[Span]:
-        spans = [self._inbox.popleft() for _ in range(len(self._inbox))]
+    def _take_in(self, budget: float = math.inf) -> list[Span]:
+        spans = []
+        while self._inbox and budget > 0:
+            spans.append(self._inbox.popleft())
+            budget -= len(spans[-1].message_ends)
+        self._is_behind = budget <= 0
         for span in merge_spans(spans):
             self._read(span)
         for span in spans:
             span.slot.release()
+            span.connection.messages_parsed += len(span.message_ends)
         return spans
 
     def _read(self, span: Span) -> None:
@@ -273,7 +287,7 @@ class Engine:
         gathered = [
             (lane.channel, setup, lane.processed, series.reason is None or series.lanes_of[lane.channel] > 1)
             for lane in lanes
-            if lane.setup.done() and (setup := lane.setup.result()) and setup.summaries
+            if lane.setup and lane.setup.done() and (setup := lane.setup.result()) and setup.summaries
         ]
         work = self.worker.submit(partial(summarise, gathered)) if gathered else None
         self._concluding.append(_Conclusion(series, work, ends))

@@ -10,3 +10,4 @@ PUSH_SPARE_BYTES = 16 << 20
 # libzmq bounds its queue in messages, whatever their size.
 LIBZMQ_QUEUED_MESSAGES = 32
 MAX_OPEN_SERIES = 64
+MAX_CLOSING_SERIES = 256

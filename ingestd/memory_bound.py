@@ -5,6 +5,7 @@ from ingestd.ledger import MAX_PAGES, MAX_RANGES, PAGE_FRAMES
 from ingestd.limits import (
     HOST_DECODE_BYTES,
     LIBZMQ_QUEUED_MESSAGES,
+    MAX_CLOSING_SERIES,
     MAX_OPEN_SERIES,
     PIPELINE_DEPTH,
     PUSH_SPARE_BYTES,
@@ -35,5 +36,7 @@ def memory_bound(config: Config, channels: int) -> dict[str, int]:
         terms["output.push"] = output.queue_size + max(output.queue_size, PUSH_SPARE_BYTES)
     if config.http:
         terms["the dashboard"] = DASHBOARD_BYTES + batch_results + channels * PREVIEW_BYTES
-    terms["ledgers"] = MAX_OPEN_SERIES * channels * (MAX_PAGES * PAGE_FRAMES + 32 * MAX_RANGES)
+    terms["ledgers"] = (
+        (MAX_OPEN_SERIES + MAX_CLOSING_SERIES) * channels * (MAX_PAGES * PAGE_FRAMES + 32 * MAX_RANGES)
+    )
     return terms

@@ -49,6 +49,7 @@ class Slot:
                 return
             if self.index is None:
                 self._claim._overflowing = False
+                ring._overflows -= 1
             else:
                 self._claim.slots_held -= 1
                 ring._free.append(self)
@@ -80,11 +81,12 @@ class Claim:
     def take_overflow(self, size_bytes: int, timeout_s: float) -> Slot | None:
         """Ordinary memory, one message at a time. Only the pages that are written take up memory."""
         with self._ring._lock:
-            self.waiting = self._overflowing
-            if not self._ring._freed.wait_for(lambda: not self._overflowing, timeout_s):
+            self.waiting = not self._may_overflow()
+            if not self._ring._freed.wait_for(self._may_overflow, timeout_s):
                 return None
             pages = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             self._overflowing = True
+            self._ring._overflows += 1
             return self._hand_over(Slot(self._ring, np.frombuffer(pages, np.uint8), None))
 
     @property
@@ -97,6 +99,10 @@ class Claim:
         with self._ring._lock:
             self._ring._claims.remove(self)
             self._ring._freed.notify_all()
+
+    def _may_overflow(self) -> bool:
+        # Counted for the whole ring too, since a message can outlast the connection that brought it.
+        return not self._overflowing and self._ring._overflows < self._ring.slot_count // SLOTS_PER_CONNECTION
 
     def _may_take(self) -> bool:
         free = len(self._ring._free)
@@ -116,7 +122,7 @@ class Ring:
         self._lock = threading.Lock()
         self._freed = threading.Condition(self._lock)
         self._free = [Slot(self, array, index) for index, array in enumerate(arrays)][::-1]
-        self._forward_holds = 0
+        self._forward_holds = self._overflows = 0
         self._claims: list[Claim] = []
         self.slot_count = len(arrays)
         self.slot_bytes = arrays[0].size

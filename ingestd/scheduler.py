@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ from ingestd.series import Counters, Run, Series
 from ingestd.threads import Worker
 
 MAX_LANES_PER_SERIES = 512
+# A setup may hold accumulators, so those further back wait for their turn.
+_LANES_SET_UP_AHEAD = 8
 
 logger = logging.getLogger(__name__)
 log = RateLimitedLog(logger)
@@ -34,12 +37,17 @@ class Lane:
     """The frames of one series, channel, shape and type, under one recipe."""
 
     series: Series
-    channel: str
-    setup: Future[Setup | None]
-    """None where the settings do not suit these frames, which are then dropped."""
+    request: Request
+    preparer: Preparer
+    setup: Future[Setup | None] | None = None
+    """Once begun. Its result is None where the settings do not suit these frames, which are then dropped."""
     processed: int = 0
     runs: deque[Run] = field(default_factory=deque)
     jobs_in_flight: int = 0
+
+    @property
+    def channel(self) -> str:
+        return self.request.channel
 
     @property
     def is_drained(self) -> bool:
@@ -107,11 +115,9 @@ class Scheduler:
                 )
                 _drop(series, run)
                 return
-            request = _request(series, frames.channel, frames.layout)
-            setup = self._worker.submit(partial(self._set_up, self._preparer, series, request))
-            lanes[key] = Lane(series, frames.channel, setup)
-            self._requests.setdefault(series, {})[key] = request, setup
-            self._requests[series].pop(frames.channel, None)
+            lanes[key] = Lane(series, _request(series, frames.channel, frames.layout), self._preparer)
+            if len(self._backlog) < _LANES_SET_UP_AHEAD:
+                self._begin(lanes[key])
             series.lanes_of[frames.channel] += 1
         run.order = next(self._order)
         lanes[key].runs.append(run)
@@ -122,9 +128,10 @@ class Scheduler:
         if not self._backlog or not self._pipeline.has_room:
             return False
         lane = min(self._backlog, key=lambda lane: lane.runs[0].order)
-        if not lane.setup.done():
+        preparation = lane.setup or self._begin(lane)
+        if not preparation.done():
             return False
-        if (setup := lane.setup.result()) is None:
+        if (setup := preparation.result()) is None:
             self._drop_runs(lane, list(lane.runs))
             return True
         runs = self._cut_batch(lane, setup)
@@ -165,6 +172,14 @@ class Scheduler:
             return list(self._lanes.pop(series, {}).values())
         return None
 
+    def _begin(self, lane: Lane) -> Future[Setup | None]:
+        request = lane.request
+        lane.setup = self._worker.submit(partial(self._set_up, lane.preparer, lane.series, request))
+        requests = self._requests.setdefault(lane.series, {})
+        requests[request.channel, request.shape, request.dtype] = request, lane.setup
+        requests.pop(request.channel, None)
+        return lane.setup
+
     def _drop_runs(self, lane: Lane, runs: list[Run]) -> None:
         dropped = set(map(id, runs))
         lane.runs = deque(run for run in lane.runs if id(run) not in dropped)
@@ -179,7 +194,12 @@ class Scheduler:
         frames_left = min(setup.prepared.max_frames, pipeline.max_frames(layout))
         bytes_left = pipeline.wire_bytes
         numbers: list[NDArray[np.int64]] = []
-        for run in lane.runs:
+        # Frames of a channel keep their order where its shape or type changes.
+        siblings = (
+            other for other in self._backlog if (other.series, other.channel) == (lane.series, lane.channel)
+        )
+        turn_ends = min((other.runs[0].order for other in siblings if other is not lane), default=math.inf)
+        for run in itertools.takewhile(lambda run: run.order < turn_ends, lane.runs):
             frames = run.frames
             if not frames_left or frames.layout != layout or pipeline.is_read_in_place(run) != in_place:
                 break

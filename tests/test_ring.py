@@ -46,3 +46,12 @@ def test_a_connection_has_one_oversized_message_at_a_time():
     assert claim.take_overflow(4096, 0) is None
     overflow.release()
     assert claim.take_overflow(8192, 0).array.size == 8192
+
+
+def test_oversized_messages_of_senders_that_have_left_still_count():
+    ring, held = ring_of(4), []
+    for _ in range(3):
+        claim = ring.join()
+        held.append(claim.take_overflow(4096, 0))
+        claim.leave()
+    assert [slot is not None for slot in held] == [True, True, False]

@@ -18,6 +18,11 @@ def default_block_bytes(element_bytes: int) -> int:
     return max(128, 8192 // element_bytes // 8 * 8) * element_bytes
 
 
+def _longest_payload(layout: Layout) -> int:
+    """Noise in the smallest blocks grows less than this. More would only cost device memory."""
+    return 3 * layout.frame_bytes + 1024
+
+
 def open_chunk(payload: memoryview, layout: Layout) -> tuple[Layout, int]:
     """The layout with its block size, and how many header bytes to step over."""
     total, size = layout.frame_bytes, len(payload)
@@ -29,6 +34,8 @@ def open_chunk(payload: memoryview, layout: Layout) -> tuple[Layout, int]:
     # Refusing what cannot expand that far keeps a lying header from costing memory.
     if size * (_ZSTD_MAX_RATIO if layout.codec is Codec.BSZSTD else _LZ4_MAX_RATIO) < total:
         raise FormatError(f"{size} compressed bytes cannot hold a frame of {total}")
+    if size > _longest_payload(layout):
+        raise FormatError(f"{size} compressed bytes are too many for a frame of {total}")
     if layout.codec is Codec.LZ4_WHOLE:
         return layout, 0
 
@@ -66,7 +73,7 @@ def open_chunks(frames: Frames, view: memoryview) -> list[Frames | BadFrame]:
         except FormatError as error:
             return str(error)
 
-    # Where they differ in size alone, the smallest stands for all: only too small a size is a fault.
+    # Where they differ in size alone, the smallest stands for all: none is too large.
     smallest = int(frames.sizes.argmin())
     if _differ_only_in_size(frames, smallest, view) and not isinstance(found := open_row(smallest), str):
         return [_behind_header(frames, *found)]
@@ -89,6 +96,8 @@ def _differ_only_in_size(frames: Frames, smallest: int, view: memoryview) -> boo
     if frames.layout.codec not in FRAMED_CODECS:
         return bool(frames.sizes.max() == frames.sizes[smallest])
     if frames.sizes[smallest] <= 8 * frames.layout.element_bytes + HEADER_BYTES:
+        return False
+    if frames.sizes.max() > _longest_payload(frames.layout):
         return False
     headers = gather(view, frames.offsets, f"V{HEADER_BYTES}").tobytes()
     return headers == headers[:HEADER_BYTES] * len(frames)

@@ -127,9 +127,9 @@ class Outlet(ABC):
     async def _attend(self, sock: socket.socket) -> None:
         with sock:
             try:
+                await sockets.shake_hands(sock, self.socket_type)
                 if len(self._readers) >= MAX_READERS:
                     raise zmtp.ProtocolError(f"it has {MAX_READERS} already")
-                await sockets.shake_hands(sock, self.socket_type)
             except (OSError, zmtp.ProtocolError) as error:
                 log.warn("refused", f"{self._key}: refused a reader: {error}")
                 return

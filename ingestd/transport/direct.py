@@ -14,12 +14,11 @@ from ingestd.config.endpoint import Endpoint
 from ingestd.ring import SLOTS_PER_CONNECTION, Claim
 from ingestd.threads import in_thread
 from ingestd.transport import sockets, zmtp
-from ingestd.transport.intake import TICK_S, Intake, RingSink, Stopped
+from ingestd.transport.intake import RECONNECT_AFTER_REFUSAL_S, TICK_S, Intake, RingSink, Stopped
 from ingestd.transport.reader import MessageReader
 from ingestd.transport.span import Connection
 
 RECONNECT_S = 0.1
-RECONNECT_AFTER_REFUSAL_S = 1.0
 _WAIT_FOR_ALL_BYTES = 64 << 10
 
 logger = logging.getLogger(__name__)

@@ -17,6 +17,9 @@ from ingestd.transport.span import Connection, Span
 
 # How often a thread that waits looks up: for heartbeats, and for the signal to stop.
 TICK_S = 0.1
+RECONNECT_AFTER_REFUSAL_S = 1.0
+# A ring holds millions of tiny messages, which could not all be accounted for when it is time to stop.
+MAX_UNPARSED_MESSAGES = 24576
 
 logger = logging.getLogger("ingestd.transport")
 
@@ -82,6 +85,13 @@ class RingSink:
     def deliver(self, span: Span) -> None:
         self._connection.messages += len(span.message_ends)
         self._intake.deliver(span)
+        connection = self._connection
+        while connection.messages - connection.messages_parsed > MAX_UNPARSED_MESSAGES:
+            self.while_held_back()
+            if (began := time.monotonic()) >= self._intake.stop_at:
+                return
+            time.sleep(0.002)
+            connection.held_back_s += time.monotonic() - began
 
     def on_oversized(self) -> None:
         self._connection.oversized += 1

@@ -1,7 +1,9 @@
 """`transport: libzmq`: pyzmq receives, and each message is copied into the ring in its wire form."""
 
 import asyncio
+import contextlib
 import logging
+import math
 import time
 
 import numpy as np
@@ -14,7 +16,7 @@ from ingestd.limits import LIBZMQ_QUEUED_MESSAGES
 from ingestd.ring import Slot
 from ingestd.threads import in_thread
 from ingestd.transport import zmtp
-from ingestd.transport.intake import TICK_S, Intake, RingSink, Stopped
+from ingestd.transport.intake import RECONNECT_AFTER_REFUSAL_S, TICK_S, Intake, RingSink, Stopped
 from ingestd.transport.reader import MAX_PARTS, READ_AHEAD_BYTES, WARM_BYTES
 from ingestd.transport.span import Span
 
@@ -36,6 +38,7 @@ class _Receiver(RingSink):
         assert claim is not None, "the configuration guarantees slots for each socket"
         super().__init__(intake, intake.add_connection(endpoint), claim)
         self._slot: Slot | None = None
+        self._reconnect_at = math.inf
         self._begin = self._filled = 0
         self._starts: list[int] = []
         self._ends: list[int] = []
@@ -80,6 +83,8 @@ class _Receiver(RingSink):
                     self._receive_queued()
                 elif self._intake.stopping:
                     break
+                elif time.monotonic() >= self._reconnect_at:
+                    self._reconnect()
         except Stopped:
             pass
         finally:
@@ -92,14 +97,31 @@ class _Receiver(RingSink):
     def _note_event(self) -> None:
         event, connection = recv_monitor_message(self._monitor)["event"], self._connection
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._reconnect_at = math.inf
             connection.mark_connected()
             logger.info("%s: connection %d is up", connection.endpoint, connection.number)
         elif event == zmq.EVENT_DISCONNECTED:
+            # It reports a handshake that failed on the socket types as no more than this.
+            if not connection.peers and not self._intake.config.input.bind:
+                self._note_refusal()
             connection.peers = max(0, connection.peers - 1)
         else:
-            self._intake.log.warn(
-                "handshake", f"{connection.endpoint}: a handshake failed; check the socket type and the keys"
-            )
+            self._note_refusal()
+
+    def _note_refusal(self) -> None:
+        connection = self._connection
+        if not self._intake.config.input.bind:
+            self._reconnect_at = min(self._reconnect_at, time.monotonic() + RECONNECT_AFTER_REFUSAL_S)
+        self._intake.log.warn(
+            "handshake", f"{connection.endpoint}: a handshake failed; check the socket type and the keys"
+        )
+
+    def _reconnect(self) -> None:
+        """libzmq gives up for good on a peer of the wrong type, though the right one may follow it."""
+        self._reconnect_at = math.inf
+        with contextlib.suppress(zmq.ZMQError):
+            self._socket.disconnect(self._connection.endpoint)
+        self._socket.connect(self._connection.endpoint)
 
     def _receive_queued(self) -> None:
         receive, budget = self._socket.recv, READ_AHEAD_BYTES

@@ -30,6 +30,7 @@ READ_AHEAD_BYTES = 4 << 20
 # While consumers keep up, a connection leaves a slot after this much. That keeps it to the part where
 # gulps are allowed, and to memory that the processor's cache may still hold. A backlog fills slots up.
 WARM_BYTES = 32 << 20
+_READ_AHEAD_MESSAGES = 4096
 _SMALL_RUN = 8
 _SKIM_BYTES = 64 << 10
 _TRAILER_BYTES = 64 << 10
@@ -70,6 +71,7 @@ class MessageReader:
         self._small_run = 0
         self._largest_small = 0
         self._last_large = 0
+        self._read_ahead_bytes = _SKIM_BYTES
         self._skipping = False
         self._bytes_to_discard = 0
         self.bytes_due = 0
@@ -93,7 +95,7 @@ class MessageReader:
             self.bytes_due = 0
             stop = self._cursor + LONG_HEADER_BYTES
         if self._small_run >= _SMALL_RUN and slot.index is not None:
-            stop = max(stop, min(filled + READ_AHEAD_BYTES, self._read_ahead_limit()))
+            stop = max(stop, min(filled + self._read_ahead_bytes, self._read_ahead_limit()))
         elif gulp_bytes and slot.index is not None and 0 < self._last_large <= self._slot_bytes // 8:
             limit = min(self._slot_bytes // 2, WARM_BYTES if self._begin < WARM_BYTES else self._slot_bytes)
             # Past a limit, the unfinished message is read exactly, so that the slot can be left behind it.
@@ -260,7 +262,11 @@ class MessageReader:
         span.copied_end = self._copied_end
         self._begin = int(ends[-1])
         self._contiguous = True
-        is_small = self._begin - span.begin <= len(message_ends) * SMALL_MESSAGE_BYTES
+        usual_bytes = (self._begin - span.begin) // len(message_ends)
+        self._read_ahead_bytes = min(
+            READ_AHEAD_BYTES, 2 * self._read_ahead_bytes, _READ_AHEAD_MESSAGES * usual_bytes
+        )
+        is_small = usual_bytes <= SMALL_MESSAGE_BYTES
         self._small_run = self._small_run + len(message_ends) if is_small else 0
         self._sink.deliver(span)
 

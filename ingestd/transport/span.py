@@ -30,6 +30,7 @@ class Connection:
     connects: int = 0
     bytes_received: int = 0
     messages: int = 0
+    messages_parsed: int = 0
     oversized: int = 0
     held_back_s: float = 0.0
 

@@ -1,11 +1,13 @@
 """Peers that die, stall or misbehave, and devices and memory that fail."""
 
+import contextlib
 import re
 import signal
 import socket
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import zmq
 
@@ -13,6 +15,7 @@ from ingestd.simulator.streams import make_stream
 from ingestd.transport import zmtp
 from tests.harness import assert_came_through, free_address, random_frames, wait_until
 from tests.peers import InBackground, dial, raw_peer, wait_for_hang_up, wire
+from tests.soak import resident_mib
 
 FRAMES = random_frames((64, 80), "uint16", 7)
 SMALL_RING = {"slots": 4, "slot_size": "128 KiB"}
@@ -74,13 +77,16 @@ def test_peers_that_are_not_ours_cost_only_their_connection(listening):
         assert_still_works(daemon)
 
 
-def test_connecting_to_the_wrong_socket_type_is_named(start_daemon):
+@pytest.mark.parametrize("transport", ["direct", "libzmq"])
+def test_the_wrong_socket_type_is_named_and_the_right_one_found_later(start_daemon, transport):
     address = free_address()
-    daemon = start_daemon(input={"endpoints": address})
-    daemon.socket(zmq.PUB).bind(address)
-    wait_until(
-        lambda: re.search("is a PUB socket|socket types a pair", daemon.log), "the wrong type to be named"
-    )
+    daemon = start_daemon(input={"endpoints": address, "transport": transport})
+    with zmq.Context() as context, context.socket(zmq.PUB) as wrong:
+        wrong.bind(address)
+        wait_until(lambda: re.search("PUB socket|socket type", daemon.log), "the wrong type to be named")
+    daemon.sender = daemon.socket(zmq.PUSH)
+    daemon.sender.bind(address)
+    assert_came_through(daemon.run(series()), FRAMES, count=20)
 
 
 def test_a_stalled_peer_and_a_silent_link_are_given_up_but_an_idle_sender_is_not(listening):
@@ -308,3 +314,56 @@ def test_check_prints_the_memory_bound_and_opens_no_socket(tmp_path):
         3400,
     )
     assert terms.pop("in all") == pytest.approx(sum(terms.values()), abs=1)
+
+
+def test_a_flood_of_tiny_messages_is_held_back_and_all_that_was_read_is_counted(listening):
+    daemon = listening(
+        ring={"slot_size": "64 MiB"}, analyses={"stats": {"type": "stats"}}, shutdown_timeout=2
+    )
+    flood = wire([[b'{"dtype":"uint8","shape":[4,4]}', bytes(16)]]) * 2_000_000
+
+    def send(producer):
+        with contextlib.suppress(ConnectionError):
+            producer.sendall(flood)
+
+    with raw_peer(daemon.address, "PUSH") as producer, InBackground(send, producer):
+        counters = daemon.wait_for_counter("processed", 20_000)
+        assert counters["messages"] - counters["received"] < 50_000
+        daemon.process.terminate()
+        ledger = daemon.next_outcome().ledger
+        assert daemon.process.wait(60) == 0
+    assert ledger["received"] >= counters["messages"]
+    assert f"stopped: {ledger['received']} received" in daemon.log
+
+
+def test_many_short_series_behind_an_absent_reader_do_not_each_take_accumulators(start_daemon):
+    analyses, output = {"sum": {"type": "accumulate"}}, {"queue_size": "1 MiB"}
+    daemon = start_daemon(analyses=analyses, output=output, read_results=False)
+    before = resident_mib(daemon)
+    one = list(make_stream("array", np.ones((1, 256, 256), "uint16"), "bslz4", dialect="stins").messages())
+    daemon.send(one * 300)
+    # Each summary is 2 MiB, and its accumulators about as much again.
+    began = daemon.wait_for_counter("received", 250)
+    later = daemon.status(lambda status: status["uptime_s"] > 3)["counters"]
+    assert began["processed"] <= later["processed"] < 20
+    assert resident_mib(daemon) - before < 200
+    daemon.reader = daemon.connect(zmq.PULL, daemon.output["push"])
+    assert all(daemon.next_outcome().summary("sum")["sum"].sum() == 65536 for _ in range(300))
+
+
+def test_an_overlong_payload_is_corrupt_before_it_reaches_the_device(start_daemon):
+    daemon = start_daemon()
+    stream = make_stream("dectris-v2", FRAMES)
+    stream.frames.payloads[3] += bytes(100_000)
+    assert daemon.run(stream.messages()).counts("processed", "failed") == (6, [[3, 3]])
+    assert "too many for a frame of 10240" in daemon.log
+
+
+def test_frames_keep_their_order_where_the_type_changes_within_a_series(start_daemon):
+    streams = [make_stream("dectris-v1", FRAMES.astype(dtype), count=40) for dtype in ("uint16", "uint32")]
+    messages = [
+        streams[0].start(),
+        *(streams[frame // 3 % 2].image(frame) for frame in range(40)),
+        streams[0].end(),
+    ]
+    assert start_daemon().run(messages).result("stats")["frame"].tolist() == list(range(40))
