@@ -3,11 +3,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 TICKIT_VENV ?= .venv-tickit
-PYTEST_ARGS ?= -n 2
+PYTEST_ARGS ?= -n 2 --dist worksteal
 FUZZ_SECONDS ?= 60
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
 HAS_DEVICE := $(BIN)/python -c 'from ingestd.device.choice import *; \
 	raise SystemExit(all(probe_device(device) for device in list_devices()))'
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -87,6 +87,6 @@ $(VENV)/.has-%: $(VENV)/.installed
 
 $(TICKIT_VENV)/.installed:
 	$(PYTHON) -m venv --clear $(TICKIT_VENV)
-	$(TICKIT_VENV)/bin/python -m pip install --quiet --disable-pip-version-check tickit-devices==0.4.1 'cbor2<6'
+	$(TICKIT_VENV)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check tickit-devices==0.4.1 'cbor2<6'
 	$(TICKIT_VENV)/bin/python -c 'import tickit.cli, tickit_devices.eiger'
 	@touch $@

@@ -135,8 +135,7 @@ static inline float add_across(float16 terms)
 }
 
 static inline void correct_row(const Batch *batch, uint frame, size_t first, size_t columns,
-                               float least_variance, float dark_variance, float *restrict signals,
-                               float *restrict variances)
+                               float least_variance, float dark_variance, float *signals, float *variances)
 {
     for (size_t column = 0; column < columns; column++) {
         const Pixel pixel = read_pixel(batch, frame, first + column);
