@@ -6,6 +6,9 @@ TICKIT_VENV ?= .venv-tickit
 PYTEST_ARGS ?= -n 2 --dist worksteal
 FUZZ_SECONDS ?= 60
 
+# Modules are compiled when first imported, not when installed. The tests start hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
 HAS_DEVICE := $(BIN)/python -c 'from ingestd.device.choice import *; \
