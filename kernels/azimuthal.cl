@@ -178,6 +178,14 @@ kernel __attribute__((reqd_work_group_size(1, 1, 1))) void sum_runs(BATCH, RUN_P
 
 #endif
 
+// A GPU's division may be 2.5 ulp off, which would show a flat image as 0.99999994.
+static inline float rounded_quotient(float dividend, float divisor)
+{
+    const float rough = dividend / divisor;
+    const float refined = rough + fma(-rough, divisor, dividend) / divisor;
+    return isfinite(refined) ? refined : rough;
+}
+
 // `team` work-items share a bin: a power of two, at most GROUP.
 kernel void sum_bins(BATCH, global const uint *restrict bin_starts, global const uint *restrict bin_runs,
                      global const float4 *restrict sums, global float *restrict intensity,
@@ -207,7 +215,7 @@ kernel void sum_bins(BATCH, global const uint *restrict bin_starts, global const
     }
 #endif
     if (member == 0 && bin < bins) {
-        intensity[frame * bins + bin] = sum.y > 0.0f ? sum.x / sum.y : NAN;
+        intensity[frame * bins + bin] = sum.y > 0.0f ? rounded_quotient(sum.x, sum.y) : NAN;
         sigma[frame * bins + bin] = sum.y > 0.0f ? sqrt(sum.z) / sum.y : NAN;
     }
 }
