@@ -7,26 +7,28 @@ import logging
 import math
 import time
 from collections import deque
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ingestd.analyses.base import Summary
 from ingestd.config.schema import Input
 from ingestd.device.pipeline import Job, Pipeline
-from ingestd.device.preparation import Preparer
+from ingestd.device.preparation import Prepared, Preparer
 from ingestd.formats.events import Frames, Messages, Start, Unreadable
 from ingestd.formats.parser import Parser
-from ingestd.limits import MAX_CLOSING_SERIES
+from ingestd.limits import MAX_CLOSING_SERIES, MAX_CONCLUDING
 from ingestd.logs import RateLimitedLog
-from ingestd.output.results import Results, SeriesSummary, summarise
+from ingestd.output.processed import Origin, Processed, Summarised, summarise, take_results
+from ingestd.recipe import Recipe
 from ingestd.ring import Ring
 from ingestd.scheduler import Lane, Scheduler
 from ingestd.series import Counters, Run, Series
-from ingestd.threads import Doorbell, Worker
-from ingestd.tracker import Tracker
-from ingestd.transport.span import Connection, Span, merge_spans
+from ingestd.threads import Doorbell, Worker, fulfil
+from ingestd.tracker import Item, Tracker
+from ingestd.transport.span import Connection, Span, count_senders, merge_spans
 
 IDLE_WAIT_S = 0.05
 # Receiving threads need the GIL between reads. On a fast stream the engine therefore lets spans gather
@@ -37,16 +39,48 @@ FAST_MESSAGES_PER_S, FAST_BYTES_PER_S = 2000, 1e9
 # On a slow stream a GPU is done sooner than a sleeping thread wakes.
 SPIN_S = 0.001
 MIN_POLL_S, MAX_POLL_S = 0.0002, 0.002
-# Bounds on a round's work, and on the series that wait for their summaries.
+# Bounds a round's work.
 MESSAGES_A_ROUND = 16384
-MAX_CONCLUDING = 4
 
 log = RateLimitedLog(logging.getLogger(__name__))
 
 
+class Sink(Protocol):
+    """Where results go: the outputs, or a cluster's coordinator."""
+
+    recipe: Recipe
+
+    @property
+    def fullness(self) -> float: ...
+    @property
+    def is_full(self) -> bool: ...
+    @property
+    def is_overfull(self) -> bool: ...
+    def start(self, series: Series) -> None: ...
+    def batch(
+        self, series: Series, recipe: Recipe, batch: Processed, summaries: Mapping[str, Summary]
+    ) -> None: ...
+    def summary(self, series: Series, recipe: Recipe, summary: Summarised) -> None: ...
+    def end(self, series: Series) -> None: ...
+
+
+class Tracking(Protocol):
+    """A `Tracker`, or a worker's stand-in for that of its cluster."""
+
+    now: float
+    open: list[Series]
+
+    @property
+    def has_timers(self) -> bool: ...
+    def start(self, start: Start, connection: Connection) -> None: ...
+    def add(self, item: Item, connection: Connection) -> None: ...
+    def tick(self) -> None: ...
+    def close_all(self) -> None: ...
+
+
 class _Conclusion(NamedTuple):
     series: Series
-    work: Future[list[SeriesSummary]] | None
+    work: Future[list[tuple[Recipe, Summarised]]] | None
     ends: bool
 
 
@@ -58,15 +92,23 @@ class Engine:
         connections: list[Connection],
         pipeline: Pipeline,
         preparer: Preparer,
-        results: Results,
+        results: Sink,
+        make_tracker: "Callable[[Engine], Tracking] | None" = None,
     ) -> None:
         self.counters = Counters()
         self.alive_at = time.monotonic()
         """When it last went round. It falls behind only if a driver call hangs."""
         self.busy_s = 0.0
+        self.batches_settled = 0
+        self.latency_s = 0.0
+        """Summed over those batches."""
+        self.last_previewed: Prepared | None = None
+        self.connections = connections
         self.worker = Worker("prepare")
-        self.tracker = Tracker(
-            settings, self.counters, self, lambda: sum(max(1, c.peers) for c in connections)
+        self.tracker: Tracking = (
+            make_tracker(self)
+            if make_tracker
+            else Tracker(settings, self.counters, self, lambda: count_senders(connections))
         )
         self.scheduler = Scheduler(pipeline, preparer, self.worker, self.counters)
         self._settings = settings
@@ -78,7 +120,7 @@ class Engine:
         self._parsers: dict[int, Parser] = {}
         self._closing: list[Series] = []
         self._concluding: deque[_Conclusion] = deque()
-        self._reloads: deque[tuple[Preparer, Future[None]]] = deque()
+        self._calls: deque[tuple[Future[None], Callable[[], None]]] = deque()
         self._next_intake_at = self._last_intake_at = self._busy_s_at_intake = 0.0
         self._is_fast = self._is_behind = False
         self._finish_by = math.inf
@@ -89,10 +131,15 @@ class Engine:
         self._inbox.append(span)
         self._doorbell.ring()
 
-    def reload(self, preparer: Preparer) -> Future[None]:
-        """From any thread: process the frames that come from now on with another recipe."""
+    @property
+    def has_old_summaries(self) -> bool:
+        """Whether summaries of an earlier recipe may be still to come."""
+        return self.scheduler.has_retired or bool(self._concluding)
+
+    def call(self, work: Callable[[], None]) -> Future[None]:
+        """From any thread: have the engine's thread do something between two batches."""
         done: Future[None] = Future()
-        self._reloads.append((preparer, done))
+        self._calls.append((done, work))
         self._doorbell.ring()
         return done
 
@@ -108,7 +155,9 @@ class Engine:
             self._go_round()
         self._take_in()
         self.tracker.close_all()
-        while (self._closing or self._concluding) and time.monotonic() < self._finish_by:
+        while time.monotonic() < self._finish_by and (
+            self._closing or self._concluding or self.tracker.open or self.tracker.has_timers
+        ):
             self._go_round()
 
     def abandon(self) -> None:
@@ -129,6 +178,7 @@ class Engine:
         """After a failure: keep the ring moving, so that forwarding can finish, and count what comes."""
         while self._finish_by == math.inf:
             self._doorbell.wait(IDLE_WAIT_S)
+            self._answer_calls()
             self._take_in()
             self.scheduler.drop_backlog()
 
@@ -154,8 +204,7 @@ class Engine:
             self.tracker.now += min(began - self.alive_at, 5 * IDLE_WAIT_S)
         self.alive_at = began
 
-        if self._reloads:
-            self._switch_recipe()
+        self._answer_calls()
         while job := self._pipeline.poll():
             self._settle(job)
         drops = self._settings.when_full == "drop"
@@ -253,19 +302,21 @@ class Engine:
             self.counters.payload_bytes_copied += int(copied.sum())
 
     def _settle(self, job: Job) -> None:
-        lane = job.owner
+        lane, prepared = job.owner, job.setup.prepared
         lane.jobs_in_flight -= 1
         lane.processed += len(job.frames) - len(job.corrupt)
-        lane.series.mark_processed(lane.channel, len(job.frames) - len(job.corrupt))
-        for position, cause in sorted(job.corrupt.items()):
-            lane.series.mark_corrupt(lane.channel, int(job.frames[position]), cause)
-        self._results.batch(lane.series, lane.channel, job)
+        lane.series.settle(lane.channel, job.frames, job.corrupt)
+        batch = take_results(job, lane.channel, Origin(self.batches_settled + 1))
+        self.last_previewed = prepared if prepared.recipe.preview else None
+        self.latency_s += batch.latency_s
+        self.batches_settled += 1
+        self._results.batch(lane.series, prepared.recipe, batch, job.setup.summaries)
 
-    def _switch_recipe(self) -> None:
-        preparer, done = self._reloads.popleft()
-        self.scheduler.switch_to(preparer)
-        self._results.recipe = preparer.recipe
-        done.set_result(None)
+    def _answer_calls(self) -> None:
+        while self._calls:
+            done, work = self._calls.popleft()
+            fulfil(done, work)
+            done.result()
 
     def _conclude(self) -> None:
         """Summarise what has drained, and publish summaries and ledgers in the order that they fell due."""
@@ -277,8 +328,8 @@ class Engine:
                 self._summarise(series, lanes, ends=True)
         while self._concluding and ((work := self._concluding[0].work) is None or work.done()):
             series, _, ends = self._concluding[0]
-            for summary in work.result() if work else ():
-                self._results.summary(series, summary)
+            for recipe, summary in work.result() if work else ():
+                self._results.summary(series, recipe, summary)
             self._concluding.popleft()
             if ends:
                 self._results.end(series)
@@ -289,5 +340,9 @@ class Engine:
             for lane in lanes
             if lane.setup and lane.setup.done() and (setup := lane.setup.result()) and setup.summaries
         ]
-        work = self.worker.submit(partial(summarise, gathered)) if gathered else None
+
+        def finish() -> list[tuple[Recipe, Summarised]]:
+            return [(lane[1].prepared.recipe, summary) for lane in gathered for summary in summarise(*lane)]
+
+        work = self.worker.submit(finish) if gathered else None
         self._concluding.append(_Conclusion(series, work, ends))

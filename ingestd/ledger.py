@@ -68,6 +68,8 @@ class ChannelLedger:
     def __init__(self, expected: int | None) -> None:
         self.expected = expected
         self.received = self.processed = self.dropped = self.corrupt = self.duplicate = 0
+        self.arrivals = 0
+        """Like `received`, but it never falls. Frames without a number take theirs from it."""
         self._distinct_expected = 0
         self._first: int | None = None
         self._last = -1
@@ -107,6 +109,7 @@ class ChannelLedger:
         self._first = lowest if self._first is None else min(self._first, lowest)
         self._last = max(self._last, highest)
         self.received += len(frames)
+        self.arrivals += len(frames)
         self.duplicate += len(duplicates)
         if self.expected is None or highest < self.expected:
             self._distinct_expected += len(frames) - len(duplicates)
@@ -122,6 +125,21 @@ class ChannelLedger:
             self.corrupt += len(frames)
         else:
             self.dropped += len(frames)
+
+    def forget(self, frames: NDArray[np.int64]) -> None:
+        """Frames that were admitted, each once, and are to count as if they had never come."""
+        frames = np.sort(frames)
+        self.received -= len(frames)
+        self._distinct_expected -= (
+            len(frames) if self.expected is None else int((frames < self.expected).sum())
+        )
+        for number, _, offsets in _by_page(frames):
+            if page := self._pages.get(number):
+                np.frombuffer(page, np.uint8)[offsets] = 0
+        if len(self._seen):
+            first, last = self._seen.item(0), self._seen.item(-1)
+            unseen = union([_gaps(self._seen, first, last), np.column_stack([frames, frames])])
+            self._seen = _gaps(unseen, first, last)
 
     def report(self) -> dict[str, Any]:
         first, last = (self._first or 0, self._last) if self.expected is None else (0, self.expected - 1)

@@ -1,4 +1,4 @@
-"""Sizes that both the data path and the memory bound are built from. It imports nothing."""
+"""Sizes and times that several parts are built from. It imports nothing."""
 
 BUFFER_SETS = 2
 PIPELINE_DEPTH = BUFFER_SETS + 1
@@ -11,3 +11,11 @@ PUSH_SPARE_BYTES = 16 << 20
 LIBZMQ_QUEUED_MESSAGES = 32
 MAX_OPEN_SERIES = 64
 MAX_CLOSING_SERIES = 256
+# Series that wait for their summaries.
+MAX_CONCLUDING = 4
+# Beyond shutdown_timeout, for the last ledgers to reach their readers.
+LEDGER_GRACE_S = 0.5
+# And before that, for what was received to be counted.
+ACCOUNTING_GRACE_S = 3.0
+# What may wait in a cluster's worker for its coordinator, beyond the batches under way.
+UPLINK_BYTES = 32 << 20

@@ -19,7 +19,11 @@ PREVIEW_BYTES = 3 << 20
 
 def memory_bound(config: Config, channels: int) -> dict[str, int]:
     """Bytes, by what they are for."""
-    settings, output = config.input, config.output
+    return data_path_bound(config) | output_bound(config, channels)
+
+
+def data_path_bound(config: Config) -> dict[str, int]:
+    settings = config.input
     connections = config.connection_count
     if settings.bind and settings.transport == "direct":
         connections = config.slot_count // SLOTS_PER_CONNECTION
@@ -30,6 +34,12 @@ def memory_bound(config: Config, channels: int) -> dict[str, int]:
     if settings.transport == "libzmq":
         terms["libzmq's queues"] = connections * (LIBZMQ_QUEUED_MESSAGES + 2) * settings.max_message_size
     terms["batches under way"] = PIPELINE_DEPTH * (2 * batch_results + HOST_DECODE_BYTES)
+    return terms
+
+
+def output_bound(config: Config, channels: int) -> dict[str, int]:
+    output, batch_results = config.output, len(config.analyses) * RESULT_BYTES
+    terms = {}
     if output.publish:
         terms["output.publish"] = output.queue_size + RESULT_BYTES
     if output.push:

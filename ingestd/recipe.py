@@ -25,7 +25,7 @@ _WHOLE_FILE_HASH_BYTES = 1 << 30
 logger = logging.getLogger(__name__)
 
 
-def _nodes(value: Any) -> Iterator[Any]:
+def nodes_of(value: Any) -> Iterator[Any]:
     """Everything in a tree of settings, in the order of its declaration."""
     yield value
     if isinstance(value, BaseModel):
@@ -35,7 +35,7 @@ def _nodes(value: Any) -> Iterator[Any]:
     else:
         children = list(value) if isinstance(value, list | tuple) else []
     for child in children:
-        yield from _nodes(child)
+        yield from nodes_of(child)
 
 
 def _file_digest(path: Path) -> str:
@@ -61,7 +61,7 @@ class Recipe:
         if len(self.corrections.invalid_values) > MAX_FLAG_VALUES:
             raise ConfigError(f"corrections.invalid_values takes at most {MAX_FLAG_VALUES}; use valid_range")
 
-        nodes = list(_nodes([config.corrections, *config.analyses.values()]))
+        nodes = list(nodes_of([config.corrections, *config.analyses.values()]))
         self.files = [node for node in nodes if isinstance(node, Path)]
         maps = [node for node in nodes if isinstance(node, dict)]
         listed = {channel for settings in config.analyses.values() for channel in settings.channels or ()}
@@ -83,7 +83,7 @@ class Recipe:
         # The dashboard's. They change no result, so they are in neither the name nor the settings.
         self._unlisted = {PREVIEW: self.preview, RECALL: Recall()} if self.preview else {}
         self._calibrated_apart = {
-            key for node in _nodes(self.corrections) if isinstance(node, dict) for key in node
+            key for node in nodes_of(self.corrections) if isinstance(node, dict) for key in node
         }
         self._calibrations: dict[str, Calibration] = {}
         self.shapes = {channel: self._common_shape(channel) for channel in self.channels}

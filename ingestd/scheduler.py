@@ -74,6 +74,10 @@ class Scheduler:
     def has_backlog(self) -> bool:
         return bool(self._backlog)
 
+    @property
+    def has_retired(self) -> bool:
+        return bool(self._retired)
+
     def switch_to(self, preparer: Preparer) -> None:
         """Frames that come from now on get new lanes. Those that wait keep their recipe."""
         self._preparer = preparer

@@ -161,7 +161,7 @@ class Series:
         if ledger is None:
             return False
         if (numbers := frames.numbers).min() == UNNUMBERED:
-            numbers[:] = np.where(numbers == UNNUMBERED, ledger.received + np.arange(len(frames)), numbers)
+            numbers[:] = np.where(numbers == UNNUMBERED, ledger.arrivals + np.arange(len(frames)), numbers)
         self._last_frame_on[connection, frames.channel] = numbers.item(-1)
         clock_known = self.start.clock_known if self.start else None
         if clock_known is False or (clock_known is None and frames.clock_doubtful):
@@ -173,9 +173,15 @@ class Series:
     def admit_bad(self, bad: BadFrame) -> None:
         for channel in self._channels_of(bad):
             if (ledger := self._ledger(channel, 1)) is not None:
-                number = ledger.received if bad.number is None else bad.number
+                number = ledger.arrivals if bad.number is None else bad.number
                 if not self._enter(ledger, np.array([number])):
                     self.mark_corrupt(channel, number, bad.cause)
+
+    def settle(self, channel: str, frames: NDArray[np.int64], corrupt: dict[int, str]) -> None:
+        """A batch is done. `corrupt` has causes, by position in it."""
+        self.mark_processed(channel, len(frames) - len(corrupt))
+        for position, cause in sorted(corrupt.items()):
+            self.mark_corrupt(channel, frames.item(position), cause)
 
     def mark_processed(self, channel: str, count: int) -> None:
         self.ledgers[channel].processed += count

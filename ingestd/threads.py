@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-def _fulfil(future: Future[T], work: Callable[[], T]) -> None:
+def fulfil(future: Future[T], work: Callable[[], T]) -> None:
     if not future.set_running_or_notify_cancel():
         return
     try:
@@ -23,7 +23,7 @@ def _fulfil(future: Future[T], work: Callable[[], T]) -> None:
 async def in_thread(name: str, work: Callable[[], T]) -> T:
     """Run on a thread of its own. Unlike an executor's, a thread that hangs does not block the exit."""
     future: Future[T] = Future()
-    threading.Thread(target=_fulfil, args=(future, work), name=name, daemon=True).start()
+    threading.Thread(target=fulfil, args=(future, work), name=name, daemon=True).start()
     return await asyncio.wrap_future(future)
 
 
@@ -57,4 +57,4 @@ class Worker:
 
     def _run(self) -> None:
         while True:
-            _fulfil(*self._jobs.get())
+            fulfil(*self._jobs.get())

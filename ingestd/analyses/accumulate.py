@@ -28,6 +28,19 @@ class Accumulate(Analysis[AnalysisSettings]):
     def prepare(self, feed: Feed) -> Plan:
         return _AccumulatePlan(feed)
 
+    def merge(self, first: list[Array], second: list[Array], frames: tuple[int, int]) -> list[Array]:
+        total, mean, largest, count = (array.values for array in first)
+        other_total, _, other_largest, other_count = (array.values for array in second)
+        # A maximum of no frames is 0, which must not outdo a negative one.
+        np.copyto(
+            largest, other_largest, where=(count == 0) | ((other_count > 0) & (other_largest > largest))
+        )
+        count += other_count
+        with np.errstate(invalid="ignore"):
+            total += other_total
+            np.divide(total, count, out=mean)
+        return first
+
 
 class _AccumulatePlan(Plan):
     def __init__(self, feed: Feed) -> None:

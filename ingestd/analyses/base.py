@@ -101,6 +101,13 @@ class Analysis(ABC, Generic[SettingsT]):
         """The shape that its files imply, if any, so that it can be ready before the first frame."""
         return None
 
+    def merge(self, first: list[Array], second: list[Array], frames: tuple[int, int]) -> list[Array] | None:
+        """One summary from those of two workers of a cluster, which hold so many `frames` each.
+
+        It may change their arrays, and has no device. With None, each is published by itself.
+        """
+        return None
+
     def _referenced_files(self) -> list[Path]:
         """Files that it reads and that its settings do not name, such as a .poni file's spline."""
         return []

@@ -16,7 +16,8 @@ def check(config: Annotated[Path, typer.Argument(help="The YAML configuration.")
     """Validate a configuration and the files that it names, and compile your own kernels. Opens no socket."""
     from ingestd.analyses.registry import runs_users_code
     from ingestd.config.load import load_config
-    from ingestd.memory_bound import memory_bound
+    from ingestd.limits import UPLINK_BYTES
+    from ingestd.memory_bound import data_path_bound, memory_bound, output_bound
     from ingestd.recipe import Recipe
 
     settings = load_config(config)
@@ -26,12 +27,18 @@ def check(config: Annotated[Path, typer.Argument(help="The YAML configuration.")
     # The built-in analyses are checked without a device, so that any machine can do it.
     if any(runs_users_code(analysis.type) for analysis in settings.analyses.values()):
         print(f"The kernels compile on {_prepare_on_device(settings, recipe)}")
-    _print_memory_bound(memory_bound(settings, max(len(recipe.channels), len(settings.input.endpoints))))
+    channels = max(len(recipe.channels), len(settings.input.endpoints))
+    if settings.cluster:
+        uplink = {"results for the coordinator": 2 * UPLINK_BYTES}
+        _print_memory_bound(output_bound(settings, channels), " of the coordinator")
+        _print_memory_bound(data_path_bound(settings.for_worker(0)) | uplink, " of each worker")
+    else:
+        _print_memory_bound(memory_bound(settings, channels))
     print(f"{config} is valid (config {recipe.name})")
 
 
-def _print_memory_bound(terms: dict[str, int]) -> None:
-    print("Host memory for streams and readers, at most:")
+def _print_memory_bound(terms: dict[str, int], whose: str = "") -> None:
+    print(f"Host memory{whose} for streams and readers, at most:")
     for purpose, size_bytes in (terms | {"in all": sum(terms.values())}).items():
         print(f"  {math.ceil(size_bytes / 2**20):>9,} MiB  {purpose}")
 

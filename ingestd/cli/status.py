@@ -64,6 +64,11 @@ def _rows(document: dict[str, Any]) -> list[tuple[str, str]]:
         ("Frames", ", ".join(f"{counters[name]:,} {name}" for name in _FRAME_COUNTS)),
         ("Ring", f"{ring['slots_in_use']} of {ring['slots']} slots in use"),
     ]
+    for one in document.get("workers", []):
+        state = f"{one['frames_per_s']:,.1f} frames/s" if one["state"] == "running" else "DOWN"
+        counts = ", ".join(f"{one['counters'][name]:,} {name}" for name in ("processed", "lost"))
+        where = f"{one['device']} on {one['host']}"
+        rows.append((f"Worker {one['worker']}", f"{state}, {counts}, {one['restarts']} restarts, {where}"))
     for one in document["connections"]:
         link = "connected" if one["connected"] else "NOT CONNECTED"
         traffic = f"{one['bytes_received'] / 1e6:,.1f} MB, held back for {one['held_back_s']:.1f} s"

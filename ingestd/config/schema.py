@@ -39,6 +39,7 @@ from ingestd.ring import SLOTS_PER_CONNECTION
 
 VERSION = 1
 MAX_CONNECTIONS = 256
+MAX_WORKERS = 64
 DEFAULT_ANALYSIS = "stats"
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
@@ -172,6 +173,11 @@ class Input(Section):
     """The CPUs that receiving threads run on."""
     curve: Curve | None = None
 
+    @property
+    def is_dealt_out(self) -> bool:
+        """Whether an endpoint goes to one worker of a cluster, since a second could not share its frames."""
+        return self.socket == "sub" or self.bind
+
     @field_validator("frame_fields")
     @classmethod
     def _check_frame_fields(cls, fields: dict[str, str]) -> dict[str, str]:
@@ -276,6 +282,28 @@ class Output(Section):
     """The bound on what waits for a reader."""
 
 
+class Cluster(Section):
+    """Several devices, on one host or many, as workers on Ray."""
+
+    workers: Annotated[Count, Field(ge=1, le=MAX_WORKERS)]
+    """One for each device."""
+    address: str | None = None
+    """HOST:PORT of a running Ray cluster, or auto; left out, one is started on this host."""
+
+    @field_validator("address")
+    @classmethod
+    def _check_address(cls, address: str | None) -> str | None:
+        if address is None or (address := address.strip()).lower() in ("", "local"):
+            return None
+        if address.lower() == "auto":
+            return "auto"
+        if not re.fullmatch(r"[^\s/]+:\d{1,5}", address):
+            raise ValueError(
+                f"expected auto, or the HOST:PORT that `ray start --head` prints, not {address!r}"
+            )
+        return address
+
+
 class Config(Section):
     """An ingestd configuration."""
 
@@ -299,6 +327,30 @@ class Config(Section):
     """How long the daemon drains after SIGTERM."""
     device_timeout: Annotated[Duration, Field(gt=0)] = 30.0
     """A batch that takes longer counts as hung."""
+    cluster: Cluster | None = None
+
+    def for_worker(self, index: int) -> Self:
+        """What one worker of the cluster runs. Without a cluster, this is all there is."""
+        if self.cluster is None:
+            return self
+        workers, given, forward = self.cluster.workers, self.input, self.output.forward
+        shares = [
+            given.endpoints[each::workers] if given.is_dealt_out else given.endpoints
+            for each in range(workers)
+        ]
+        counts = [len(endpoints) * given.connections for endpoints in shares]
+        first = sum(counts[:index])
+        forward = [forward[index]] if len(forward) == workers else forward[first : first + counts[index]]
+        cpus = given.cpus and [
+            given.cpus[(first + each) % len(given.cpus)] for each in range(len(given.cpus))
+        ]
+        return self.model_copy(
+            update={
+                "input": given.model_copy(update={"endpoints": shares[index], "cpus": cpus}),
+                "output": self.output.model_copy(update={"forward": forward}),
+                "cluster": None,
+            }
+        )
 
     @property
     def connection_count(self) -> int:
@@ -312,6 +364,8 @@ class Config(Section):
 
     def warnings(self) -> list[str]:
         """What is allowed, but often not what was meant."""
+        if self.cluster:
+            return self.for_worker(0).warnings()
         if len(self.output.forward) == 1 and self.connection_count > 1:
             return [
                 f"{self.connection_count} input connections share one output.forward address, so its reader "
@@ -348,20 +402,23 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        output, connections = self.output, self.connection_count
+        largest = self.for_worker(0)
+        output, connections = self.output, largest.connection_count
         if not (output.publish or output.push or output.forward):
             raise SettingError(
                 "needs at least one of publish, push and forward, as in publish: tcp://127.0.0.1:5560",
                 "output",
             )
-        if self.slot_count < SLOTS_PER_CONNECTION * connections:
+        if largest.slot_count < SLOTS_PER_CONNECTION * connections:
             raise SettingError(
                 f"each connection needs {SLOTS_PER_CONNECTION} slots, so {self.slot_count} is too few; "
                 f"set {SLOTS_PER_CONNECTION * connections} or more, or leave it out",
                 "ring",
                 "slots",
             )
-        if len(output.forward) not in (0, 1, connections):
+        if self.cluster:
+            self._check_workers(self.cluster.workers)
+        elif len(output.forward) not in (0, 1, connections):
             raise SettingError(
                 f"lists {len(output.forward)} addresses, but the input's connections number {connections}; "
                 "give one address, or one for each connection",
@@ -370,6 +427,25 @@ class Config(Section):
             )
         self._check_addresses_differ()
         return self
+
+    def _check_workers(self, workers: int) -> None:
+        given, listed = self.input, len(self.output.forward)
+        if given.is_dealt_out and len(given.endpoints) < workers:
+            setting = "bind: true" if given.bind else "socket: sub"
+            raise SettingError(
+                f"with {setting} an endpoint goes to one worker, and there are {len(given.endpoints)}; "
+                "lower workers",
+                "cluster",
+                "workers",
+            )
+        connections = self.connection_count * (1 if given.is_dealt_out else workers)
+        if listed not in (0, workers, connections):
+            others = f", or one for each of their {connections} connections" if connections != workers else ""
+            raise SettingError(
+                f"each worker forwards on an address of its own, so list {workers}{others}, not {listed}",
+                "output",
+                "forward",
+            )
 
     def _addresses(self) -> Iterator[tuple[Key, Endpoint, bool]]:
         """Each address with its key, and whether the daemon binds it."""

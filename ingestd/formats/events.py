@@ -232,6 +232,10 @@ class Frames:
         return len(self.rows)
 
     @property
+    def kind(self) -> Kind:
+        return Kind(self.key, self.channel, self.layout, self.clock_doubtful, self.joined)
+
+    @property
     def numbers(self) -> NDArray[np.int64]:
         return self.rows["number"]
 
@@ -250,9 +254,7 @@ class Frames:
         return int(offsets[-1] + self.sizes[-1] - offsets[0])
 
     def cut(self, start: int, stop: int | None = None) -> Frames:
-        return Frames(
-            Kind(self.key, self.channel, self.layout, self.clock_doubtful, self.joined), self.rows[start:stop]
-        )
+        return Frames(self.kind, self.rows[start:stop])
 
 
 @dataclass(slots=True)

@@ -72,7 +72,7 @@ def without_first_bytes(pieces: Pieces, count: int) -> Pieces:
     return []
 
 
-def _write(sock: socket.socket, pieces: Pieces) -> int:
+def write_pieces(sock: socket.socket, pieces: Pieces) -> int:
     """Returns how many bytes went out; fewer than all if the reader has gone."""
     written = 0
     with contextlib.suppress(OSError):
@@ -168,7 +168,9 @@ class Outlet(ABC):
             if reader.gone:
                 return False
             pong, reader.pong, reader.writing = reader.pong, b"", True
-        written = _write(reader.socket, [*(piece for parcel in parcels for piece in parcel.pieces), pong])
+        written = write_pieces(
+            reader.socket, [*(piece for parcel in parcels for piece in parcel.pieces), pong]
+        )
         is_whole = written == sum(parcel.size for parcel in parcels) + len(pong)
         with self._changed:
             reader.writing = False

@@ -5,18 +5,16 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
-import numpy as np
-
+from ingestd.analyses.base import Summary
 from ingestd.config.schema import Output
-from ingestd.device.pipeline import Job
-from ingestd.device.preparation import Setup, Stage
 from ingestd.limits import PUSH_SPARE_BYTES
 from ingestd.logs import RateLimitedLog
 from ingestd.output.message import RESULT_VERSION, Array, encode_message
 from ingestd.output.outlet import Outlet, Parcel, PubOutlet, PushOutlet
+from ingestd.output.processed import Label, Processed, Summarised
 from ingestd.recipe import Recipe
 from ingestd.series import Series
 from ingestd.service.preview import PREVIEW
@@ -26,40 +24,16 @@ logger = logging.getLogger(__name__)
 log = RateLimitedLog(logger)
 
 
-# A stage's share of a batch: the columns `frame`, `time` and `frame_fields`, and its own arrays.
-Computed = tuple[Stage, list[Array], list[Array]]
-
-
 class Observer(Protocol):
     """Called on the engine's thread, so it must be quick. It may keep arrays, but not change them."""
 
     def start(self, series: Series) -> None: ...
 
-    def batch(self, series: Series, channel: str, job: Job, computed: list[Computed]) -> None: ...
+    def batch(
+        self, series: Series, recipe: Recipe, batch: Processed, summaries: Mapping[str, Summary]
+    ) -> None: ...
 
     def end(self, series: Series, ledger: dict[str, Any]) -> None: ...
-
-
-class SeriesSummary(NamedTuple):
-    recipe: Recipe
-    stage: Stage
-    channel: str
-    arrays: list[Array]
-    frames: int
-    partial: bool
-    """Other frames of the channel had other settings, or another shape or type."""
-
-
-def summarise(gathered: list[tuple[str, Setup, int, bool]]) -> list[SeriesSummary]:
-    """For each (channel, setup, frames, partial). Waits on the device."""
-    return [
-        SeriesSummary(
-            setup.prepared.recipe, stage, channel, setup.summaries[stage.name].finish(), frames, partial
-        )
-        for channel, setup, frames, partial in gathered
-        for stage in setup.prepared.stages
-        if stage.name in setup.summaries
-    ]
 
 
 class Results:
@@ -91,6 +65,10 @@ class Results:
         return [outlet for outlet in (self.publish, self.push) if outlet]
 
     @property
+    def fullness(self) -> float:
+        return self.push.queued_bytes / self._limit_bytes if self.push else 0
+
+    @property
     def is_full(self) -> bool:
         """No batch may start."""
         return self.push is not None and self.push.queued_bytes >= self._limit_bytes
@@ -108,32 +86,20 @@ class Results:
             self.observer.start(series)
         self._send("start", _series_header(series, self.recipe) | header)
 
-    def batch(self, series: Series, channel: str, job: Job) -> None:
-        recipe = job.setup.prepared.recipe
-        times = np.concatenate([run.frames.rows["time"] for run in job.runs])
-        columns = [Array("frame", job.frames), Array("time", times, unit="s")]
-        if recipe.field_names:
-            fields = np.concatenate([run.frames.rows["fields"] for run in job.runs])
-            columns += [Array(name, fields[:, index]) for index, name in enumerate(recipe.field_names)]
-        computed: list[Computed] = []
-        for stage, positions, rows in job.results:
-            own = columns
-            if positions is not None:
-                own = [Array(column.name, column.values[positions], unit=column.unit) for column in columns]
-            arrays = stage.plan.arrays(rows)
-            computed.append((stage, own, arrays))
-            if stage.name == PREVIEW:
-                continue
-            if summary := job.setup.summaries.get(stage.name):
-                summary.add(own[0].values, arrays)
-            self._send(f"result/{stage.name}/", _stage_header(series, recipe, stage, channel), own + arrays)
+    def batch(
+        self, series: Series, recipe: Recipe, batch: Processed, summaries: Mapping[str, Summary]
+    ) -> None:
+        for label, columns, arrays in batch.results:
+            if label.name != PREVIEW:
+                header = _analysis_header(series, recipe, label, batch.source.channel)
+                self._send(f"result/{label.name}/", header, columns + arrays)
         if self.observer:
-            self.observer.batch(series, channel, job, computed)
+            self.observer.batch(series, recipe, batch, summaries)
 
-    def summary(self, series: Series, summary: SeriesSummary) -> None:
-        header = _stage_header(series, summary.recipe, summary.stage, summary.channel)
-        header |= {"frames": summary.frames, "partial": summary.partial}
-        self._send(f"summary/{summary.stage.name}/", header, summary.arrays)
+    def summary(self, series: Series, recipe: Recipe, summary: Summarised) -> None:
+        header = _analysis_header(series, recipe, summary.label, summary.source.channel)
+        header |= {"frames": summary.frames, "partial": summary.partial, "lost_frames": summary.lost_frames}
+        self._send(f"summary/{summary.label.name}/", header, summary.arrays)
 
     def end(self, series: Series) -> None:
         ledger = series.report()
@@ -183,5 +149,5 @@ def _series_header(series: Series, recipe: Recipe) -> dict[str, Any]:
     return {"series": series.key.number, "series_uid": series.uid, "config": recipe.name}
 
 
-def _stage_header(series: Series, recipe: Recipe, stage: Stage, channel: str) -> dict[str, Any]:
-    return stage.plan.header | _series_header(series, recipe) | {"channel": channel, "type": stage.type_name}
+def _analysis_header(series: Series, recipe: Recipe, label: Label, channel: str) -> dict[str, Any]:
+    return label.header | _series_header(series, recipe) | {"channel": channel, "type": label.type_name}

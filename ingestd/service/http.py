@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 import time
 from collections.abc import Callable
@@ -14,9 +13,10 @@ import msgspec
 from aiohttp import web
 
 from ingestd.output.message import RESULT_VERSION
-from ingestd.service import load, metrics
+from ingestd.service import metrics
 from ingestd.service.dashboard.live import Live
 from ingestd.service.frugal_server import FrugalServer
+from ingestd.service.load import LoadMeter
 from ingestd.service.tap import Tap
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class HttpService:
         self._server = FrugalServer(daemon.config.http.host, daemon.config.http.port, self._answer)
         self._daemon = daemon
         daemon.results.observer = tap = Tap()
-        self._meter = load.LoadMeter(daemon, tap)
+        self._meter = LoadMeter(daemon.backend.reading)
         self._live = Live(daemon, tap, self._meter)
         self._metrics = _Cached(metrics.Metrics(daemon, tap, self._meter).render)
         self._status = _Cached(self._render_status)
@@ -72,12 +72,7 @@ class HttpService:
 
     async def serve(self) -> None:
         """Until cancelled."""
-        await self._server.serve(beside=self._keep_measuring)
-
-    async def _keep_measuring(self) -> None:
-        while True:
-            await asyncio.sleep(load.INTERVAL_S)
-            self._meter.measure()
+        await self._server.serve(beside=self._meter.keep_measuring)
 
     async def _answer(self, request: web.BaseRequest) -> web.Response:
         if request.method not in ("GET", "HEAD"):

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-
-from ingestd.service.tap import Tap
-
-if TYPE_CHECKING:
-    from ingestd.daemon import Daemon
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 LIMITS = ("receive", "engine", "prepare", "upload", "compute", "download", "push", "forward")
 INTERVAL_S = 1.0
@@ -45,6 +41,8 @@ class Reading:
     unprocessed: int = 0
     batches_under_way: int = 0
     has_backlog: bool = False
+    workers: list[Load] | None = None
+    """In a cluster, what each makes of its own readings."""
 
 
 @dataclass(frozen=True)
@@ -71,15 +69,32 @@ def load_between(before: Reading, now: Reading) -> Load:
     batches = now.batches - before.batches
     latency_s = (now.latency_s - before.latency_s) / batches if batches else None
     held_back = share(before.held_back_s, now.held_back_s)
-    return Load(
+    load = Load(
         (now.processed - before.processed) / span_s,
         (now.dropped - before.dropped) / span_s,
         (now.bytes_received - before.bytes_received) / span_s,
         latency_s,
         held_back,
         shares,
-        _limit(before, now, shares, held_back, latency_s),
     )
+    if now.workers is not None:
+        return _with_workers(load, now.workers, now.push_share)
+    return replace(load, limit=_limit(before, now, shares, held_back, latency_s))
+
+
+def _with_workers(own: Load, workers: list[Load], push_share: float) -> Load:
+    """Each stage counts where it is busiest."""
+    shares = dict(own.shares)
+    for worker in workers:
+        shares |= {name: max(share, shares.get(name, 0)) for name, share in worker.shares.items()}
+    limit = next((worker.limit for worker in workers if worker.limit), None)
+    # To a worker, a full output and a coordinator that falls behind look the same.
+    if push_share >= (0.5 if limit == "push" else 1):
+        limit = "push"
+    elif limit == "push" or shares["coordinator"] >= _SATURATED_SHARE:
+        limit = "coordinator"
+    held_back = max((worker.held_back for worker in workers), default=0)
+    return replace(own, held_back=held_back, shares=shares, limit=limit)
 
 
 def _limit(
@@ -108,14 +123,18 @@ def _limit(
 
 
 class LoadMeter:
-    def __init__(self, daemon: Daemon, tap: Tap) -> None:
+    def __init__(self, read: Callable[[], Reading]) -> None:
         self.load = Load()
         """Over the last few seconds."""
         self.history: deque[tuple[float, float, float]] = deque(maxlen=HISTORY)
         """Frames processed and dropped a second, and the ring's use, for each interval."""
-        self._daemon = daemon
-        self._tap = tap
-        self._readings = deque([self._read()], maxlen=_WINDOW_READINGS)
+        self._read = read
+        self._readings = deque([read()], maxlen=_WINDOW_READINGS)
+
+    async def keep_measuring(self) -> None:
+        while True:
+            await asyncio.sleep(INTERVAL_S)
+            self.measure()
 
     def measure(self) -> None:
         now = self._read()
@@ -124,34 +143,8 @@ class LoadMeter:
         self._readings.append(now)
         self.load = load_between(self._readings[0], now)
 
-    def _read(self) -> Reading:
-        daemon, tap = self._daemon, self._tap
-        counters, connections, push = daemon.engine.counters, daemon.intake.connections, daemon.results.push
-        settled = counters.processed + counters.dropped + counters.corrupt + counters.duplicate
-        return Reading(
-            at=time.monotonic(),
-            processed=counters.processed,
-            dropped=counters.dropped,
-            bytes_received=sum(connection.bytes_received for connection in connections),
-            batches=tap.batches,
-            latency_s=tap.latency_s.total,
-            busy_s=busy_seconds(daemon),
-            held_back_s={connection.number: connection.held_back_s for connection in connections},
-            receiving_s=_receiving_cpu_seconds(),
-            ring_share=daemon.ring.slots_in_use / daemon.ring.slot_count,
-            push_share=push.queued_bytes / daemon.config.output.queue_size if push else 0,
-            unforwarded=daemon.forwarder.unforwarded,
-            unprocessed=counters.received - settled,
-            batches_under_way=counters.batches - tap.batches,
-            has_backlog=daemon.engine.scheduler.has_backlog,
-        )
 
-
-def busy_seconds(daemon: Daemon) -> dict[str, float]:
-    return {"engine": daemon.engine.busy_s} | daemon.assembly.pipeline.busy_s
-
-
-def _receiving_cpu_seconds() -> dict[int, float]:
+def receiving_cpu_seconds() -> dict[int, float]:
     seconds = {}
     for thread in threading.enumerate():
         if thread.name.startswith("receive-") and thread.native_id:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 import ingestd
-from ingestd.service.load import LIMITS, LoadMeter, busy_seconds
+from ingestd.service.load import LIMITS, LoadMeter
 from ingestd.service.tap import Histogram, Tap
 
 if TYPE_CHECKING:
@@ -44,6 +44,8 @@ class Metrics(Collector):
         yield from _connections(status["connections"])
         yield from self._pipeline(status["ring"])
         yield from self._outputs(status)
+        if "workers" in status:
+            yield from _workers(status["workers"])
 
     def _state(self, status: dict[str, Any]) -> Iterator[Metric]:
         info = Gauge("ingestd_info", "What is running.", labels=["version", "device", "config"])
@@ -52,7 +54,8 @@ class Metrics(Collector):
         yield Gauge("ingestd_healthy", "1 while /healthz answers 200.", self._daemon.is_healthy)
         refused = (status["last_reload"] or {}).get("outcome") == "refused"
         yield Gauge("ingestd_last_reload_successful", "0 if the last reload was refused.", not refused)
-        limits = {stage: stage == self._meter.load.limit for stage in LIMITS}
+        stages = (*LIMITS, "coordinator") if "workers" in status else LIMITS
+        limits = {stage: stage == self._meter.load.limit for stage in stages}
         yield _by(Gauge, "limit", "1 for the stage that keeps the daemon from keeping up.", "stage", limits)
 
     def _frames(self, counters: dict[str, int]) -> Iterator[Metric]:
@@ -80,7 +83,11 @@ class Metrics(Collector):
         yield Gauge("ingestd_ring_slots", "Slots in the ring.", ring["slots"])
         yield Gauge("ingestd_ring_used_slots", "Slots that are not free.", ring["slots_in_use"])
         yield _by(
-            Counter, "busy_seconds", "Time that each stage worked.", "stage", busy_seconds(self._daemon)
+            Counter,
+            "busy_seconds",
+            "Time that each stage worked.",
+            "stage",
+            self._daemon.backend.reading().busy_s,
         )
         yield _histogram("batch_frames", "Frames in a batch.", self._tap.batch_frames)
         yield _histogram(
@@ -90,15 +97,17 @@ class Metrics(Collector):
         )
 
     def _outputs(self, status: dict[str, Any]) -> Iterator[Metric]:
-        results, forwarder = self._daemon.results, self._daemon.forwarder
+        results = self._daemon.results
         outlets = {"publish": results.publish, "push": results.push}
         queued = {name: outlet.queued_bytes for name, outlet in outlets.items() if outlet}
-        if forwarder.outlets:
-            queued["forward"] = sum(outlet.queued_bytes for outlet in forwarder.outlets)
+        if self._daemon.config.output.forward:
+            queued["forward"] = self._daemon.backend.forward_queued_bytes
         yield _by(Gauge, "output_readers", "Readers connected to each output.", "output", status["readers"])
         yield _by(Gauge, "output_queued_bytes", "What waits for each output's readers.", "output", queued)
         yield Counter(
-            "ingestd_forwarded_messages", "Messages written to output.forward.", forwarder.forwarded
+            "ingestd_forwarded_messages",
+            "Messages written to output.forward.",
+            status["counters"]["forwarded"],
         )
 
 
@@ -114,6 +123,25 @@ def _connections(connections: list[dict[str, Any]]) -> Iterator[Metric]:
         for number, connection in enumerate(connections):
             family.add_metric([connection["endpoint"], str(number)], connection[key])
         yield family
+
+
+def _workers(workers: list[dict[str, Any]]) -> Iterator[Metric]:
+    info = Gauge("ingestd_worker_info", "Where each worker runs.", labels=["worker", "host", "device"])
+    for one in workers:
+        info.add_metric([str(one["worker"]), one["host"], one["device"]], 1)
+    yield info
+    lines: list[tuple[type[Counter | Gauge], str, str, Callable[[dict[str, Any]], float]]] = [
+        (Gauge, "up", "1 while the worker runs.", lambda one: one["state"] == "running"),
+        (Counter, "restarts", "Times that it has joined again.", lambda one: one["restarts"]),
+        (Counter, "processed_frames", "Frames processed.", lambda one: one["counters"]["processed"]),
+        (Counter, "lost_frames", "Frames that it held when it died.", lambda one: one["counters"]["lost"]),
+        (Counter, "input_bytes", "Bytes read.", lambda one: one["counters"]["bytes_received"]),
+        (Gauge, "ring_used_slots", "Slots that are not free.", lambda one: one["ring"]["slots_in_use"]),
+    ]
+    for kind, name, meaning, value in lines:
+        yield _by(
+            kind, f"worker_{name}", meaning, "worker", {str(one["worker"]): value(one) for one in workers}
+        )
 
 
 def _by(

@@ -11,9 +11,7 @@ from pydantic import BaseModel
 
 from ingestd.config.schema import Config
 from ingestd.config.source import RELOADABLE, ConfigSource
-from ingestd.device.assembly import usual_batch_bytes
 from ingestd.device.context import BuildError
-from ingestd.device.preparation import Preparer
 from ingestd.errors import ConfigError, DeviceError, UserError
 from ingestd.recipe import Recipe
 from ingestd.service.hangup import on_hangup
@@ -88,15 +86,11 @@ class Reloader:
             if needs_restart:
                 logger.warning("reload: a restart is needed to change %s", ", ".join(needs_restart))
             if recipe.name != in_force:
-                preparer = await in_thread("reload", lambda: self._prepare(recipe))
-                # Shielded, since the engine completes this future whether or not anyone still waits.
-                await asyncio.shield(asyncio.wrap_future(daemon.engine.reload(preparer)))
-                daemon.assembly.preparer = preparer  # lets go of the old one's device memory
+                await daemon.backend.adopt(recipe)
         except Exception as error:
-            if isinstance(error, DeviceError) and not isinstance(error, BuildError):
-                # A kernel that has hung or crashed the device cannot be taken back.
+            if is_fatal(error):
                 raise DeviceError(f"while trying out the new settings: {error}") from error
-            cause = _cause(error)
+            cause = refusal_cause(error)
             logger.error(
                 "reload refused, config %s stays in force: %s",
                 in_force,
@@ -117,34 +111,19 @@ class Reloader:
         for _ in range(_READ_ATTEMPTS):
             edited = self._source.load()
             config = running.model_copy(update={key: getattr(edited, key) for key in RELOADABLE})
-            recipe = Recipe(config)
+            recipe = self._daemon.backend.make_recipe(config)
             # Otherwise the recipe's hash could be of other content than it holds.
             if self._source.stamps_now() == self._source.stamps_when_read:
                 return config, recipe, list(_differences(config, edited))
         raise ConfigError("its files keep changing while they are read; reload once they are written")
 
-    def _prepare(self, recipe: Recipe) -> Preparer:
-        daemon = self._daemon
-        device, pipeline = daemon.assembly.device, daemon.assembly.pipeline
-        preparer = Preparer(device, recipe, daemon.config.ring.batch_size or usual_batch_bytes(device))
-        for prepared in preparer.warm_up():
-            pipeline.reserve(prepared)
-        # Twice, for a series that opens during the first round. The second finds the rest in the cache.
-        for _ in range(2):
-            for series, request in daemon.engine.scheduler.requests_in_use():
-                try:
-                    pipeline.reserve(preparer.prepare(request)[0])
-                except DeviceError:
-                    raise
-                except UserError as error:
-                    raise ConfigError(
-                        f"it does not fit the running {series}, channel {request.channel}: {error}; "
-                        "if it is meant for a later series, reload once this one has closed"
-                    ) from error
-        return preparer
+
+def is_fatal(error: Exception) -> bool:
+    """A kernel that has hung or crashed the device cannot be taken back."""
+    return isinstance(error, DeviceError) and not isinstance(error, BuildError)
 
 
-def _cause(error: Exception) -> str:
+def refusal_cause(error: Exception) -> str:
     if isinstance(error, MemoryError | cl.MemoryError):
         return f"there is not enough memory to hold the old and the new settings ({error}); restart instead"
     return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"

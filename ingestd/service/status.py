@@ -1,6 +1,5 @@
 """The status document: the `status` topic, and `/status`."""
 
-import dataclasses
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -9,32 +8,16 @@ if TYPE_CHECKING:
 
 
 def status_document(daemon: "Daemon") -> dict[str, Any]:
-    connections, forwarder, results = daemon.intake.connections, daemon.forwarder, daemon.results
-    counters = dataclasses.asdict(daemon.engine.counters)
-    for name in ("messages", "bytes_received", "oversized"):
-        counters[name] = sum(getattr(connection, name) for connection in connections)
-    counters |= {"forwarded": forwarder.forwarded, "unforwarded": forwarder.unforwarded}
+    results, backend = daemon.results, daemon.backend.status()
     outlets = {"publish": results.publish, "push": results.push}
     readers = {name: outlet.reader_count for name, outlet in outlets.items() if outlet}
-    if forwarder.outlets:
-        readers["forward"] = sum(outlet.reader_count for outlet in forwarder.outlets)
     return {
         "state": daemon.state,
         "uptime_s": time.monotonic() - daemon.started_at,
-        "device": daemon.assembly.device.name,
         "config": results.recipe.name,
         "last_reload": daemon.reloader.last,
-        "connections": [connection.describe() for connection in connections],
-        "readers": readers,
-        "ring": {
-            "memory": daemon.assembly.memory.kind,
-            "slots": daemon.ring.slot_count,
-            "slots_in_use": daemon.ring.slots_in_use,
-            "holding_back": daemon.ring.holding_back,
-        },
-        "busy_s": dict(daemon.assembly.pipeline.busy_s),
-        "open_series": len(daemon.engine.tracker.open),
-        "counters": counters,
+        **backend,
+        "readers": readers | backend["readers"],
         "last_ledger": results.last_ledger,
     }
 
@@ -54,6 +37,8 @@ def status_line(status: dict[str, Any], earlier: dict[str, Any]) -> str:
         *(f"{counters[name]} {name}" for name in ("dropped", "corrupt") if counters[name]),
         f"config {status['config']}",
     ]
+    if workers := status.get("workers"):
+        parts.append(f"{sum(one['state'] == 'running' for one in workers)}/{len(workers)} workers")
     if reload and reload["outcome"] == "refused":
         parts.append("last reload refused")
     if reload and reload["needs_restart"]:

@@ -32,6 +32,10 @@ class Systemd:
         self.watchdog_s = int(period_us) / 1e6 if is_watched else math.inf
         """How long systemd waits for a sign of life."""
 
+    @property
+    def is_listening(self) -> bool:
+        return bool(self._address)
+
     def ready(self, status: str) -> None:
         """After the start, and after a reload whatever its outcome."""
         if not self._is_stopping:

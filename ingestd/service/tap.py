@@ -7,17 +7,17 @@ with `.copy()`, which the GIL makes one step.
 import bisect
 import time
 from collections import Counter, deque
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ingestd.analyses.base import Summary
-from ingestd.device.pipeline import Job
-from ingestd.device.preparation import Prepared
 from ingestd.ledger import COUNTS
 from ingestd.output.message import Array
-from ingestd.output.results import Computed
+from ingestd.output.processed import Origin, Processed
+from ingestd.recipe import Recipe
 from ingestd.series import Series
 from ingestd.service.preview import PREVIEW
 
@@ -44,6 +44,7 @@ class Sample(NamedTuple):
     """One batch."""
 
     serial: int
+    origin: Origin
     at: float
     series_uid: str
     series_number: int | None
@@ -75,7 +76,7 @@ class Tap:
         self.missing_frames = 0
         self.batches = 0
         self.samples: deque[Sample] = deque()
-        self.last: tuple[Sample, Prepared] | None = None
+        self.last: Sample | None = None
         self.channels: dict[str, None] = {}
         self.pictures: dict[str, Picture] = {}
         self.summaries: dict[str, dict[str, Summary]] = {}
@@ -94,46 +95,47 @@ class Tap:
             "detector": detector[:_MAX_TEXT_LENGTH] if isinstance(detector, str) else None,
         }
 
-    def batch(self, series: Series, channel: str, job: Job, computed: list[Computed]) -> None:
-        now = time.monotonic()
-        self.batch_frames.observe(len(job.frames))
-        self.latency_s.observe(now - job.runs[0].arrived_at)
+    def batch(
+        self, series: Series, recipe: Recipe, batch: Processed, summaries: Mapping[str, Summary]
+    ) -> None:
+        channel = batch.source.channel
+        self.batch_frames.observe(len(batch.frames))
+        self.latency_s.observe(batch.latency_s)
         if channel not in self.channels:
             self._admit(channel)
-        if self.last and self.last[0].series_uid != series.uid:
+        if self.last and self.last.series_uid != series.uid:
             self.summaries = {}
 
         results, size_bytes, preview = {}, 0, None
-        for stage, columns, arrays in computed:
-            if stage.name == PREVIEW:
+        for label, columns, arrays in batch.results:
+            if label.name == PREVIEW:
                 preview = columns[0].values.item(0), arrays[0].values[0]
-            elif stage.type_name != "image":
-                results[stage.name] = columns, arrays
+            elif label.type_name != "image":
+                results[label.name] = columns, arrays
                 for array in arrays:
                     size_bytes += array.values.nbytes
-                if stage.type_name == "regions" and (maps := job.setup.summaries.get(stage.name)):
-                    self.summaries.setdefault(channel, {})[stage.name] = maps
-        prepared = job.setup.prepared
-        recipe, feed = prepared.recipe, prepared.feed
+                if label.type_name == "regions" and (maps := summaries.get(label.name)):
+                    self.summaries.setdefault(channel, {})[label.name] = maps
         sample = Sample(
             self.batches + 1,
-            now,
+            batch.origin,
+            time.monotonic(),
             series.uid,
             series.key.number,
             channel,
             recipe.name,
             recipe.settings,
-            feed.shape,
-            feed.unit,
-            job.frames,
-            job.corrupt,
+            batch.source.shape,
+            batch.unit,
+            batch.frames,
+            batch.corrupt,
             results,
-            size_bytes + 32 * len(job.frames),
+            size_bytes + 32 * len(batch.frames),
         )
         self._keep(sample)
         if preview:
             self.pictures[channel] = Picture(sample, *preview)
-        self.last = sample, prepared
+        self.last = sample
         self.batches += 1
 
     def end(self, series: Series, ledger: dict[str, Any]) -> None:

@@ -36,6 +36,8 @@ class Intake:
     ring: Ring
     deliver: Callable[[Span], None]
     """Called on the connection's thread, which holds the slot until the call returns."""
+    all_endpoints: list[Endpoint]
+    """Those of every worker of a cluster, so that a channel has one name whoever reads it."""
     connections: list[Connection] = field(default_factory=list)
     stop_at: float = math.inf
     """Once set, a connection ends when it falls silent, and at this time at the latest."""
@@ -51,7 +53,7 @@ class Intake:
         return self.stop_at != math.inf
 
     def add_connection(self, endpoint: Endpoint) -> Connection:
-        position = self.config.input.endpoints.index(endpoint)
+        position = self.all_endpoints.index(endpoint)
         port = str(endpoint.port if endpoint.scheme == "tcp" else position)
         self.connections.append(Connection(len(self.connections), str(endpoint), port))
         return self.connections[-1]

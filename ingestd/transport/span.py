@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -42,6 +43,11 @@ class Connection:
     def describe(self) -> dict[str, object]:
         shown = ("endpoint", "connects", "messages", "bytes_received", "held_back_s")
         return {name: getattr(self, name) for name in shown} | {"connected": self.peers > 0}
+
+
+def count_senders(connections: Iterable[Connection]) -> int:
+    """How many there are, or are waited for."""
+    return sum(max(1, connection.peers) for connection in connections)
 
 
 @dataclass(slots=True)

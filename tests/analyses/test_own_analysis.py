@@ -85,9 +85,13 @@ def photons(tmp_path):
 
 @pytest.fixture
 def plugin_path(tmp_path):
+    return install_plugin(tmp_path)
+
+
+def install_plugin(folder):
     """A folder that holds what pip would install from the example's pyproject.toml."""
     project = tomllib.loads((PLUGIN_EXAMPLE / "pyproject.toml").read_text())["project"]
-    package, site = project["name"].replace("-", "_"), tmp_path / "site"
+    package, site = project["name"].replace("-", "_"), folder / "site"
     shutil.copytree(PLUGIN_EXAMPLE / package, site / package)
     info = site / f"{package}-{project['version']}.dist-info"
     info.mkdir()

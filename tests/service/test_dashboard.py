@@ -1,9 +1,7 @@
 """The page in headless Chromium, against a live daemon. What it shows is held against NumPy."""
 
 import base64
-import os
 import re
-import shutil
 import signal
 
 import numpy as np
@@ -17,9 +15,8 @@ from ingestd.simulator.geometry import module_gaps, poni_text
 from ingestd.simulator.streams import make_stream
 from tests.analyses.peaks_reference import peak_lists
 from tests.harness import Daemon, valid_pixels
-from tests.service.web import free_http_address
+from tests.service.web import CHROMIUM, free_http_address
 
-CHROMIUM = os.environ.get("INGESTD_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="no chromium on PATH, and INGESTD_CHROMIUM names none")
 
 SHAPE, BIN, SCAN, BINS, Q_RANGE = (600, 800), 2, (2, 4), 300, (5, 35)

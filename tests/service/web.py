@@ -2,9 +2,13 @@
 
 import http.client
 import json
+import os
+import shutil
 from contextlib import closing
 
 from tests.harness import TIMEOUT_S, free_address
+
+CHROMIUM = os.environ.get("INGESTD_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
 
 
 def free_http_address():

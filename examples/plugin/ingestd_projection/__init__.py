@@ -23,6 +23,12 @@ class Projection(Analysis[ProjectionSettings]):
     def prepare(self, feed: Feed) -> Plan:
         return ProjectionPlan(feed, self.settings.onto)
 
+    def merge(self, first: list[Array], second: list[Array], frames: tuple[int, int]) -> list[Array]:
+        if not all(frames):
+            return first if frames[0] else second
+        first[0].values = np.average([first[0].values, second[0].values], axis=0, weights=frames)
+        return first
+
 
 class ProjectionPlan(Plan):
     def __init__(self, feed: Feed, onto: str) -> None:

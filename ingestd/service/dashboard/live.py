@@ -11,14 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import pyopencl as cl
 
-from ingestd.errors import DeviceError
+from ingestd.errors import UserError
 from ingestd.logs import RateLimitedLog
 from ingestd.service.dashboard.channel import ChannelView
 from ingestd.service.dashboard.panel import pack
 from ingestd.service.load import LoadMeter
-from ingestd.service.preview import RECALL, RecallPlan
 from ingestd.service.tap import Picture, Sample, Tap
-from ingestd.threads import in_thread
 
 if TYPE_CHECKING:
     from ingestd.daemon import Daemon
@@ -56,7 +54,7 @@ class Live:
             self._overview = self._make_overview() | {"active_channels": active}
             self._ask_for_frames(len(active), now)
         if channel not in tap.channels:
-            channel = tap.last[0].channel if tap.last else None
+            channel = tap.last.channel if tap.last else None
         panels = []
         if channel is not None:
             view = self._views.pop(channel) if channel in self._views else ChannelView(channel)
@@ -96,33 +94,25 @@ class Live:
         return max(own, key=lambda picture: picture.sample.serial, default=None)
 
     def _ask_for_frames(self, channel_count: int, now: float) -> None:
-        tap, preview = self._tap, self._daemon.results.recipe.preview
-        assert preview
+        tap = self._tap
         # A plan does not know its batch's channel, but channels take turns.
-        preview.wanted = max(1, min(_MAX_PREVIEWS, channel_count))
-        if tap.last is None or (self._recalling and not self._recalling.done()):
+        self._daemon.backend.want_previews(max(1, min(_MAX_PREVIEWS, channel_count)))
+        if (sample := tap.last) is None or (self._recalling and not self._recalling.done()):
             return
-        sample, prepared = tap.last
         shown = tap.pictures.get(sample.channel)
         is_new = sample.serial != self._recalled_serial and not (shown and shown.sample is sample)
-        if is_new and now - sample.at >= _IDLE_S and self._is_on_device(sample):
-            [plan] = (stage.plan for stage in prepared.stages if stage.name == RECALL)
-            assert isinstance(plan, RecallPlan)
+        if is_new and now - sample.at >= _IDLE_S:
             self._recalled_serial = sample.serial
-            self._recalling = asyncio.create_task(self._recall(sample, plan))
+            self._recalling = asyncio.create_task(self._recall(sample))
 
-    def _is_on_device(self, sample: Sample) -> bool:
-        """The engine counts a batch before it launches it."""
-        return self._daemon.engine.counters.batches == sample.serial
-
-    async def _recall(self, sample: Sample, plan: RecallPlan) -> None:
+    async def _recall(self, sample: Sample) -> None:
         position = next((at for at in reversed(range(len(sample.frames))) if at not in sample.corrupt), None)
         if position is None:
             return
         try:
-            image = await in_thread("recall", lambda: plan.fetch(position))
-        except (DeviceError, cl.Error) as error:
+            image = await self._daemon.backend.recall(sample.origin, position)
+        except (UserError, cl.Error) as error:
             log.warn("recall", f"http: the last frame cannot be shown: {error}")
             return
-        if self._is_on_device(sample):
+        if image is not None:
             self._recalled = Picture(sample, sample.frames.item(position), image)

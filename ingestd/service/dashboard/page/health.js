@@ -13,6 +13,7 @@ const LIMITS = {
   download: "The limit is the download of results. Publish fewer or smaller images.",
   push: "The limit is the reader of output.push, which is slow or absent.",
   forward: "The limit is the writer on output.forward, which is slow or absent.",
+  coordinator: "The limit is the coordinator, which all results pass through. Publish fewer or smaller ones.",
 };
 const STAGES = {
   receive: "Receiving thread",
@@ -32,6 +33,7 @@ function verdict({ status, healthy, load, series }) {
   if (load.limit) return ["warn", load.limit === "receive" ? "At its limit" : "Falling behind", LIMITS[load.limit]];
   if (load.dropped_per_s) return ["bad", "Dropping frames", "The daemon's log says why; the frames may not fit the calibration files."];
   const remarks = [
+    status.workers?.some((one) => one.state !== "running") && "A worker is down.",
     ended && !ended.complete && "The last series is incomplete.",
     status.last_reload?.error && `A reload was refused: ${status.last_reload.error}`.slice(0, 200),
     status.last_reload?.needs_restart.length && `A restart is needed for ${status.last_reload.needs_restart.join(", ")}.`,
@@ -63,6 +65,7 @@ export function showHealth(overview) {
   setText(byId("identity"), `${status.device}\n${overview.host} · config ${status.config} · up ${uptime}`);
   showFigures(overview);
   showStages(load);
+  showWorkers(status.workers ?? []);
   showLinks(status, load.limit);
   drawThroughput(overview);
 }
@@ -85,7 +88,8 @@ function showFigures({ status: { counters, ring }, load, missing }) {
 }
 
 function showStages(load) {
-  const rows = Object.entries(STAGES).map(([name, label]) => [label, load.shares[name] ?? 0, name === load.limit]);
+  const stages = "coordinator" in load.shares ? { ...STAGES, coordinator: "Coordinator" } : STAGES;
+  const rows = Object.entries(stages).map(([name, label]) => [label, load.shares[name] ?? 0, name === load.limit]);
   rows.push(["Input held back", load.held_back, load.held_back > 0]);
   const makeRow = () => make("div", "", make("span", "label"), make("div", "bar", make("div")), make("span", "value"));
   fill(byId("stage-rows"), rows, makeRow, (row, [label, share, standsOut]) => {
@@ -94,6 +98,16 @@ function showStages(load) {
     row.children[1].firstChild.style.width = percent(share);
     setText(row.lastChild, percent(share));
   });
+}
+
+function showWorkers(workers) {
+  byId("workers").hidden = !workers.length;
+  const rows = workers.map((one) => {
+    const isUp = one.state === "running";
+    const state = [isUp ? `${number(one.frames_per_s, 3)} frames/s` : "down", one.restarts && plural(one.restarts, "restart")];
+    return [`${one.worker} · ${one.host} · ${one.device}`, state.filter(Boolean).join(", "), isUp && !one.limit ? "good" : "warn"];
+  });
+  showLines(byId("worker-rows"), rows);
 }
 
 function showLinks({ connections, readers }, limit) {
@@ -107,8 +121,12 @@ function showLinks({ connections, readers }, limit) {
     const holdsBack = name === limit || (name !== "publish" && !count);
     rows.push([`output.${name}`, plural(count, "reader"), holdsBack ? "warn" : count ? "good" : ""]);
   }
+  showLines(byId("link-rows"), rows);
+}
+
+function showLines(parent, rows) {
   const makeRow = () => make("div", "", make("span", "label"), make("span", "value"));
-  fill(byId("link-rows"), rows, makeRow, (row, [label, state, tone]) => {
+  fill(parent, rows, makeRow, (row, [label, state, tone]) => {
     row.className = `link ${tone}`;
     setText(row.firstChild, label);
     setText(row.lastChild, state);

@@ -1,0 +1,1 @@
+"""One daemon on several devices and hosts. docs/cluster.md has the design. Only `placement` needs Ray."""

@@ -1,0 +1,44 @@
+"""The class that Ray runs, and runs again when its process dies."""
+
+import os
+import threading
+import time
+import traceback
+
+import ingestd
+
+
+class WorkerActor:
+    """Its constructor does all that Ray knows of. The rest goes over the link."""
+
+    def __init__(self, index: int, address: tuple[str, int], token: bytes, version: str) -> None:
+        from ingestd.device.loader import prepare_opencl_environment
+
+        prepare_opencl_environment()
+        import ray
+
+        from ingestd.cluster.link import Link
+
+        try:
+            if ingestd.__version__ != version:
+                raise RuntimeError(f"its host has ingestd {ingestd.__version__}, not {version}")
+            self._link = Link.dial(address, token)
+        except (OSError, RuntimeError):
+            # Ray gives up for good on an actor whose constructor raises, which suits only the first start.
+            if not ray.get_runtime_context().was_current_actor_reconstructed:
+                raise
+            traceback.print_exc()
+            time.sleep(1)
+            os._exit(1)
+        threading.Thread(target=self._live, args=(index,), name="worker", daemon=True).start()
+
+    def _live(self, index: int) -> None:
+        try:
+            import uvloop
+
+            from ingestd.cluster.worker import work
+
+            time.sleep(uvloop.new_event_loop().run_until_complete(work(index, self._link)))
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)

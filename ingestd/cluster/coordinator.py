@@ -1,0 +1,202 @@
+"""The `Backend` of a daemon with a `cluster` section. It opens no device and sees no frame."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingestd.cluster import protocol
+from ingestd.cluster.books import Books
+from ingestd.cluster.bundle import PackedRecipe
+from ingestd.cluster.member import Member
+from ingestd.cluster.placement import Placement
+from ingestd.cluster.roster import Roster
+from ingestd.cluster.seats import Seat, cluster_status
+from ingestd.config.schema import Config
+from ingestd.errors import UserError
+from ingestd.limits import ACCOUNTING_GRACE_S, LEDGER_GRACE_S
+from ingestd.output.processed import Origin
+from ingestd.output.results import Results
+from ingestd.recipe import Recipe
+from ingestd.service.load import Reading
+from ingestd.supervisor import Supervisor
+from ingestd.threads import Doorbell, in_thread
+
+_SLOW_START_S = 30.0
+_IDLE_WAIT_S, _HOLDING_WAIT_S = 0.2, 0.002
+_POLL_S = 0.005
+
+logger = logging.getLogger(__name__)
+
+
+async def start_cluster(
+    config: Config, supervisor: Supervisor, cleanup: contextlib.AsyncExitStack
+) -> tuple[Recipe, Callable[[Results], "Coordinator"]]:
+    """Returns once every worker is ready to read."""
+    assert config.cluster
+    recipe = await in_thread("start", lambda: PackedRecipe(config))
+    placement = Placement(config.cluster, wants_gpu=config.device != "cpu")
+    cleanup.push_async_callback(placement.close)
+    roster = Roster(await placement.open(), recipe, supervisor)
+    supervisor.watch(roster.serve())
+    placing = asyncio.create_task(placement.place(roster.address, roster.token))
+    cleanup.callback(placing.cancel)
+    while not (await asyncio.wait([placing], timeout=_SLOW_START_S))[0]:
+        logger.warning("cluster: waiting for Ray to place the workers; `ray status` shows what it lacks")
+    placing.result()
+    await roster.wait_for(config.cluster.workers)
+    supervisor.watch(roster.watch_for_silence(config.device_timeout, placement.restart))
+    return recipe, lambda results: Coordinator(config, roster, results, supervisor)
+
+
+class Coordinator:
+    """Each worker's thread does the work that its messages cause, so one that sends too much is held back."""
+
+    def __init__(self, config: Config, roster: Roster, results: Results, supervisor: Supervisor) -> None:
+        self._config = config
+        self._roster = roster
+        self._results = results
+        self._supervisor = supervisor
+        self._lock = threading.Lock()
+        self._doorbell = Doorbell()
+        self._books = Books(config.input, results, self._doorbell.ring)
+        self._busy_s = 0.0
+        self._staffed_at = time.monotonic()
+        self._seats = [
+            Seat(member, list(map(str, config.for_worker(index).output.forward)))
+            for index, member in sorted(roster.ready.items())
+        ]
+
+    @property
+    def description(self) -> str:
+        hosts = dict.fromkeys(seat.member.host for seat in self._seats)
+        return f"{len(self._seats)} worker(s): {self.status()['device']}, on {', '.join(hosts)}"
+
+    @property
+    def stalled_s(self) -> float:
+        """One worker is enough. A worker that hangs is restarted by itself."""
+        return time.monotonic() - self._staffed_at
+
+    @property
+    def forward_queued_bytes(self) -> int:
+        return sum(seat.heartbeat.forward_queued_bytes for seat in self._seats if not seat.member.is_gone)
+
+    def start(self) -> None:
+        self._roster.hand_over(self)
+        self._supervisor.watch(in_thread("coordinator", self._keep_flushing))
+
+    async def stop(self, timeout_s: float) -> None:
+        roster, books = self._roster, self._books
+        deadline = time.monotonic() + timeout_s
+        roster.is_closed = True
+        for member in roster.ready.values():
+            member.tell(protocol.Stop(timeout_s))
+        await self._until(lambda: books.is_drained, deadline + LEDGER_GRACE_S)
+        with self._working():
+            books.close_all()
+        await self._until(lambda: not roster.ready, deadline + ACCOUNTING_GRACE_S / 2)
+        for member in list(roster.ready.values()):
+            logger.error("%s did not stop in time", member)
+            self.lose(member)
+        await self._until(lambda: books.is_settled, deadline + ACCOUNTING_GRACE_S)
+        if not books.is_settled:
+            self._supervisor.fail(
+                UserError("the summaries were not merged in time, so the last ledgers are missing")
+            )
+
+    def status(self) -> dict[str, Any]:
+        return cluster_status(self._seats, self._books)
+
+    def reading(self) -> Reading:
+        status, counters = self.status(), self._books.counters
+        return Reading(
+            at=time.monotonic(),
+            processed=counters.processed,
+            dropped=counters.dropped,
+            bytes_received=status["counters"]["bytes_received"],
+            batches=counters.batches,
+            latency_s=self._books.latency_s,
+            busy_s={"coordinator": self._busy_s} | status["busy_s"],
+            ring_share=status["ring"]["slots_in_use"] / status["ring"]["slots"],
+            push_share=self._results.fullness,
+            workers=[seat.load for seat in self._seats],
+        )
+
+    def make_recipe(self, config: Config) -> Recipe:
+        return PackedRecipe(config)
+
+    async def adopt(self, recipe: Recipe) -> None:
+        """All workers take it, between the same two frames of the ledger, or none does."""
+        assert isinstance(recipe, PackedRecipe)
+        roster = self._roster
+        async with roster.changing:
+            if not (members := list(roster.ready.values())):
+                raise UserError("no worker is running that could try it out")
+            asked = [member.ask(protocol.Prepare(recipe.bundle)) for member in members]
+            for refusal in filter(None, await asyncio.gather(*asked, return_exceptions=True)):
+                for member in members:
+                    member.tell(protocol.Discard(recipe.generation))
+                raise refusal
+            roster.recipe = recipe
+            with self._working():
+                self._books.switch_to(recipe)
+
+    def want_previews(self, count: int) -> None:
+        for seat in self._seats:
+            seat.member.tell(protocol.WantPreviews(count))
+
+    async def recall(self, origin: Origin, position: int) -> NDArray[np.float32] | None:
+        if (member := self._seats[origin.worker].member).is_gone:
+            return None
+        image: NDArray[np.float32] | None = await member.ask(protocol.Recall(origin, position))
+        return image
+
+    def admit(self, member: Member) -> None:
+        if (seat := self._seats[member.index]).member is not member:
+            seat.pass_to(member)
+            logger.info("%s has joined again, on %s", member, member.host)
+        with self._working():
+            self._books.admit(member, len(seat.heartbeat.status["connections"]))
+        member.tell(protocol.Go())
+
+    def hear(self, member: Member, messages: Sequence[Any]) -> None:
+        with self._working():
+            for message in messages:
+                self._books.hear(member, message)
+
+    def lose(self, member: Member) -> None:
+        with self._working():
+            count = self._books.lose(member)
+        if count or not self._roster.is_closed:
+            logger.error("%s, on %s, has gone with %d frames of open series", member, member.host, count)
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        with self._lock:
+            began, was_holding = time.monotonic(), any(self._books.hold)
+            yield
+            self._books.flush()
+            self._busy_s += time.monotonic() - began
+            if any(self._books.hold) and not was_holding:
+                self._doorbell.ring()
+
+    def _keep_flushing(self) -> None:
+        """For what no message sets off, such as a reader that catches up or a merge that ends."""
+        while True:
+            self._doorbell.wait(_HOLDING_WAIT_S if any(self._books.hold) else _IDLE_WAIT_S)
+            with self._working():
+                if self._roster.ready:
+                    self._staffed_at = time.monotonic()
+
+    async def _until(self, condition: Callable[[], bool], deadline: float) -> None:
+        while time.monotonic() < deadline:
+            with self._lock:
+                if condition():
+                    return
+            await asyncio.sleep(_POLL_S)

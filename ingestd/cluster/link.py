@@ -1,0 +1,127 @@
+"""The TCP connection between a worker and its coordinator.
+
+It carries pickles, so nothing is read from a peer before it has shown the token that came through Ray.
+"""
+
+import contextlib
+import hmac
+import pickle
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ingestd.output.outlet import Pieces, write_pieces
+
+TOKEN_BYTES = 32
+_GREETING_S = 10.0
+# Larger arrays are sent from where they lie.
+_IN_BAND_BYTES = 64 << 10
+_COUNT = struct.Struct("<I")
+
+
+class LinkClosedError(Exception):
+    """The other end has gone, or has been silent for too long."""
+
+
+class Link:
+    """Any thread may send, and never waits. One thread receives."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.settimeout(None)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.queued_bytes = 0
+        self._socket = sock
+        self._stream = sock.makefile("rb", buffering=256 << 10)
+        self._changed = threading.Condition()
+        self._queue: deque[Pieces] = deque()
+        self._is_closed = False
+        threading.Thread(target=self._keep_writing, name="link-write", daemon=True).start()
+
+    @classmethod
+    def dial(cls, address: tuple[str, int], token: bytes) -> "Link":
+        sock = socket.create_connection(address, _GREETING_S)
+        sock.sendall(token)
+        return cls(sock)
+
+    @classmethod
+    def answer(cls, sock: socket.socket, token: bytes) -> "Link | None":
+        """None, with the socket closed, for a peer that does not have the token."""
+        sock.settimeout(_GREETING_S)
+        shown = b""
+        with contextlib.suppress(OSError):
+            while len(shown) < TOKEN_BYTES and (more := sock.recv(TOKEN_BYTES - len(shown))):
+                shown += more
+        if hmac.compare_digest(shown, token):
+            return cls(sock)
+        sock.close()
+        return None
+
+    def send(self, messages: Sequence[Any]) -> None:
+        """Large arrays are borrowed until they are written."""
+        pieces: Pieces = []
+
+        def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+            if (raw := buffer.raw()).nbytes > _IN_BAND_BYTES:
+                pieces.append(raw)
+            return raw.nbytes <= _IN_BAND_BYTES
+
+        pieces.insert(0, pickle.dumps(messages, 5, buffer_callback=is_in_band))
+        pieces.insert(0, struct.pack(f"<I{len(pieces)}Q", len(pieces), *map(len, pieces)))
+        with self._changed:
+            if not self._is_closed:
+                self._queue.append(pieces)
+                self.queued_bytes += sum(map(len, pieces))
+                self._changed.notify_all()
+
+    def receive(self) -> Sequence[Any]:
+        """What one `send` was given."""
+        try:
+            [count] = _COUNT.unpack(self._read(_COUNT.size))
+            body, *buffers = map(self._read, struct.unpack(f"<{count}Q", self._read(8 * count)))
+        except (OSError, EOFError) as error:
+            self.close()
+            self._stream.close()
+            raise LinkClosedError from error
+        messages: Sequence[Any] = pickle.loads(body, buffers=buffers)
+        return messages
+
+    def flush(self, timeout_s: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_closed or not self.queued_bytes, timeout_s)
+
+    def close(self) -> None:
+        with self._changed:
+            if self._is_closed:
+                return
+            self._is_closed, self.queued_bytes = True, 0
+            self._queue.clear()
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+            self._changed.notify_all()
+
+    def _read(self, size: int) -> memoryview:
+        buffer = np.empty(size, np.uint8).data
+        if self._stream.readinto(buffer) != size:
+            raise EOFError
+        return buffer
+
+    def _keep_writing(self) -> None:
+        with self._socket:
+            while pieces := self._take():
+                # A link that has broken shows in `receive`, after what did arrive.
+                write_pieces(self._socket, pieces)
+                with self._changed:
+                    self.queued_bytes = max(0, self.queued_bytes - sum(map(len, pieces)))
+                    self._changed.notify_all()
+
+    def _take(self) -> Pieces:
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_closed or self._queue)
+            pieces = [piece for parcel in self._queue for piece in parcel]
+            self._queue.clear()
+            return pieces

@@ -1,0 +1,70 @@
+"""One run of a worker's process, as the coordinator sees it."""
+
+import asyncio
+import itertools
+import logging
+import time
+from concurrent.futures import Future
+from typing import Any
+
+from ingestd.cluster import protocol
+from ingestd.cluster.link import Link
+from ingestd.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+class Member:
+    def __init__(self, hello: protocol.Hello, link: Link) -> None:
+        self.index, self.host, self.pid = hello
+        self.link = link
+        self.heard_at = time.monotonic()
+        self.heartbeat: protocol.Heartbeat | None = None
+        self.generation = 0
+        """No recipe before this one is in use there."""
+        self.is_gone = False
+        self._numbers = itertools.count()
+        self._answers: dict[int, Future[Any]] = {}
+
+    def __str__(self) -> str:
+        return f"worker {self.index}"
+
+    def tell(self, message: Any) -> None:
+        self.link.send([message])
+
+    async def ask(self, request: protocol.Assemble | protocol.Prepare | protocol.Recall) -> Any:
+        """Raises the worker's UserError, and one of its own if the worker dies meanwhile."""
+        number = next(self._numbers)
+        answer = self._answers[number] = Future()
+        answer.set_running_or_notify_cancel()
+        self.tell(protocol.Ask(number, request))
+        if self.is_gone:
+            self.give_up()
+        return await asyncio.wrap_future(answer)
+
+    def hear(self, message: Any) -> bool:
+        """Returns whether the message concerned this worker alone."""
+        match message:
+            case protocol.Heartbeat():
+                self.heartbeat = message
+            case protocol.Log(level, text):
+                logger.log(level, "%s: %s", self, text)
+            case protocol.Answer():
+                self._settle(message)
+            case _:
+                return False
+        return True
+
+    def give_up(self) -> None:
+        self.is_gone = True
+        self.link.close()
+        for number in list(self._answers):
+            self._settle(protocol.Answer(number, None, UserError("its process has died")))
+
+    def _settle(self, answer: protocol.Answer) -> None:
+        if (waiting := self._answers.pop(answer.number, None)) is None:
+            return
+        if answer.error:
+            waiting.set_exception(type(answer.error)(f"{self}, on {self.host}: {answer.error}"))
+        else:
+            waiting.set_result(answer.value)

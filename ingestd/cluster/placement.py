@@ -1,0 +1,150 @@
+"""All that is asked of Ray: a cluster, and an actor for each worker, placed, supervised and restarted."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+import secrets
+import shutil
+import tempfile
+import warnings
+from typing import Any
+
+import ingestd
+from ingestd.cluster import offspring
+from ingestd.cluster.actor import WorkerActor
+from ingestd.config.schema import Cluster
+from ingestd.errors import UserError
+from ingestd.threads import Worker
+
+_LOOPBACK = "127.0.0.1"
+# Ray's least. Nothing of ours goes there.
+_OBJECT_STORE_BYTES = 80 << 20
+# Ray puts sockets deep in its folder, and their paths are limited to 107 bytes.
+_MAX_FOLDER_LENGTH = 16
+_SHUTDOWN_S = 6.0
+_LOCAL_ENVIRONMENT = {
+    # Off, it binds the loopback address and does not look for another.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Loopback is open to every user of the host.
+    "RAY_AUTH_MODE": "token",
+    # The ring is as large as it was asked to be. Ray would kill a worker for that on a full host.
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+    # Its agents then end at once with a daemon that is killed.
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
+}
+
+logger = logging.getLogger(__name__)
+
+
+class Placement:
+    def __init__(self, settings: Cluster, wants_gpu: bool) -> None:
+        self._settings = settings
+        self._wants_gpu = wants_gpu
+        self._actors: list[Any] = []
+        self._folder: str | None = None
+        # A script that ends in `exec ingestd` may leave it some.
+        self._earlier_children = offspring.child_ids()
+        self._ray: Any = None
+        # Ray's processes die with the thread that started them.
+        self._thread = Worker("ray")
+
+    async def open(self) -> str:
+        """Start or join a Ray cluster. Returns the address at which its nodes reach this host."""
+        return await asyncio.wrap_future(self._thread.submit(self._open))
+
+    async def place(self, address: tuple[str, int], token: bytes) -> None:
+        """Returns once Ray has started every worker's process."""
+        starts = await asyncio.wrap_future(self._thread.submit(lambda: self._place(address, token)))
+        for index, start in enumerate(starts):
+            try:
+                await start
+            except self._ray.exceptions.RayError as error:
+                cause = str(error).strip().splitlines()[-1]
+                raise UserError(
+                    f"worker {index} did not start: {cause}; every node needs this version of ingestd, "
+                    f"and must reach {address[0]} on any port"
+                ) from error
+
+    def restart(self, index: int) -> None:
+        """For a worker that has fallen silent, where Ray sees nothing wrong."""
+        self._thread.submit(lambda: self._ray.kill(self._actors[index], no_restart=False))
+
+    async def close(self) -> None:
+        await asyncio.wait([asyncio.wrap_future(self._thread.submit(self._close))], timeout=_SHUTDOWN_S)
+        if self._folder:
+            offspring.end_children(spared=self._earlier_children)
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _open(self) -> str:
+        address = self._settings.address
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        if address is None:
+            os.environ |= _LOCAL_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        try:
+            import ray
+        except ModuleNotFoundError as error:
+            raise UserError(
+                "`cluster` needs Ray: run pip install '.[cluster]' in ingestd's source folder"
+            ) from error
+        self._ray = ray
+        quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self._ray.init(
+                    **(quiet | (self._local_options() if address is None else {"address": address}))
+                )
+        except Exception as error:
+            doing = "start a local Ray cluster" if address is None else f"join the Ray cluster at {address}"
+            remedy = "" if address is None else "; start it with `ray start`, with a node on this host"
+            raise UserError(f"cluster: cannot {doing}: {str(error).strip().rstrip('.')}{remedy}") from error
+        return _LOOPBACK if address is None else str(self._ray.util.get_node_ip_address())
+
+    def _local_options(self) -> dict[str, Any]:
+        from ray._private.node import Node
+
+        # Even with the dashboard and usage reports off, this process asks the clouds' metadata services
+        # where it runs. No setting stops it, and nothing here needs it.
+        assert hasattr(Node, "start_api_server"), "this version of Ray starts its API server in another way"
+        Node.start_api_server = lambda node, **_: setattr(node, "_webui_url", "")  # type: ignore[method-assign]
+        offspring.adopt_orphans()
+        is_short = len(tempfile.gettempdir()) <= _MAX_FOLDER_LENGTH
+        self._folder = tempfile.mkdtemp(prefix="ingestd-", dir=None if is_short else "/tmp")
+        return {
+            "address": "local",
+            "num_cpus": self._settings.workers,
+            # With a TPU found, or something that looks like one, it would ask Google's metadata service.
+            "resources": {"TPU": 0},
+            "include_dashboard": False,
+            "object_store_memory": _OBJECT_STORE_BYTES,
+            "_node_ip_address": _LOOPBACK,
+            "_temp_dir": self._folder,
+        }
+
+    def _place(self, address: tuple[str, int], token: bytes) -> list[Any]:
+        workers, resources = self._settings.workers, self._ray.cluster_resources()
+        gpus = int(resources.get("GPU", 0)) if self._wants_gpu else 0
+        if 0 < gpus < workers:
+            logger.warning("cluster: %d workers share the %d GPU(s) that Ray has", workers, gpus)
+        actor = self._ray.remote(WorkerActor).options(
+            num_gpus=_share(gpus, workers),
+            num_cpus=_share(int(resources.get("CPU", 0)), workers),
+            scheduling_strategy="SPREAD",
+            max_restarts=-1,
+        )
+        self._actors = [actor.remote(index, address, token, ingestd.__version__) for index in range(workers)]
+        return [one.__ray_ready__.remote() for one in self._actors]
+
+    def _close(self) -> None:
+        if self._ray:
+            for actor in self._actors:
+                with contextlib.suppress(Exception):
+                    self._ray.kill(actor)
+            self._ray.shutdown()
+
+
+def _share(units: int, workers: int) -> float:
+    """One unit each, or the part of one that lets all fit. Ray counts in steps of 1e-4."""
+    return math.floor(1e4 / math.ceil(workers / units)) / 1e4 if units else 0

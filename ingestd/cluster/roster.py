@@ -1,0 +1,139 @@
+"""Which workers there are. Each dials in when its process starts, and is brought up to date."""
+
+import asyncio
+import logging
+import secrets
+import socket
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from ingestd.cluster import protocol
+from ingestd.cluster.bundle import PackedRecipe
+from ingestd.cluster.link import TOKEN_BYTES, Link, LinkClosedError
+from ingestd.cluster.member import Member
+from ingestd.errors import UserError
+from ingestd.logs import RateLimitedLog
+from ingestd.supervisor import Supervisor
+from ingestd.threads import in_thread
+
+_MAX_STRANGERS = 64
+
+logger = logging.getLogger(__name__)
+log = RateLimitedLog(logger)
+
+
+class Employer(Protocol):
+    def admit(self, member: Member) -> None: ...
+    def hear(self, member: Member, messages: Sequence[Any]) -> None:
+        """On the member's own thread, which reads no further meanwhile."""
+
+    def lose(self, member: Member) -> None: ...
+
+
+class Roster:
+    def __init__(self, host: str, recipe: PackedRecipe, supervisor: Supervisor) -> None:
+        self.recipe = recipe
+        self.changing = asyncio.Lock()
+        """Held while the recipe changes, and while a worker catches up with it."""
+        self.ready: dict[int, Member] = {}
+        self.token = secrets.token_bytes(TOKEN_BYTES)
+        self.is_closed = False
+        self._supervisor = supervisor
+        self._employer: Employer | None = None
+        self._joined = asyncio.Event()
+        self._strangers = 0
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host, 0), family=family, backlog=256)
+        self._listener.setblocking(False)
+        self.address: tuple[str, int] = self._listener.getsockname()[:2]
+
+    async def serve(self) -> None:
+        with self._listener:
+            while True:
+                sock, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                if self._strangers >= _MAX_STRANGERS + len(self.ready):
+                    sock.close()
+                else:
+                    self._strangers += 1
+                    self._supervisor.watch(self._attend(sock))
+
+    async def wait_for(self, count: int) -> None:
+        while len(self.ready) < count:
+            self._joined.clear()
+            await self._joined.wait()
+
+    def hand_over(self, employer: Employer) -> None:
+        """The workers that are ready, and all later ones."""
+        self._employer = employer
+        for _, member in sorted(self.ready.items()):
+            employer.admit(member)
+
+    async def watch_for_silence(self, limit_s: float, restart: Callable[[int], None]) -> None:
+        while True:
+            slept_at = time.monotonic()
+            await asyncio.sleep(protocol.HEARTBEAT_S)
+            # Up to before the sleep, in case it was this process that stood still.
+            for member in list(self.ready.values()):
+                if slept_at - member.heard_at > limit_s and not member.is_gone:
+                    logger.error("%s has been silent for %g s (device_timeout)", member, limit_s)
+                    member.give_up()
+                    restart(member.index)
+
+    async def _attend(self, sock: socket.socket) -> None:
+        try:
+            link = await in_thread("link-greet", lambda: Link.answer(sock, self.token))
+        finally:
+            self._strangers -= 1
+        if link is None:
+            log.warn("stranger", "cluster: hung up on a peer that is no worker of this daemon")
+            return
+        try:
+            [hello] = await in_thread("link-greet", link.receive)
+        except LinkClosedError:
+            return
+        member = Member(hello, link)
+        reading = self._supervisor.watch(in_thread(f"link-read-{member.index}", lambda: self._read(member)))
+        try:
+            await self._bring_in(member)
+        except UserError as error:
+            if self._employer is None:
+                raise
+            logger.error("%s; it will be started again", error)
+        await asyncio.wait([reading])
+        self._remove(member)
+
+    async def _bring_in(self, member: Member) -> None:
+        assigned = self.recipe
+        member.heartbeat = await member.ask(protocol.Assemble(assigned.bundle))
+        async with self.changing:
+            if self.recipe is not assigned:
+                await member.ask(protocol.Prepare(self.recipe.bundle))
+                member.tell(protocol.Switch(self.recipe.generation))
+            if self.is_closed:
+                member.tell(protocol.Stop(0))
+                return
+            if earlier := self.ready.get(member.index):
+                self._remove(earlier)
+            member.generation = self.recipe.generation
+            self.ready[member.index] = member
+            self._joined.set()
+            if self._employer:
+                self._employer.admit(member)
+
+    def _remove(self, member: Member) -> None:
+        member.give_up()
+        if self.ready.get(member.index) is member:
+            del self.ready[member.index]
+            if self._employer:
+                self._employer.lose(member)
+
+    def _read(self, member: Member) -> None:
+        try:
+            while True:
+                messages = member.link.receive()
+                member.heard_at = time.monotonic()
+                if not member.hear(messages[0]) and self._employer:
+                    self._employer.hear(member, messages)
+        except LinkClosedError:
+            member.give_up()

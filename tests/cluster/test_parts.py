@@ -1,0 +1,92 @@
+"""The parts that need no Ray."""
+
+import socket
+
+import numpy as np
+import pytest
+
+from ingestd.analyses.accumulate import Accumulate
+from ingestd.analyses.stats import Stats
+from ingestd.cluster.account import Held
+from ingestd.cluster.gathering import Gathering
+from ingestd.cluster.link import TOKEN_BYTES, Link, LinkClosedError
+from ingestd.config.fields import AnalysisSettings
+from ingestd.ledger import MAX_PAGES, PAGE_FRAMES, ChannelLedger
+from ingestd.output.message import Array
+from ingestd.output.processed import Label, Origin, Processed, Source, Summarised
+from ingestd.threads import Worker
+
+TOKEN = bytes(range(TOKEN_BYTES))
+SOURCE, LABEL = Source("0", (1, 3), "<i2"), Label("total", "any", {})
+
+
+def test_a_link_carries_large_and_small_arrays_and_admits_only_who_has_the_token():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with socket.create_connection(server.getsockname()) as stranger:
+            stranger.sendall(bytes(TOKEN_BYTES))
+            assert Link.answer(server.accept()[0], TOKEN) is None
+        worker = Link.dial(server.getsockname(), TOKEN)
+        coordinator = Link.answer(server.accept()[0], TOKEN)
+    arrays = [np.arange(size) for size in (0, 5, 3_000_000)] + [np.arange(90_000).reshape(300, 300).T[::2]]
+    worker.send(arrays)
+    for received, sent in zip(coordinator.receive(), arrays, strict=True):
+        np.testing.assert_array_equal(received, sent)
+        assert received.flags.writeable
+    worker.close()
+    for link in (coordinator, worker):
+        with pytest.raises(LinkClosedError):
+            link.receive()
+
+
+def test_held_frames_are_known_whatever_the_order_of_answers():
+    random, held, expected = np.random.default_rng(0), Held(), set()
+    for batch in range(400):
+        granted = np.arange(10 * batch, 10 * batch + 10)
+        held.grant(granted)
+        expected |= set(granted.tolist())
+        settled = random.choice(sorted(expected), len(expected) if batch % 150 == 0 else 9, replace=False)
+        held.settle(settled)
+        expected -= set(settled.tolist())
+        assert sorted(held.remaining().tolist()) == sorted(expected)
+
+
+@pytest.mark.parametrize("expected", [None, 10])
+@pytest.mark.parametrize("count", [100, (MAX_PAGES + 3) * PAGE_FRAMES], ids=["recent", "folded into ranges"])
+def test_forgotten_frames_are_missing_even_at_the_ends(count, expected):
+    ledger = ChannelLedger(expected and count)
+    ledger.admit(np.arange(count))
+    ledger.forget(np.array([count - 1, 0, 8, 7]))
+    report = ledger.report()
+    assert report["missing"] == [[0, 0], [7, 8], [count - 1, count - 1]]
+    assert (report["received"], report["missing_count"], ledger.arrivals) == (count - 4, 4, count)
+    assert not ledger.has_all_expected
+    assert ledger.admit(np.array([count - 1, count - 2])) == [1]
+
+
+def gather(analysis, processed, shares):
+    recipe = type("Recipe", (), {"analyses": {"total": analysis(AnalysisSettings(type="any"))}})
+    gathering = Gathering(recipe, SOURCE, merger := Worker("merge"))
+    gathering.add_batch(Processed(Origin(1), SOURCE, "counts", np.arange(processed), {}, [], [LABEL], 0))
+    for frames, *values in shares:
+        arrays = [Array(str(index), np.array(one)) for index, one in enumerate(values)]
+        gathering.add_share(Summarised(LABEL, SOURCE, arrays, frames, False))
+    return merger.submit(lambda: gathering.finish(False)).result(30)
+
+
+def test_a_pixel_that_one_worker_never_saw_valid_keeps_the_others_negative_maximum():
+    first = 2, [-8, 0, 0], [-4, np.nan, np.nan], [-3, 0, 0], [2, 0, 0]
+    second = 1, [0, -5, 0], [np.nan, -5, np.nan], [0, -5, 0], [0, 1, 0]
+    [summary] = gather(Accumulate, 3, [first, second])
+    assert (summary.frames, summary.partial, summary.lost_frames) == (3, False, 0)
+    expected = [[-8, -5, 0], [-4, -5, np.nan], [-3, -5, 0], [2, 1, 0]]
+    np.testing.assert_array_equal([array.values for array in summary.arrays], expected)
+
+
+def test_shares_that_cannot_be_merged_are_published_apart_as_partial():
+    summaries = gather(Stats, 5, [(2, [1]), (3, [2])])
+    assert [(one.frames, one.partial, one.lost_frames) for one in summaries] == [(2, True, 0), (3, True, 0)]
+
+
+def test_a_summary_that_lost_every_share_still_says_so():
+    [summary] = gather(Accumulate, 5, [])
+    assert (summary.arrays, summary.frames, summary.partial, summary.lost_frames) == ([], 0, True, 5)
