@@ -63,7 +63,7 @@ class Writer:
         self._pool = ThreadPoolExecutor(len(addresses))
         self._reading = [
             self._pool.submit(
-                read_to_the_end, connect(address), [memoryview(bytearray(16 << 20))], WAYS["plain"]
+                read_to_the_end, connect(address), [memoryview(bytearray(16 << 20))], WAYS["wait for all"]
             )
             for address in addresses
         ]

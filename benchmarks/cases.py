@@ -1,6 +1,7 @@
 """The benchmark's cases. Each yields (label, figures) as it measures."""
 
 import contextlib
+import importlib.util
 import statistics
 
 from benchmarks import on_device, peers
@@ -212,6 +213,27 @@ def ablation(bench):
         feeding.prepare(feeding.count / 4)
         yield "pageable ring", feeding.ingestd(ablation="pinned")
         yield "a frame a launch", feeding.ingestd(ablation="batches")
+
+
+def _with_workers(name, description, workload):
+    def measure(bench):
+        if not importlib.util.find_spec("ray"):
+            print(f"{name} needs the `cluster` extra")
+            return
+        for workers in (1, 2, 4):
+            with bench.feeding(workload.but(connections=workers * workload.connections)) as feeding:
+                for label, figures in feeding.bare():
+                    yield f"{workers}: {label}", figures
+                yield f"{workers}: ingestd", feeding.ingestd(workers=workers)
+
+    measure.__doc__ = description
+    CASES[name] = measure
+
+
+_with_workers(
+    "workers", "4M, stats and azimuthal: 1, 2 and 4 workers, two connections each", FOUR_M.but(connections=2)
+)
+_with_workers("workers-96", "96 x 96, four regions: 1, 2 and 4 workers, one connection each", STEM)
 
 
 @case("decoder")

@@ -28,12 +28,24 @@ class Trial:
     """One daemon, connected to a producer. `ablation` names what benchmarks.ablated is to take away."""
 
     def __init__(
-        self, producer, workload, device, *, transport="direct", forward=False, ablation=None, ring=None
+        self,
+        producer,
+        workload,
+        device,
+        *,
+        transport="direct",
+        forward=False,
+        ablation=None,
+        ring=None,
+        workers=None,
     ):
         self._producer, self._workload = producer, workload
         self._stack = stack = contextlib.ExitStack()
         sections = workload.sections(producer.addresses)
         sections["input"] |= {"transport": transport}
+        if workers:
+            sections["input"]["connections"] //= workers
+            sections["cluster"] = {"workers": workers}
         forwards = [free_address() for _ in range(workload.connections)] if forward else []
         output = {"push": free_address(), "forward": forwards}
         producer.begin("accept", workload.connections)
@@ -65,7 +77,8 @@ class Trial:
         producer.call("start")
         if workload.format != "sls":
             assert daemon.receive(daemon.reader)[0] == "start"
-        cpu_before = cpu_seconds(daemon.process.pid)
+        processes = [daemon.process.pid, *(worker["pid"] for worker in before.get("workers", []))]
+        cpu_before = np.array([*map(cpu_seconds, processes)])
         producer.begin("send", rate)
         messages, rows = [], Counter()
         while any(rows[name] < total for name in workload.analyses):
@@ -74,8 +87,13 @@ class Trial:
                 messages.append((time.monotonic(), parts))
                 rows[parts[0].decode().split("/")[1]] += len(parts[2]) // 8
         began, sent_at = producer.result()
-        cpu_s = cpu_seconds(daemon.process.pid) - cpu_before
-        status = daemon.status(lambda status: status["counters"]["unforwarded"] == 0)
+        cpu_of_each_s = [*map(cpu_seconds, processes)] - cpu_before
+        cpu_s, all_messages = cpu_of_each_s.sum(), before["counters"]["messages"] + total
+        status = daemon.status(
+            lambda status: (
+                status["counters"]["unforwarded"] == 0 and status["counters"]["messages"] >= all_messages
+            )
+        )
         producer.call("end")
         while (message := daemon.receive(daemon.reader))[0] != "end":
             pass
@@ -107,6 +125,8 @@ class Trial:
             f"{stage}_share": (busy - before["busy_s"][stage]) / seconds
             for stage, busy in status["busy_s"].items()
         }
+        if len(processes) > 1:
+            figures["coordinator_us_per_frame"] = cpu_of_each_s[0] / total * 1e6
         if latencies:
             figures |= {f"latency_p{p}_ms": np.percentile(latencies, p) * 1e3 for p in (50, 99)}
         return figures

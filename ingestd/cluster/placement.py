@@ -6,14 +6,13 @@ import logging
 import math
 import os
 import secrets
-import shutil
 import tempfile
 import warnings
 from typing import Any
 
 import ingestd
-from ingestd.cluster import offspring
 from ingestd.cluster.actor import WorkerActor
+from ingestd.cluster.janitor import Janitor
 from ingestd.config.schema import Cluster
 from ingestd.errors import UserError
 from ingestd.threads import Worker
@@ -23,7 +22,7 @@ _LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 80 << 20
 # Ray puts sockets deep in its folder, and their paths are limited to 107 bytes.
 _MAX_FOLDER_LENGTH = 16
-_SHUTDOWN_S = 6.0
+_SHUTDOWN_S = 3.0
 _LOCAL_ENVIRONMENT = {
     # Off, it binds the loopback address and does not look for another.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -32,8 +31,6 @@ _LOCAL_ENVIRONMENT = {
     # The ring is as large as it was asked to be. Ray would kill a worker for that on a full host.
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_enable_metrics_collection": "0",
-    # Its agents then end at once with a daemon that is killed.
-    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
 }
 
 logger = logging.getLogger(__name__)
@@ -44,9 +41,7 @@ class Placement:
         self._settings = settings
         self._wants_gpu = wants_gpu
         self._actors: list[Any] = []
-        self._folder: str | None = None
-        # A script that ends in `exec ingestd` may leave it some.
-        self._earlier_children = offspring.child_ids()
+        self._janitor: Janitor | None = None
         self._ray: Any = None
         # Ray's processes die with the thread that started them.
         self._thread = Worker("ray")
@@ -74,9 +69,8 @@ class Placement:
 
     async def close(self) -> None:
         await asyncio.wait([asyncio.wrap_future(self._thread.submit(self._close))], timeout=_SHUTDOWN_S)
-        if self._folder:
-            offspring.end_children(spared=self._earlier_children)
-            shutil.rmtree(self._folder, ignore_errors=True)
+        if self._janitor:
+            self._janitor.sweep()
 
     def _open(self) -> str:
         address = self._settings.address
@@ -108,10 +102,12 @@ class Placement:
         # Even with the dashboard and usage reports off, this process asks the clouds' metadata services
         # where it runs. No setting stops it, and nothing here needs it.
         assert hasattr(Node, "start_api_server"), "this version of Ray starts its API server in another way"
-        Node.start_api_server = lambda node, **_: setattr(node, "_webui_url", "")  # type: ignore[method-assign]
-        offspring.adopt_orphans()
+        # Nor are the autoscaler and the log monitor needed, which cost a process each.
+        for step in ("start_api_server", "start_monitor", "start_log_monitor"):
+            setattr(Node, step, lambda node, **_: setattr(node, "_webui_url", ""))
         is_short = len(tempfile.gettempdir()) <= _MAX_FOLDER_LENGTH
-        self._folder = tempfile.mkdtemp(prefix="ingestd-", dir=None if is_short else "/tmp")
+        folder = tempfile.mkdtemp(prefix="ingestd-", dir=None if is_short else "/tmp")
+        self._janitor = Janitor(folder)
         return {
             "address": "local",
             "num_cpus": self._settings.workers,
@@ -120,7 +116,7 @@ class Placement:
             "include_dashboard": False,
             "object_store_memory": _OBJECT_STORE_BYTES,
             "_node_ip_address": _LOOPBACK,
-            "_temp_dir": self._folder,
+            "_temp_dir": folder,
         }
 
     def _place(self, address: tuple[str, int], token: bytes) -> list[Any]:

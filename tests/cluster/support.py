@@ -44,12 +44,8 @@ class Cluster(Daemon):
         return self.status(is_back)
 
     def close(self):
-        # Only a daemon that stops by itself removes Ray's folder.
-        if self.process.poll() is None:
-            with contextlib.suppress(Exception):
-                self.stop()
         super().close()
-        wait_until(lambda: not self.processes(), "the daemon's processes to end", timeout=30)
+        wait_until(lambda: not self.processes(), "the daemon's processes to end", timeout=20)
 
 
 def by_frame(outcome, name, channel=None):

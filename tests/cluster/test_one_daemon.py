@@ -38,6 +38,9 @@ def acquisitions():
     yield [start, *images[:11], images[10], *images[11:20], *images[22:], end]
 
 
+ACQUISITIONS = list(acquisitions())
+
+
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
     folder = tmp_path_factory.mktemp("calibration")
@@ -71,24 +74,23 @@ def settings(tmp_path_factory):
 def references(settings):
     folder, sections = settings
     with Daemon(folder, **sections) as daemon:
-        return [daemon.run(messages) for messages in acquisitions()]
+        return [daemon.run(messages) for messages in ACQUISITIONS]
 
 
 def test_two_and_three_workers_equal_the_single_daemon(settings, references, is_isolated):
     assert references[-1].counts("corrupt", "duplicate", "missing") == (1, 1, [[20, 21]])
     assert references[0].result("peaks", "threshold_1")["count"].any()
     folder, sections = settings
+    sent = [message for messages in ACQUISITIONS for message in messages]
     for workers, number in ((2, signal.SIGTERM), (3, signal.SIGINT)):
         forward = [free_address() for _ in range(workers)]
         command = ["setsid", sys.executable, "-m", "ingestd"]
         with Cluster(folder, workers, command=command, output={"forward": forward}, **sections) as cluster:
             writers = [cluster.connect(zmq.PULL, address, rcvhwm=0) for address in forward]
-            sent = []
-            for messages, reference in zip(acquisitions(), references, strict=True):
+            for messages, reference in zip(ACQUISITIONS, references, strict=True):
                 assert_same(cluster.run(messages), reference)
-                sent += messages
 
-            status = cluster.status(lambda status, count=len(sent): status["counters"]["forwarded"] == count)
+            status = cluster.status(lambda status: status["counters"]["forwarded"] == len(sent))
             assert all(worker["counters"]["processed"] > 100 for worker in status["workers"])
             assert [worker["forward"] for worker in status["workers"]] == [[address] for address in forward]
             forwarded = [
