@@ -275,7 +275,8 @@ class Engine:
             parser = self._parsers[connection.number] = Parser(
                 settings.format, connection.port, settings.frame_fields
             )
-        bounds = np.concatenate([[0], span.message_ends])
+        bounds = np.zeros(len(span.message_ends) + 1, np.int64)
+        bounds[1:] = span.message_ends
         for event in parser.parse(
             Messages(span.slot.view, np.asarray(span.starts), np.asarray(span.ends), bounds)
         ):

@@ -74,7 +74,7 @@ def open_chunks(frames: Frames, view: memoryview) -> list[Frames | BadFrame]:
             return str(error)
 
     # Where they differ in size alone, the smallest stands for all: none is too large.
-    smallest = int(frames.sizes.argmin())
+    smallest = int(frames.sizes.argmin()) if len(frames) > 1 else 0
     if _differ_only_in_size(frames, smallest, view) and not isinstance(found := open_row(smallest), str):
         return [_behind_header(frames, *found)]
 

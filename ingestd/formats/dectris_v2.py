@@ -52,6 +52,7 @@ _BULKY_KEYS = ("flatfield", "pixel_mask", "countrate_correction_lookup_table")
 # What must be the same in all messages that share a template, payloads aside.
 _STRUCTURAL_KEYS = ("type", "series_id", "series_unique_id", "data")
 _MAX_TEMPLATES = 4
+_FEW_MESSAGES = 3
 _MIN_WINDOW, _MAX_WINDOW = 256, 16384
 
 
@@ -119,6 +120,8 @@ class DectrisV2:
 
     def read_known(self, messages: Messages, index: int, events: list[Parsed]) -> int:
         """Read images like those seen before, from message `index` on. Returns how many there were."""
+        if len(messages.bounds) - index <= _FEW_MESSAGES + 1:
+            return self._read_one_known(messages, index, events)
         for pattern in self._patterns:
             if match := pattern.template.match(messages, index, self._window):
                 break
@@ -147,6 +150,26 @@ class DectrisV2:
                 Frames.of_columns(Kind(pattern.key, channel, layout), numbers, times, *payloads, fields)
             )
         return match.count
+
+    def _read_one_known(self, messages: Messages, index: int, events: list[Parsed]) -> int:
+        if len(parts := messages.parts_of(index)) != 1:
+            return 0
+        start, size = messages.place(parts[0])
+        for pattern in self._patterns:
+            if match := pattern.template.match_one(messages.view, start, start + size):
+                break
+        else:
+            return 0
+        if (number := match.number(("image_id",), math.inf)) > MAX_FRAME_NUMBER:
+            return 0
+        self._misses_in_a_row, seconds = 0, math.nan
+        if pattern.clock is not None:
+            ticks, frequency = (float(match.number(("start_time", i), pattern.clock[i])) for i in (0, 1))
+            seconds = ticks / frequency if frequency > 0 else math.nan
+        fields = tuple(float(match.number(path, value)) for value, path in pattern.fields)
+        for (channel, layout, _), payload in zip(pattern.channels, match.payloads, strict=True):
+            events.append(Frame(Kind(pattern.key, channel, layout), number, seconds, *payload, fields))
+        return 1
 
     def read(self, messages: Messages, index: int, events: list[Parsed]) -> None:
         """Each part counts as a message: some senders put the first image behind the start."""

@@ -222,11 +222,8 @@ class Frames:
 
     @classmethod
     def of_frames(cls, frames: list[Frame]) -> Frames:
-        _, numbers, times, offsets, sizes, fields = zip(*frames, strict=True)
-        numbered = [UNNUMBERED if number is None else number for number in numbers]
-        return cls.of_columns(
-            frames[0].kind, numbered, times, offsets, sizes, list(zip(*fields, strict=True))
-        )
+        rows = [(UNNUMBERED if frame.number is None else frame.number, *frame[2:]) for frame in frames]
+        return cls(frames[0].kind, np.array(rows, row_type(len(frames[0].fields))))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -250,8 +247,8 @@ class Frames:
     @property
     def extent(self) -> int:
         """Bytes from the start of the first payload to the end of the last."""
-        offsets = self.offsets
-        return int(offsets[-1] + self.sizes[-1] - offsets[0])
+        offsets: NDArray[np.int64] = self.rows["offset"]
+        return offsets.item(-1) + self.sizes.item(-1) - offsets.item(0)
 
     def cut(self, start: int, stop: int | None = None) -> Frames:
         return Frames(self.kind, self.rows[start:stop])

@@ -5,8 +5,9 @@ to frame. A message matches only if every other byte is the same and it ends whe
 reader would have found the same structure in it. Anything else goes to the full reader.
 """
 
+import struct
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,6 +51,8 @@ class _Segment:
                 self.numbers[hole.path] = (offset, dtype, hole.kind)
         self.tiny_offsets = [offset for offset, _, kind in self.numbers.values() if kind == "tiny"]
         self.expected, self.compared = expected.view(np.uint64), compared.view(np.uint64)
+        self.compared_bits = int.from_bytes(compared[: self.size].data)
+        self.expected_bits = int.from_bytes(expected[: self.size].data) & self.compared_bits
 
 
 def _column(rows: NDArray[np.uint8], offset: int, dtype: Any) -> NDArray[Any]:
@@ -76,6 +79,23 @@ class Match:
         return None
 
 
+class LoneMatch(NamedTuple):
+    """One message that fits a template."""
+
+    payloads: list[tuple[int, int]]
+    heads: list[tuple[_Segment, memoryview]]
+
+    def number(self, path: FieldPath | None, otherwise: Any) -> Any:
+        for segment, head in self.heads:
+            if path in segment.numbers:
+                offset, dtype, kind = segment.numbers[path]
+                if kind == "float":
+                    return struct.unpack_from(f">{dtype.char}", head, offset)[0]
+                value = int.from_bytes(head[offset : offset + dtype.itemsize])
+                return -1 - value if kind == "negative" else value
+        return otherwise
+
+
 class Template:
     def __init__(self, view: memoryview, start: int, end: int, holes: list[Spot]) -> None:
         self._segments: list[_Segment] = []
@@ -93,6 +113,27 @@ class Template:
     @staticmethod
     def is_worthwhile(message_bytes: int, payload_bytes: int) -> bool:
         return message_bytes - payload_bytes <= _MAX_FIXED_BYTES
+
+    def match_one(self, view: memoryview, position: int, end: int) -> LoneMatch | None:
+        """`match` without NumPy, whose calls would be a tenth of a lone frame's latency."""
+        found = LoneMatch([], [])
+        for segment in self._segments:
+            head, position = view[position : position + segment.size], position + segment.size
+            if position + segment.before_payload > end:
+                return None
+            if int.from_bytes(head) & segment.compared_bits != segment.expected_bits:
+                return None
+            if any(head[offset] > _LARGEST_TINY for offset in segment.tiny_offsets):
+                return None
+            found.heads.append((segment, head))
+            if segment.before_payload:
+                if not (length_bytes := _LENGTH_BYTES.item(view[position])):
+                    return None
+                start = position + 1 + length_bytes
+                size = int.from_bytes(view[position + 1 : start])
+                found.payloads.append((start, size))
+                position = start + size
+        return found if position == end else None
 
     def match(self, messages: Messages, first: int, limit: int) -> Match | None:
         """Up to `limit` messages from `first` on, as far as they fit."""

@@ -77,7 +77,7 @@ class Span:
 
 
 def merge_spans(spans: list[Span]) -> list[Span]:
-    """One span for each slot, with arrays, for parsing. Each connection's order is kept."""
+    """One span for each slot, for parsing. Each connection's order is kept."""
     by_slot: dict[Slot, list[Span]] = {}
     for span in spans:
         by_slot.setdefault(span.slot, []).append(span)
@@ -87,16 +87,15 @@ def merge_spans(spans: list[Span]) -> list[Span]:
 def _merge(spans: list[Span]) -> Span:
     first = spans[0]
     if len(spans) == 1:
-        starts, ends, message_ends = map(np.asarray, (first.starts, first.ends, first.message_ends))
-    else:
-        starts, ends = (
-            np.concatenate([span.starts for span in spans]),
-            np.concatenate([span.ends for span in spans]),
-        )
-        parts_before = itertools.accumulate((len(span.ends) for span in spans), initial=0)
-        message_ends = np.concatenate(
-            [np.add(span.message_ends, count) for span, count in zip(spans, parts_before, strict=False)]
-        )
+        return first
+    starts, ends = (
+        np.concatenate([span.starts for span in spans]),
+        np.concatenate([span.ends for span in spans]),
+    )
+    parts_before = itertools.accumulate((len(span.ends) for span in spans), initial=0)
+    message_ends = np.concatenate(
+        [np.add(span.message_ends, count) for span, count in zip(spans, parts_before, strict=False)]
+    )
     merged = Span(first.connection, first.slot, first.begin, starts, ends, message_ends, contiguous=False)
     merged.copied_end, merged.arrived_at = spans[-1].copied_end, first.arrived_at
     return merged

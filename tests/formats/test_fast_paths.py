@@ -46,6 +46,7 @@ def assert_same(messages, random, fields=FIELDS):
     expected = read_all([messages], fast=False, fields=fields, decode=True)
     assert read_all([messages], fast=True, fields=fields, margin=64) == expected
     assert read_all(regroup(messages, random), fast=True, fields=fields) == expected
+    assert read_all([[message] for message in messages], fast=True, fields=fields) == expected
     assert read_all(regroup(messages, random), fast=False, fields=fields) == expected
 
 
@@ -88,7 +89,9 @@ def test_each_byte_of_a_header_changed_among_sound_images(format):
             changed = bytearray(content)
             changed[at] = random.choice([*b'0"\\:.e\x18', content[at] ^ 1, content[at] ^ 0x20])
             messages = [*sound[9:11], [*victim[:part], bytes(changed), *victim[part + 1 :]], *sound[12:]]
-            assert read_all([messages], fast=True, margin=64) == read_all([messages], fast=False), changed
+            expected = read_all([messages], fast=False)
+            assert read_all([messages], fast=True, margin=64) == expected, changed
+            assert read_all([[message] for message in messages], fast=True) == expected, changed
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -125,7 +128,7 @@ def test_fields_that_are_not_plain_numbers(value):
 
 @pytest.mark.parametrize(("format", "channels"), [("dectris-v1", 1), ("dectris-v2", 1), ("dectris-v2", 3)])
 @pytest.mark.parametrize("appendix", [None, lambda n: {"monitor": 1000 + n, "motors": {"x": n / 7}}])
-@pytest.mark.parametrize("group", [50, 1000])
+@pytest.mark.parametrize("group", [1, 50, 1000])
 def test_nearly_all_images_take_the_fast_path(format, channels, appendix, group, read_fully):
     stream = make_stream(
         format, frames_of_many_sizes(0)[1:], count=3000, channels=channels, appendix=appendix
