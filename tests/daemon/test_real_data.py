@@ -6,6 +6,7 @@ import os
 import struct
 import subprocess
 import urllib.request
+from pathlib import Path
 
 import cbor2
 import numpy as np
@@ -22,6 +23,13 @@ EIGER_4M_HASHES = [
     "6d03204b2b134ec40a6b5e0ad7a17c54edb59afe64e40431af22056afab7d11a",
 ]
 EIGER_16M_HASH = "cf12323dbcdb88976a6e32f27a352d8a55b8561fc43409d87dab725dc98c0387"
+# tickit connects each PUSH socket to its own address too, and at times sends every other message there.
+TICKIT_THAT_ONLY_BINDS = """
+import runpy, sys, aiozmq
+create = aiozmq.create_zmq_stream
+aiozmq.create_zmq_stream = lambda kind, bind, connect: create(kind, bind=bind)
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
 
 
 @pytest.fixture(scope="module", params=["direct", "libzmq"])
@@ -127,9 +135,8 @@ def eiger(tmp_path):
             return False
         return True
 
-    with subprocess.Popen(
-        [program, "all", str(tmp_path / "eiger.yaml")], stderr=subprocess.DEVNULL
-    ) as process:
+    tickit = [Path(program).resolve().with_name("python"), "-c", TICKIT_THAT_ONLY_BINDS, program]
+    with subprocess.Popen([*tickit, "all", tmp_path / "eiger.yaml"], stderr=subprocess.DEVNULL) as process:
         try:
             wait_until(initialize, "the simulator's REST API")
             yield put, addresses
