@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 
 import pytest
@@ -7,6 +8,12 @@ from ingestd.device.loader import prepare_opencl_environment
 from tests.harness import DEVICE, Daemon
 
 prepare_opencl_environment()
+
+
+def pytest_collection_finish():
+    # Or every full collection would go through all of SciPy and pyFAI again.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

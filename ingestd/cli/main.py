@@ -1,5 +1,7 @@
 """The entry point. Subcommands import what is heavy only when they run."""
 
+import gc
+import os
 import sys
 
 import typer
@@ -41,6 +43,10 @@ app.command()(schema)
 
 
 def main() -> None:
+    # Imports make many objects and little garbage, and looking for it would add a sixth to their time.
+    gc.set_threshold(20_000)
+    # NumPy's and SciPy's OpenBLAS threads would each spin for 2**28 cycles on being loaded.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     try:
         app(prog_name="ingestd")
     except UserError as error:
