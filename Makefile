@@ -3,14 +3,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 TICKIT_VENV ?= .venv-tickit
-PYTEST_ARGS ?= -n 2 --dist worksteal
+# A third worker keeps two cores busy while a test waits for a timer.
+PYTEST_ARGS ?= -n 3 --dist worksteal
 FUZZ_SECONDS ?= 60
+# The full path of uv, to install with it and not with pip: seconds in place of minutes.
+UV ?=
 
 # Modules are compiled when first imported, not when installed. The tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
+install_into = $(if $(UV),$(UV) pip install --quiet --python $(1)/bin/python,\
+	$(1)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check)
+INSTALL := $(call install_into,$(VENV))
 HAS_DEVICE := $(BIN)/python -c 'from ingestd.device.choice import *; \
 	raise SystemExit(all(probe_device(device) for device in list_devices()))'
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -38,7 +43,7 @@ test: $(VENV)/.has-test device
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 test-packages:
-	tests/packages.sh $(PYTHON)
+	UV=$(UV) tests/packages.sh $(PYTHON)
 
 soak: $(VENV)/.has-test device
 	$(BIN)/python -m tests.soak
@@ -89,7 +94,7 @@ $(VENV)/.has-%: $(VENV)/.installed
 	@touch $@
 
 $(TICKIT_VENV)/.installed:
-	$(PYTHON) -m venv --clear $(TICKIT_VENV)
-	$(TICKIT_VENV)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check tickit-devices==0.4.1 'cbor2<6'
+	$(PYTHON) -m venv --clear $(if $(UV),--without-pip) $(TICKIT_VENV)
+	$(call install_into,$(TICKIT_VENV)) tickit-devices==0.4.1 'cbor2<6'
 	$(TICKIT_VENV)/bin/python -c 'import tickit.cli, tickit_devices.eiger'
 	@touch $@

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Install a wheel, an sdist and a git URL in turn, outside the checkout, and use each as a newcomer would.
 # Usage: tests/packages.sh [PYTHON]. The git URL gives the last commit; the other two, the working tree.
+# If UV is the full path of uv, that fetches the dependencies. Each of the three is installed by pip.
 set -eu
 source=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -14,6 +15,14 @@ bin=$work/venv/bin
 
 pip() {
     "$bin/python" -m pip --quiet --disable-pip-version-check "$@"
+}
+
+fetch() {
+    if [ -n "${UV:-}" ]; then
+        "$UV" pip install --quiet --python "$bin/python" "$@"
+    else
+        pip install --no-compile "$@"
+    fi
 }
 
 try() {
@@ -33,8 +42,9 @@ try() {
 }
 
 # The wheel is built from the sdist, so it also shows that the sdist is whole.
-pip install build
-"$bin/python" -m build --outdir dist "$source" >build.log 2>&1 || { cat build.log; exit 1; }
+fetch build
+PATH=${UV:+${UV%/*}:}$PATH "$bin/python" -m build ${UV:+--installer uv} --outdir dist "$source" >build.log 2>&1 ||
+    { cat build.log; exit 1; }
 
 tar -tzf dist/*.tar.gz | cut -d/ -f2- | grep -vx PKG-INFO | sort >packed
 git -C "$source" ls-files --cached --others --exclude-standard | sort >known
@@ -44,9 +54,13 @@ if comm -23 packed known | grep .; then
 fi
 
 # Only this one brings the dependencies, and so shows that they are all declared.
+if [ -n "${UV:-}" ]; then
+    fetch dist/*.whl
+    pip uninstall --yes ingestd
+fi
 pip install --no-compile dist/*.whl
 "$bin/python" -c 'from ingestd.device.choice import choose_device; choose_device("auto")' 2>/dev/null ||
-    pip install --no-compile "$(echo dist/*.whl)[cpu]"
+    fetch "$(echo dist/*.whl)[cpu]"
 try wheel
 pip install --no-deps dist/*.tar.gz
 try sdist
