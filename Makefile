@@ -37,7 +37,7 @@ demo: device
 	$(BIN)/ingestd demo
 
 # The EIGER simulator pins old libraries. Where they do not install, only its own tests are lost.
-test: $(VENV)/.has-test device
+test: $(VENV)/.has-test $(VENV)/.has-cluster device
 	@$(MAKE) --no-print-directory tickit || echo "tickit-devices did not install: its tests will be skipped"
 	if [ -f $(TICKIT_VENV)/.installed ]; then export INGESTD_TICKIT="$(abspath $(TICKIT_VENV))/bin/tickit"; fi; \
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
@@ -48,7 +48,7 @@ test-packages:
 soak: $(VENV)/.has-test device
 	$(BIN)/python -m tests.soak
 
-benchmark: $(VENV)/.has-test $(VENV)/.has-benchmark device
+benchmark: $(VENV)/.has-test $(VENV)/.has-cluster $(VENV)/.has-benchmark device
 	$(BIN)/python -m benchmarks $(BENCHMARK_ARGS)
 
 fuzz: $(VENV)/.has-fuzz
@@ -56,7 +56,7 @@ fuzz: $(VENV)/.has-fuzz
 	    $(BIN)/python -m fuzz $$target -max_total_time=$(FUZZ_SECONDS) || exit; \
 	done
 
-lint: $(VENV)/.has-dev
+lint: $(VENV)/.has-dev $(VENV)/.has-cluster
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PR_SET_TIMERSLACK = 29
@@ -13,6 +14,8 @@ def tune_interpreter() -> None:
     gc.freeze()
     # The data path makes many short-lived objects, which would each be inspected.
     gc.set_threshold(20_000)
+    # A receiving thread that waits for the GIL is not reading, and by default it would wait up to 5 ms.
+    sys.setswitchinterval(1e-4)
     libc = ctypes.CDLL(None)
     # Linux adds 50 us to every sleep, and the device is polled between sleeps not much longer.
     libc.prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(1000), 0, 0, 0)

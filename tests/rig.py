@@ -117,7 +117,6 @@ class Rig:
         job = Job(setup, [lay_out(slot, channel, layout, payloads)], numbers)
         self.pipeline.submit(job)
         while self.pipeline.poll() is None:
-            self.pipeline.device.compute_queue.finish()
             self.pipeline.device.download_queue.finish()
         self.timings.append(self.pipeline.timings[-1])
         return job

@@ -32,7 +32,6 @@ from ingestd.series import Run
 
 STAGES = ("upload", "compute", "download")
 MAX_WIRE_BYTES = 256 << 20
-LONE_BATCH_FRAMES = 2
 _TABLE_BYTES = 16 * MAX_BATCH_FRAMES
 _STATUS_BYTES = 4 * MAX_BATCH_FRAMES
 
@@ -71,8 +70,6 @@ class _Flight:
     job: Job
     buffers: _BufferSet
     host: _HostSide
-    upload_queue: cl.CommandQueue
-    download_queue: cl.CommandQueue
     # Dropping the event of an unfinished copy blocks, with the GIL held, so all are kept until the end.
     uploads: list[cl.Event] = field(default_factory=list)
     kernels: list[cl.Event] = field(default_factory=list)
@@ -159,10 +156,7 @@ class Pipeline:
 
     def submit(self, job: Job) -> None:
         device = self.device
-        # With nothing to overlap, one queue spares the host the events between three, and two flushes.
-        is_alone = not self._flights and len(job.frames) <= LONE_BATCH_FRAMES
-        queues = (device.compute_queue,) * 2 if is_alone else (device.upload_queue, device.download_queue)
-        flight = _Flight(job, next(self._turns), self._free.pop(), *queues)
+        flight = _Flight(job, next(self._turns), self._free.pop())
         self._flights.append(flight)
         job.submitted_at = time.monotonic()
         buffers, layout, count = flight.buffers, job.runs[0].frames.layout, len(job.frames)
@@ -180,8 +174,7 @@ class Pipeline:
         self._upload(flight, buffers.table, flight.host.payloads[:count])
         stages = job.setup.prepared.stages
         selections = [self._upload_selection(flight, stage, landing) for stage in stages]
-        if not is_alone:
-            flight.upload_queue.flush()
+        device.upload_queue.flush()
 
         flight.kernels += self.decoder.enqueue(
             layout,
@@ -190,7 +183,7 @@ class Pipeline:
             buffers.table,
             buffers.status,
             decoded,
-            [] if is_alone else flight.uploads[-1:] + buffers.downloaded,
+            flight.uploads[-1:] + buffers.downloaded,
         )
         flight.slots_read = flight.kernels[-1] if in_place else flight.uploads[-1]
         batch = job.setup.prepared.feed.batch(
@@ -199,10 +192,8 @@ class Pipeline:
         rows = [count if selection is None else len(selection) for selection in selections]
         job.setup.enqueue(batch, buffers.index, rows)
         flight.kernels += [batch.last_event] if batch.last_event else []
-        computed = []
-        if not is_alone:
-            computed.append(cl.enqueue_marker(device.compute_queue))
-            device.compute_queue.flush()
+        buffers.computed = computed = [cl.enqueue_marker(device.compute_queue)]
+        device.compute_queue.flush()
 
         flight.status = self._download(flight, landing.take(np.int32, (count,)), buffers.status, computed)
         for stage, selection, row_count in zip(stages, selections, rows, strict=True):
@@ -216,8 +207,7 @@ class Pipeline:
                 }
                 job.results.append(StageResult(stage, selection, arrays))
         buffers.downloaded = flight.downloads[-1:]
-        buffers.computed = computed or buffers.downloaded
-        flight.download_queue.flush()
+        device.download_queue.flush()
 
     def poll(self) -> Job | None:
         """Free the slots that have been read, and return the oldest job if it is finished."""
@@ -243,7 +233,7 @@ class Pipeline:
         return flight.job
 
     def _upload(self, flight: _Flight, buffer: cl.Buffer, array: NDArray[Any], offset: int = 0) -> None:
-        queue, after = flight.upload_queue, None if flight.uploads else flight.buffers.computed
+        queue, after = self.device.upload_queue, None if flight.uploads else flight.buffers.computed
         flight.uploads.append(
             cl.enqueue_copy(queue, buffer, array, dst_offset=offset, wait_for=after, is_blocking=False)
         )
@@ -251,7 +241,7 @@ class Pipeline:
     def _download(
         self, flight: _Flight, array: NDArray[Any], buffer: cl.Buffer, wait_for: list[cl.Event] | None = None
     ) -> NDArray[Any]:
-        queue = flight.download_queue
+        queue = self.device.download_queue
         flight.downloads.append(cl.enqueue_copy(queue, array, buffer, wait_for=wait_for, is_blocking=False))
         return array
 

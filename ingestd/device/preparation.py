@@ -79,6 +79,11 @@ class Setup:
     validity: cl.Buffer
     summaries: dict[str, Summary]
 
+    @classmethod
+    def begin(cls, prepared: Prepared, validity: cl.Buffer) -> Setup:
+        summaries = {stage.name: stage.plan.begin_series() for stage in prepared.stages}
+        return cls(prepared, validity, {name: summary for name, summary in summaries.items() if summary})
+
     def enqueue(self, batch: Batch, buffer_set: int, rows: list[int]) -> None:
         for stage, count in zip(self.prepared.stages, rows, strict=True):
             batch.rows = count
@@ -114,8 +119,7 @@ class Preparer:
     def setup(self, request: Request) -> Setup:
         """Raises UserError where the recipe does not suit these frames."""
         prepared, validity = self.prepare(request)
-        summaries = {stage.name: stage.plan.begin_series() for stage in prepared.stages}
-        return Setup(prepared, validity, {name: summary for name, summary in summaries.items() if summary})
+        return Setup.begin(prepared, validity)
 
     def prepare(self, request: Request) -> tuple[Prepared, cl.Buffer]:
         channel = self.recipe.channel_class(request.channel)
@@ -189,8 +193,7 @@ class Preparer:
         device, feed = self._device, prepared.feed
         pixels, status = device.allocate(feed.stride_bytes), device.allocate(4)
         batch = feed.batch(device.side_queue, np.zeros(1, np.int64), pixels, status, validity)
-        summaries = {stage.name: stage.plan.begin_series() for stage in prepared.stages}
-        setup = Setup(prepared, validity, {name: summary for name, summary in summaries.items() if summary})
+        setup = Setup.begin(prepared, validity)
         # Users' code may rely on the shape that their detector has.
         withheld = {
             name

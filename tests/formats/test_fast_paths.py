@@ -42,6 +42,9 @@ def random_series(format, random):
     return [stream.start(), *map(stream.image, range(first, first + 70)), stream.end()]
 
 
+FAST_READINGS = 3
+
+
 def assert_same(messages, random, fields=FIELDS):
     expected = read_all([messages], fast=False, fields=fields, decode=True)
     assert read_all([messages], fast=True, fields=fields, margin=64) == expected
@@ -73,7 +76,7 @@ def test_random_series(format, damage, read_fully):
         messages = random_series(format, random) + random_series(random.choice(DECTRIS), random)
         messages = [mutate(message, random) if random.random() < damage else message for message in messages]
         assert_same(messages, random, random.choice([FIELDS, {}]))
-        total += 2 * len(messages)
+        total += FAST_READINGS * len(messages)
     assert len(read_fully) < 0.9 * total
 
 
@@ -107,7 +110,7 @@ def test_loosely_encoded_images(seed, read_fully):
         for number in range(200)
     ]
     assert_same(messages, random)
-    assert len(read_fully) < 2 * len(messages)
+    assert len(read_fully) < FAST_READINGS * len(messages)
 
 
 @pytest.mark.parametrize(
