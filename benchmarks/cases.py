@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import statistics
 
-from benchmarks import on_device, peers
+from benchmarks import on_device, peaks, peers
 from benchmarks.bare import DISCARD, WAYS, bare_seconds
 from benchmarks.end_to_end import Trial, host_description
 from benchmarks.producer import SMALL_PAYLOAD_BYTES, Producer
@@ -182,6 +182,20 @@ def alternatives(bench):
         yield "best script", feeding.peer("best script", 600 * bench.seconds)
         yield "plain script", feeding.peer("plain script", 60 * bench.seconds)
         yield "libertem-dectris", feeding.peer("libertem-dectris", 60 * bench.seconds)
+
+
+_against_bare(
+    "peaks-4", "4M with Bragg spots, peaks, four connections", Workload("4M crystal", ("peaks",), 4)
+)
+
+
+@case("peaks")
+def peak_finders(bench):
+    """peaks and pyFAI's OpenCL peak finder on the device, and their lists for a real frame"""
+    batch_bytes = peaks.batch_bytes_for(shared_device())
+    yield from peaks.compare_speed(batch_bytes).items()
+    if real_chunks("real 4M"):
+        yield "real frame", peaks.compare_lists(batch_bytes)
 
 
 @case("latency")

@@ -1,29 +1,26 @@
 """Time `peaks` and pyFAI's OpenCL peak finder on the same 4M frames, on the same device.
 
-With INGESTD_SAMPLES set, also compare their lists on a real diffraction frame. The last line is JSON.
+Also compares their lists on a real diffraction frame.
 """
 
-import argparse
-import json
-import os
 import statistics
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
+import pyopencl as cl
+import pyopencl.array
 
-from ingestd.device.loader import prepare_opencl_environment
-from ingestd.formats.chunks import open_chunk
+from benchmarks.workloads import frames_of
+from ingestd.device.preparation import Request
 from ingestd.formats.events import Codec, make_layout
-from ingestd.formats.host_decode import decode_into
 from ingestd.simulator.frames import bragg_spots, make_frames
 from ingestd.simulator.geometry import Geometry, module_gaps
+from tests.rig import Rig
 
 SHAPE = (2162, 2068)
 DISTINCT_FRAMES = 4
 INVALID = 65535
-REAL_SHAPE = (2167, 2070)
 # The capture's header has no beam position. This is where the background's spread within rings is least.
 REAL_CENTER = (1085.6, 1019.7)
 MATCH_PIXELS = 2.0
@@ -44,8 +41,6 @@ PYFAI_SETTINGS = {
 
 class Ours:
     def __init__(self, center, batch_bytes):
-        from tests.rig import Rig
-
         with tempfile.TemporaryDirectory() as folder:
             spots = {"type": "peaks", "center": list(center)}
             self.rig = Rig(folder, batch_bytes, analyses={"spots": spots})
@@ -59,10 +54,6 @@ class Ours:
 
     def time(self, frames, count, repeats):
         """Frames a second in batches of `count`, on the device's clock, with the frames already there."""
-        import pyopencl as cl
-
-        from ingestd.device.preparation import Request
-
         setup = self.rig.preparer.setup(Request("0", frames.shape[1:], frames.dtype))
         feed, queue = setup.prepared.feed, self.device.compute_queue
         count = min(count, setup.prepared.max_frames)
@@ -121,8 +112,6 @@ class PyFAI:
 
     def time(self, frames, repeats, on_device):
         """Frames a second on the wall clock: each call waits for its list."""
-        import pyopencl.array
-
         if on_device:
             frames = [pyopencl.array.to_device(self.finder.queue, frame) for frame in frames]
         rates = []
@@ -152,8 +141,6 @@ def against_planted(found, planted):
 
 
 def compare_speed(batch_bytes):
-    import pyopencl as cl
-
     center = tuple(at - 0.5 for at in Geometry(SHAPE).beam_center)
     frames, gaps = make_frames("crystal", SHAPE, np.uint16, DISTINCT_FRAMES), module_gaps(SHAPE)
     planted = bragg_spots(SHAPE, 0)
@@ -161,13 +148,12 @@ def compare_speed(batch_bytes):
 
     ours = Ours(center, batch_bytes)
     count, repeats = (64, 20) if ours.device.is_gpu else (DISTINCT_FRAMES, 2)
-    report = {"device": ours.device.name, "planted": len(planted)}
+    report = {"planted": len(planted)}
     report["ingestd"] = against_planted(ours.find(frames)[0], planted) | {
         "frames_per_s": ours.time(frames, count, repeats),
         "frames_per_s_singly": ours.time(frames, 1, repeats),
         "frames_per_s_with_unpacking": ours.time_with_unpacking(frames, count, min(repeats, 4)),
     }
-    print("ingestd:", report["ingestd"], flush=True)
 
     trials, timed = [], frames if ours.device.is_gpu else frames[:1]
     for block_size in GPU_BLOCK_SIZES if ours.device.is_gpu else (CPU_BLOCK_SIZE,):
@@ -181,22 +167,14 @@ def compare_speed(batch_bytes):
         except cl.Error as error:
             print(f"pyFAI does not run with block_size={block_size}: {error}", flush=True)
             continue
-        print("pyFAI:", trial, flush=True)
         trials.append(trial)
     report["pyfai"] = max(trials, key=lambda trial: trial["frames_per_s"]["median"])
     rates = [report[name]["frames_per_s"]["median"] for name in ("ingestd", "pyfai")]
     return report | {"times_pyfai": round(rates[0] / rates[1], 1)}
 
 
-def real_frame(samples):
-    chunk = memoryview((samples / "v1_eiger1_4m" / "streamfile_12").read_bytes())
-    layout, skipped = open_chunk(chunk, make_layout(REAL_SHAPE, np.dtype(np.uint16), Codec.BSLZ4))
-    frame = np.empty(REAL_SHAPE, np.uint16)
-    decode_into(frame.reshape(-1).view(np.uint8), chunk[skipped:], layout)
-    return frame
-
-
-def compare_lists(frame, batch_bytes):
+def compare_lists(batch_bytes):
+    frame = frames_of("real 4M")[0]
     ours = Ours(REAL_CENTER, batch_bytes)
     [our_list] = ours.find(frame[None])
     theirs = PyFAI(
@@ -221,23 +199,8 @@ def compare_lists(frame, batch_bytes):
             "median_distance_pixels": round(float(np.median(apart)), 3),
             "median_intensity_ratio": round(float(np.median(pairs[0][:, 2] / pairs[1][:, 2])), 3),
         }
-    print("real frame:", report, flush=True)
     return report
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="auto", help="auto, gpu, cpu or part of a device's name")
-    os.environ["INGESTD_TEST_DEVICE"] = parser.parse_args().device
-    prepare_opencl_environment()
-    from tests.rig import shared_device
-
-    batch_bytes = (576 if shared_device().is_gpu else 40) << 20
-    report = compare_speed(batch_bytes)
-    if samples := os.environ.get("INGESTD_SAMPLES"):
-        report["real_frame"] = compare_lists(real_frame(Path(samples)), batch_bytes)
-    print(json.dumps(report))
-
-
-if __name__ == "__main__":
-    main()
+def batch_bytes_for(device):
+    return (576 if device.is_gpu else 40) << 20

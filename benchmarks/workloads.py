@@ -11,13 +11,14 @@ import numpy as np
 
 from ingestd.formats.events import Codec, make_layout
 from ingestd.formats.host_decode import decode_chunk
-from ingestd.simulator.frames import jungfrau_gains, jungfrau_pedestals, make_frames
-from ingestd.simulator.geometry import poni_text
+from ingestd.simulator.frames import bragg_spots, jungfrau_gains, jungfrau_pedestals, make_frames
+from ingestd.simulator.geometry import module_gaps, poni_text
 from ingestd.simulator.streams import EncodedFrames, make_stream
 
 BINS = 1000
 _SHAPES = {"4M": (2162, 2068), "16M": (4362, 4148), "96": (96, 96), "jungfrau": (512, 1024)}
 _PATTERNS = {"4M": ("powder", 8), "16M": ("powder", 4), "96": ("stem", 64), "jungfrau": ("jungfrau", 8)}
+_SHAPES["4M crystal"], _PATTERNS["4M crystal"] = _SHAPES["4M"], ("crystal", 4)
 _ANNULI = {"bright": (0, 12), "inner": (12, 24), "outer": (24, 46)}
 _FOLDER = tempfile.TemporaryDirectory(prefix="ingestd-benchmark-")
 
@@ -103,6 +104,14 @@ def expected_regions(source):
     return sums, moments / sums[..., None]
 
 
+@functools.cache
+def planted_spots(source, which):
+    """Only even frames have any."""
+    shape = _SHAPES[source]
+    spots = np.empty((0, 2)) if which % 2 else bragg_spots(shape, which)[:, :2]
+    return spots[~module_gaps(shape)[tuple(np.rint(spots).astype(int).T)]]
+
+
 @dataclass(frozen=True)
 class Workload:
     source: str
@@ -135,6 +144,7 @@ class Workload:
         known = {
             "stats": {"type": "stats"},
             "azimuthal": {"type": "azimuthal", "poni": poni_file(self.shape), "bins": BINS, "split": "bbox"},
+            "peaks": {"type": "peaks", "poni": poni_file(self.shape)},
             "regions": {"type": "regions", "center_of_mass": True, "regions": regions},
         }
         sections = {"analyses": {name: known[name] for name in self.analyses}}
@@ -158,8 +168,19 @@ class Workload:
             sums, centres = expected_regions(self.source)
             np.testing.assert_array_equal(arrays["sum"], sums[which])
             np.testing.assert_allclose(arrays["center_of_mass"], centres[which], rtol=1e-5)
+        elif name == "peaks":
+            self._check_peaks(arrays, which)
         else:
             self.check_intensities(arrays["intensity"], which)
+
+    def _check_peaks(self, arrays, which):
+        lists = np.split(np.column_stack([arrays["row"], arrays["column"]]), np.cumsum(arrays["count"])[:-1])
+        for frame in set(which.tolist()):
+            first, *others = (lists[row] for row in np.flatnonzero(which == frame))
+            assert all(np.array_equal(other, first) for other in others)
+            planted = planted_spots(self.source, frame)
+            found = (np.linalg.norm(planted[:, None] - first, axis=2) < 2).any(axis=1).sum()
+            assert found >= 0.95 * len(planted) and len(first) <= found + 5, (found, len(planted), len(first))
 
     def check_intensities(self, intensities, which):
         expected = expected_intensities(self.source)[which]

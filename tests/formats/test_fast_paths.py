@@ -129,9 +129,16 @@ def test_fields_that_are_not_plain_numbers(value):
     assert_same([stream.image(number) for number in range(300, 340)], Random(0))
 
 
-@pytest.mark.parametrize(("format", "channels"), [("dectris-v1", 1), ("dectris-v2", 1), ("dectris-v2", 3)])
+@pytest.mark.parametrize(
+    ("format", "channels", "group"),
+    # A lone V1 message is read by the JSON library, which is sooner done than a template.
+    [
+        ("dectris-v1", 1, 50),
+        ("dectris-v1", 1, 1000),
+        *(("dectris-v2", n, g) for n in (1, 3) for g in (1, 50, 1000)),
+    ],
+)
 @pytest.mark.parametrize("appendix", [None, lambda n: {"monitor": 1000 + n, "motors": {"x": n / 7}}])
-@pytest.mark.parametrize("group", [1, 50, 1000])
 def test_nearly_all_images_take_the_fast_path(format, channels, appendix, group, read_fully):
     stream = make_stream(
         format, frames_of_many_sizes(0)[1:], count=3000, channels=channels, appendix=appendix
