@@ -17,10 +17,11 @@ export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 [ -e ~/ray_bootstrap_config.yaml ] || echo '{}' >~/ray_bootstrap_config.yaml
 
 export RAY_ADDRESS="$SLURMD_NODENAME:6379"
-ray start --head --port=6379 --include-dashboard=false
-if ((others = SLURM_JOB_NUM_NODES - 1)); then
-    srun --nodes=$others --ntasks=$others --exclude="$SLURMD_NODENAME" ray start --address="$RAY_ADDRESS" --block &
-fi
+srun --ntasks-per-node=1 bash -c '
+    role="--address=$RAY_ADDRESS"
+    [ "$SLURMD_NODENAME:6379" = "$RAY_ADDRESS" ] && role="--head --port=6379 --include-dashboard=false"
+    exec ray start $role --node-ip-address="$(getent ahostsv4 "$SLURMD_NODENAME" | awk "NR == 1 {print \$1}")" --block
+' &
 
 # Workers are dealt out among the GPUs that Ray has when the daemon starts.
 timeout 300 python -c "

@@ -74,7 +74,8 @@ class Placement:
 
     def _open(self) -> str:
         address = self._settings.address
-        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        # Ray would take SIGTERM for a crash, and print a stack.
+        os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
         if address is None:
             os.environ |= _LOCAL_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
         try:

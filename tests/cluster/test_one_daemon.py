@@ -1,6 +1,7 @@
 """With workers, users get what a single daemon gives."""
 
 import os
+import re
 import shutil
 import signal
 import sys
@@ -114,7 +115,10 @@ def test_two_and_three_workers_equal_the_single_daemon(settings, references, is_
             assert outcome.summary("accumulate")["count"].max() == 30
             assert cluster.process.wait(TIMEOUT_S) == 0
             assert cluster.processes() == {}
-            assert "ERROR" not in cluster.log
+            assert all(
+                re.match(r"\S+ \S+ (INFO|WARNING) |\d+ warnings? gen", line)
+                for line in cluster.log.splitlines()
+            )
 
 
 def test_the_ports_of_a_sub_source_are_shared_out_and_keep_their_channels(tmp_path):

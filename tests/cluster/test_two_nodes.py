@@ -15,7 +15,7 @@ import zmq
 
 from ingestd.simulator.streams import make_stream
 from tests.analyses.test_poni import PLACE, write_spline
-from tests.cluster.network import ip
+from tests.cluster.network import attempts_to_leave, ip
 from tests.cluster.support import Cluster, assert_same, needs_ray
 from tests.harness import TIMEOUT_S, Daemon, random_frames, wait_until
 
@@ -65,7 +65,8 @@ def ray_cluster(tmp_path, is_isolated):
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }
         caches = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))}
-        nodes_env = os.environ | env | caches | {"HOME": home}
+        # Or `ray start` would look for a route to a public name server, to learn its own address.
+        nodes_env = os.environ | env | caches | {"HOME": home, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--num-cpus=1", "--num-gpus=0"]
         start += ["--object-store-memory=80000000", '--resources={"TPU": 0}']
         head = ["--head", f"--port={PORT}", "--include-dashboard=false", f"--temp-dir={home}"]
@@ -100,6 +101,7 @@ def test_a_worker_on_another_host_needs_no_files_and_gives_the_same(tmp_path, ra
         workers = {worker["host"] == "far": worker for worker in cluster.workers()}
         assert workers[True]["counters"]["processed"] > 50 and workers[False]["counters"]["processed"] > 50
         assert cluster.stop() == 0
+    assert attempts_to_leave() == 0
     # The Ray cluster is left running, and the workers are not.
     processes = Path(f"/proc/{far}/root/proc")
     wait_until(lambda: not (processes / str(workers[True]["pid"])).exists(), "the far worker to end")
