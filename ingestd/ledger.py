@@ -82,6 +82,12 @@ class ChannelLedger:
     def has_all_expected(self) -> bool:
         return self.expected is not None and self._distinct_expected >= self.expected
 
+    def is_near_its_end(self, slack: int) -> bool:
+        """Whether no more frames lie beyond the last seen than are missing before it, give or take."""
+        if self.expected is None:
+            return True
+        return self.expected - 1 - self._last <= self._last + 1 - self._distinct_expected + slack
+
     def learn_expected(self, expected: int | None) -> None:
         """For a start message that came too late to count as the start."""
         self.expected = expected

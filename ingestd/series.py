@@ -76,6 +76,8 @@ class Series:
         self.ledgers: dict[str, ChannelLedger] = {}
         self.end_missed = False
         self.superseded = False
+        self.may_lack_frames = False
+        """A cluster's worker was down. Without `expected`, what that has cost at the ends cannot be told."""
         self.reason: str | None = None
         """Set when it closes. It then takes no more frames."""
         self.opened_at = self.active_at = now
@@ -198,7 +200,8 @@ class Series:
 
     def report(self) -> dict[str, Any]:
         has_its_end = (self.ended and not self.end_missed) or not self.key.family.has_end
-        ledger = combine(self.ledgers, self.expected, whole=self.started and has_its_end)
+        is_in_doubt = self.may_lack_frames and self.expected is None
+        ledger = combine(self.ledgers, self.expected, whole=self.started and has_its_end and not is_in_doubt)
         return ledger | {"started": self.started, "reason": self.reason}
 
     def _channels_of(self, bad: BadFrame) -> list[str]:

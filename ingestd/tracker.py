@@ -106,6 +106,17 @@ class Tracker:
             elif not series.key.family.has_end and idle_s >= settings.idle_timeout:
                 self._close(series, "timeout")
 
+    def stop_waiting_for_end(self, series: Series) -> None:
+        """Its end message may be lost: close it if it has fallen silent about where it should end."""
+        slack = self._connection_count()
+        if (
+            not (series.ended or series.superseded or self._has_waiting_frames(series.key))
+            and self.now - series.active_at >= self._settings.idle_timeout
+            and series.ledgers
+            and all(ledger.is_near_its_end(slack) for ledger in series.ledgers.values())
+        ):
+            self._close(series, "timeout")
+
     def close_all(self) -> None:
         while self._queued:
             self._begin_queued()

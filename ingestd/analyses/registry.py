@@ -23,8 +23,12 @@ def analysis_types() -> list[str]:
     return sorted({*_BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP).names})
 
 
+def is_plug_in(type_name: str) -> bool:
+    return type_name not in _BUILT_IN
+
+
 def runs_users_code(type_name: str) -> bool:
-    return type_name == "kernel" or type_name not in _BUILT_IN
+    return type_name == "kernel" or is_plug_in(type_name)
 
 
 def analysis_class(type_name: str) -> type[Analysis[Any]]:

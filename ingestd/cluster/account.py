@@ -47,8 +47,14 @@ class Account:
         """For each worker that knows of the series and is not done with it, by channel."""
         self.gatherings: dict[tuple[int, Source], Gathering] = {}
         """By the recipe's generation, and the source."""
+        self.end_may_be_with: set[int] = set()
+        """Workers that have died, and have had no frame of the series since."""
         self.lanes: defaultdict[str, set[object]] = defaultdict(set)
         """The recipes, shapes and types that each channel has had."""
+
+    @property
+    def holds_shares(self) -> bool:
+        return any(gathering.has_shares for gathering in self.gatherings.values())
 
     def involve(self, member: Member) -> None:
         self.held[member] = defaultdict(Held)

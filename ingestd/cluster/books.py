@@ -36,6 +36,7 @@ _MAX_LEAD_S = 0.5
 class _Staff:
     member: Member
     orders: list[protocol.Order] = dataclasses.field(default_factory=list)
+    hold: protocol.Hold | None = None
     lead_s: float = 0.0
     is_drained: bool = False
 
@@ -62,7 +63,7 @@ class _Conclusion(NamedTuple):
 
 
 class Books:
-    def __init__(self, settings: Input, results: Results, wake: Callable[[], None]) -> None:
+    def __init__(self, settings: Input, workers: int, results: Results, wake: Callable[[], None]) -> None:
         """`wake` asks for a `flush`, from any thread."""
         self.counters = Counters()
         self.processed_by: Counter[int] = Counter()
@@ -73,6 +74,9 @@ class Books:
         )
         self.hold = protocol.Hold(is_full=False, is_overfull=False)
         self._results = results
+        self._workers_needed = workers if settings.is_dealt_out else 0
+        """For every frame to be read."""
+        self._is_dismissed = False
         self._wake = wake
         self._recipe = cast(PackedRecipe, results.recipe)
         self._recipes = {self._recipe.generation: self._recipe}
@@ -93,7 +97,7 @@ class Books:
         return not self._accounts and not self._concluding
 
     def admit(self, member: Member, connection_count: int) -> None:
-        staff = self._staff[member] = _Staff(member, [self.hold])
+        staff = self._staff[member] = _Staff(member)
         for number in range(connection_count):
             self._connection(member, number).connects = 0
         for series in self.tracker.open:
@@ -105,6 +109,9 @@ class Books:
             return 0
         count = sum(account.write_off(member) for account in self._accounts.values())
         self.lost_by[member.index] += count
+        for series in self.tracker.open:
+            series.may_lack_frames = True
+            self._accounts[series.uid].end_may_be_with.add(member.index)
         return count
 
     def switch_to(self, recipe: PackedRecipe) -> None:
@@ -112,6 +119,7 @@ class Books:
         self._order_all(protocol.Switch(recipe.generation))
 
     def close_all(self) -> None:
+        self._is_dismissed = True
         self.tracker.close_all()
         self._order_all(protocol.Dismiss())
 
@@ -129,35 +137,41 @@ class Books:
             case protocol.Share(uid, generation, summary):
                 self._gathering(self._accounts[uid], generation, summary.source).add_share(summary)
             case protocol.Done(uid):
-                del self._accounts[uid].held[member]
+                self.lost_by[member.index] += self._accounts[uid].write_off(member)
             case protocol.Retired(generation):
                 member.generation = generation
             case protocol.Drained():
                 staff.is_drained = True
+                if self._is_dismissed:
+                    self.close_all()
 
     def flush(self) -> None:
         """Publish what has fallen due, and send the workers their orders."""
         now = time.monotonic()
         if not self._staff:
             self.tracker.now += now - self._clock_read_at
-            self.tracker.tick()
+            self._tick()
         self._clock_read_at = now
         self._conclude()
         results = self._results
-        hold = protocol.Hold(
+        self.hold = protocol.Hold(
             results.is_full or len(self._concluding) >= MAX_CONCLUDING,
             results.is_overfull or len(self._closing) + len(self._concluding) > MAX_CLOSING_SERIES,
         )
-        if hold != self.hold:
-            self.hold = hold
-            self._order_all(hold)
-        for staff in self._staff.values():
+        # Shares pile up while one worker lags. Those that are ahead then wait; the one that lags must not.
+        is_piling_up = sum(account.holds_shares for account in self._closing) >= MAX_CONCLUDING
+        for member, staff in self._staff.items():
+            is_ahead = is_piling_up and member not in self._closing[0].held
+            if (hold := self.hold._replace(is_full=True) if is_ahead else self.hold) != staff.hold:
+                staff.hold = hold
+                staff.orders.append(hold)
             if staff.orders:
-                staff.member.link.send(staff.orders)
+                member.link.send(staff.orders)
                 staff.orders = []
 
     def on_open(self, series: Series) -> None:
         account = self._accounts[series.uid] = Account(series)
+        series.may_lack_frames = len(self._staff) < self._workers_needed
         self._results.start(series)
         for staff in self._staff.values():
             self._involve(staff, account)
@@ -166,6 +180,7 @@ class Books:
         ticket, account, frames = cast(_Ticket, run.slot), self._accounts[series.uid], run.frames
         member = ticket.staff.member
         if member in self._staff:
+            account.end_may_be_with.discard(member.index)
             account.held[member][frames.channel].grant(frames.numbers)
             account.lanes[frames.channel].add((self._recipe.generation, *frames.layout[:2]))
             ticket.staff.orders.append(protocol.Grant(series.uid, ticket.number, frames.rows))
@@ -208,7 +223,13 @@ class Books:
                 self.tracker.start(event, connections[number])
             else:
                 self.tracker.add(event, connections[number])
+        self._tick()
+
+    def _tick(self) -> None:
         self.tracker.tick()
+        for series in self.tracker.open[:]:
+            if self._accounts[series.uid].end_may_be_with:
+                self.tracker.stop_waiting_for_end(series)
 
     def _advance_clock(self, staff: _Staff, elapsed_s: float) -> None:
         """Time passes as far as it has for all, so that no timer runs out on frames that one holds back."""

@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -10,12 +11,16 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from ingestd.analyses.registry import is_plug_in
 from ingestd.config.fields import split_dataset
-from ingestd.config.files import read_array
+from ingestd.config.files import has_dataset, is_hdf5, read_array
+from ingestd.config.jungfrau import SWISSFEL_MASK, SWISSFEL_PLANES
 from ingestd.config.schema import Config
+from ingestd.config.source import RELOADABLE
 from ingestd.errors import ConfigError
 from ingestd.recipe import Recipe, nodes_of
 
+_FOLDER_PREFIX = "ingestd-files-"
 _generations = itertools.count()
 
 
@@ -24,6 +29,7 @@ class Bundle(NamedTuple):
     """Rises with each reading of the configuration."""
     config: Config
     files: dict[Path, bytes]
+    """By the path as a setting has it, with any `::`."""
     referenced: set[Path]
     """Those that only another file names."""
 
@@ -33,19 +39,26 @@ class PackedRecipe(Recipe):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
+        files = {_plain(path): _needed_part(path) for path in _paths_in(config.corrections)}
+        referenced = set()
+        for analysis in self.analyses.values():
+            named = _paths_in(analysis.settings)
+            for path in named:
+                # There is no telling what a plug-in reads of a file.
+                is_whole = is_plug_in(analysis.settings.type) and split_dataset(path)[1] is None
+                if is_whole or _plain(path) not in files:
+                    files[_plain(path)] = _content(path) if is_whole else _needed_part(path)
+            for file in map(_plain, analysis._referenced_files()):
+                referenced.add(file)
+                files[file] = _content(file)
+                # Where a .poni file's own path leads nowhere, the place beside it is tried.
+                for path in named:
+                    files.setdefault(_plain(path).with_name(file.name), files[file])
         # The coordinator gathers scan maps from the results, so none has to travel and none can be lost.
         analyses = {
             name: settings.model_copy(update={"scan": None}) if settings.type == "regions" else settings
             for name, settings in config.analyses.items()
         }
-        files, referenced = _read_files(self.files), set()
-        for analysis in self.analyses.values():
-            named = [node for node in nodes_of(analysis.settings) if isinstance(node, Path)]
-            for file in map(_plain, analysis._referenced_files()):
-                referenced.add(file)
-                # Where a .poni file's own path leads nowhere, the place beside it is tried.
-                for other in named:
-                    files.setdefault(_plain(other).with_name(file.name), files[file])
         self.generation = next(_generations)
         self.bundle = Bundle(
             self.generation, config.model_copy(update={"analyses": analyses}), files, referenced
@@ -57,18 +70,19 @@ class UnpackedRecipe(Recipe):
 
     def __init__(self, bundle: Bundle) -> None:
         self.generation = bundle.generation
-        with tempfile.TemporaryDirectory(prefix="ingestd-") as self._root:
-            for file, content in bundle.files.items():
-                self._moved(file).parent.mkdir(parents=True, exist_ok=True)
-                self._moved(file).write_bytes(content)
-            sections = {
-                key: _with_paths(getattr(bundle.config, key), self._moved)
-                for key in ("corrections", "analyses")
+        with tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX) as root:
+            places = {}
+            for number, (path, content) in enumerate(bundle.files.items(), 1):
+                # Whole files keep their places relative to each other. Each extract is a file of its own.
+                places[path] = Path(f"{root}/{number if split_dataset(path)[1] is not None else 0}{path}")
+                file, _ = split_dataset(places[path])
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(content)
+            moved = {
+                key: _with_paths(getattr(bundle.config, key), lambda path: places[_plain(path)])
+                for key in RELOADABLE
             }
-            try:
-                super().__init__(bundle.config.model_copy(update=sections))
-            except ConfigError as error:
-                raise ConfigError(self.with_original_paths(str(error))) from error
+            super().__init__(bundle.config.model_copy(update=moved))
             wanted = [bundle.files[file] for file in bundle.referenced]
             for analysis in self.analyses.values():
                 for file in analysis._referenced_files():
@@ -77,40 +91,44 @@ class UnpackedRecipe(Recipe):
                             f"this host's {file} differs from the coordinator's; remove or update it"
                         )
 
-    def with_original_paths(self, text: str) -> str:
-        return text.replace(self._root, "")
 
-    def _moved(self, path: Path) -> Path:
-        file, dataset = split_dataset(path)
-        return Path(f"{self._root}{_plain(file)}" + ("" if dataset is None else f"::{dataset}"))
+def with_original_paths(text: str) -> str:
+    """A worker's message, with files named as the configuration names them."""
+    return re.sub(rf"{re.escape(tempfile.gettempdir())}/{_FOLDER_PREFIX}\w+/\d+", "", text)
 
 
-def _plain(file: Path) -> Path:
+def _paths_in(settings: BaseModel) -> list[Path]:
+    return list(dict.fromkeys(node for node in nodes_of(settings) if isinstance(node, Path)))
+
+
+def _plain(path: Path) -> Path:
     """Without `..`, which would lead out of the worker's folder."""
-    return Path(os.path.normpath(file.absolute()))
+    file, dataset = split_dataset(path)
+    return Path(os.path.normpath(file.absolute()) + ("" if dataset is None else f"::{dataset}"))
 
 
-def _read_files(paths: list[Path]) -> dict[Path, bytes]:
-    datasets: dict[Path, list[str | None]] = {}
-    for file, dataset in map(split_dataset, dict.fromkeys(paths)):
-        datasets.setdefault(file, []).append(dataset)
+def _content(file: Path) -> bytes:
     try:
-        return {_plain(file): _needed_part(file, names) for file, names in datasets.items()}
-    except OSError as error:
-        raise ConfigError(f"cannot read {error.filename}: {error.strerror}") from error
-
-
-def _needed_part(file: Path, datasets: list[str | None]) -> bytes:
-    """A mask may lie inside a data file of many gigabytes, or behind a link to another file."""
-    if None in datasets:
         return file.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}") from error
+
+
+def _needed_part(path: Path) -> bytes:
+    """An HDF5 image may lie inside a data file of many gigabytes, or in other files behind links."""
+    file, dataset = split_dataset(path)
+    if not is_hdf5(file):
+        return _content(file)
     import h5py
 
-    content = io.BytesIO()
+    if dataset is None and has_dataset(file, SWISSFEL_PLANES):
+        dataset, path = SWISSFEL_PLANES, Path(f"{file}::{SWISSFEL_PLANES}")
+    content, name = io.BytesIO(), (dataset or "").strip("/.")
     with h5py.File(content, "w") as extract:
-        for dataset in datasets:
-            if dataset not in extract:
-                extract[dataset] = read_array(Path(f"{file}::{dataset}"))
+        extract[name or "image"] = read_array(path)
+        # A pedestal brings its mask along.
+        if name and SWISSFEL_MASK not in extract and has_dataset(file, SWISSFEL_MASK):
+            extract[SWISSFEL_MASK] = read_array(Path(f"{file}::{SWISSFEL_MASK}"))
     return content.getvalue()
 
 

@@ -50,8 +50,9 @@ async def start_cluster(
     while not (await asyncio.wait([placing], timeout=_SLOW_START_S))[0]:
         logger.warning("cluster: waiting for Ray to place the workers; `ray status` shows what it lacks")
     placing.result()
-    await roster.wait_for(config.cluster.workers)
+    await roster.wait_for(workers := config.cluster.workers)
     supervisor.watch(roster.watch_for_silence(config.device_timeout, placement.restart))
+    supervisor.watch(placement.watch_node(lambda: len(roster.ready) < workers and not roster.is_closed))
     return recipe, lambda results: Coordinator(config, roster, results, supervisor)
 
 
@@ -65,7 +66,7 @@ class Coordinator:
         self._supervisor = supervisor
         self._lock = threading.Lock()
         self._doorbell = Doorbell()
-        self._books = Books(config.input, results, self._doorbell.ring)
+        self._books = Books(config.input, len(roster.ready), results, self._doorbell.ring)
         self._busy_s = 0.0
         self._staffed_at = time.monotonic()
         self._seats = [
@@ -97,13 +98,16 @@ class Coordinator:
         roster.is_closed = True
         for member in roster.ready.values():
             member.tell(protocol.Stop(timeout_s))
-        await self._until(lambda: books.is_drained, deadline + LEDGER_GRACE_S)
+        # Their inputs have ended by then, and one that is silent must leave the others time to finish.
+        await self._until(lambda: books.is_drained, deadline - 0.75 * timeout_s + 2 * LEDGER_GRACE_S)
         with self._working():
             books.close_all()
         await self._until(lambda: not roster.ready, deadline + ACCOUNTING_GRACE_S / 2)
         for member in list(roster.ready.values()):
             logger.error("%s did not stop in time", member)
             self.lose(member)
+        with self._working():
+            books.close_all()
         await self._until(lambda: books.is_settled, deadline + ACCOUNTING_GRACE_S)
         if not books.is_settled:
             self._supervisor.fail(

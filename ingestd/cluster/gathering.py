@@ -33,6 +33,10 @@ class Gathering:
     def is_empty(self) -> bool:
         return not self._labels
 
+    @property
+    def has_shares(self) -> bool:
+        return bool(self._merges)
+
     def add_batch(self, batch: Processed) -> None:
         self._processed += len(batch.frames) - len(batch.corrupt)
         self._labels |= {label.name: label for label in batch.gathered}

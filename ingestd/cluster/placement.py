@@ -8,6 +8,7 @@ import os
 import secrets
 import tempfile
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import ingestd
@@ -15,6 +16,7 @@ from ingestd.cluster.actor import WorkerActor
 from ingestd.cluster.janitor import Janitor
 from ingestd.config.schema import Cluster
 from ingestd.errors import UserError
+from ingestd.logs import RateLimitedLog
 from ingestd.threads import Worker
 
 _LOOPBACK = "127.0.0.1"
@@ -23,6 +25,7 @@ _OBJECT_STORE_BYTES = 80 << 20
 # Ray puts sockets deep in its folder, and their paths are limited to 107 bytes.
 _MAX_FOLDER_LENGTH = 16
 _SHUTDOWN_S = 3.0
+_NODE_CHECK_S = 2.0
 _LOCAL_ENVIRONMENT = {
     # Off, it binds the loopback address and does not look for another.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -34,6 +37,7 @@ _LOCAL_ENVIRONMENT = {
 }
 
 logger = logging.getLogger(__name__)
+log = RateLimitedLog(logger)
 
 
 class Placement:
@@ -67,6 +71,17 @@ class Placement:
         """For a worker that has fallen silent, where Ray sees nothing wrong."""
         self._thread.submit(lambda: self._ray.kill(self._actors[index], no_restart=False))
 
+    async def watch_node(self, is_in_doubt: Callable[[], bool]) -> None:
+        """Raises once Ray has lost this host's node, since it then restarts no worker."""
+        while True:
+            await asyncio.sleep(_NODE_CHECK_S)
+            if is_in_doubt() and not await asyncio.wrap_future(self._thread.submit(self._is_node_alive)):
+                raise UserError("cluster: Ray's node on this host has died, so no worker can be restarted")
+
+    def _is_node_alive(self) -> bool:
+        own = self._ray.get_runtime_context().get_node_id()
+        return any(node["Alive"] for node in self._ray.nodes() if node["NodeID"] == own)
+
     async def close(self) -> None:
         await asyncio.wait([asyncio.wrap_future(self._thread.submit(self._close))], timeout=_SHUTDOWN_S)
         if self._janitor:
@@ -85,6 +100,8 @@ class Placement:
                 "`cluster` needs Ray: run pip install '.[cluster]' in ingestd's source folder"
             ) from error
         self._ray = ray
+        # It would print why a worker has died to stdout, in colour.
+        self._ray._private.worker.print_to_stdstream = _log_for_ray
         quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -140,6 +157,10 @@ class Placement:
                 with contextlib.suppress(Exception):
                     self._ray.kill(actor)
             self._ray.shutdown()
+
+
+def _log_for_ray(report: dict[str, Any], **_: object) -> None:
+    log.warn("ray", f"Ray: {' '.join(report['lines'])}")
 
 
 def _share(units: int, workers: int) -> float:

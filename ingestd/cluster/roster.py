@@ -97,6 +97,9 @@ class Roster:
         try:
             await self._bring_in(member)
         except UserError as error:
+            member.give_up()
+            if self._supervisor.stop.is_set():
+                return
             if self._employer is None:
                 raise
             logger.error("%s; it will be started again", error)

@@ -1,16 +1,15 @@
 """A worker's life: the ordinary data path, started and stopped by its coordinator."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from ingestd.cluster import protocol
-from ingestd.cluster.bundle import Bundle, UnpackedRecipe
+from ingestd.cluster.bundle import Bundle, UnpackedRecipe, with_original_paths
 from ingestd.cluster.link import Link, LinkClosedError
 from ingestd.cluster.uplink import RemoteTracker, Uplink
 from ingestd.data_path import DataPath
@@ -39,7 +38,7 @@ class _LogForwarder(logging.Handler):
         self._link = link
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._link.send([protocol.Log(record.levelno, self.format(record))])
+        self._link.send([protocol.Log(record.levelno, with_original_paths(self.format(record)))])
 
 
 async def work(index: int, link: Link) -> float:
@@ -126,7 +125,7 @@ class _Worker:
                     value = await self._path.recall(origin, position)
         except Exception as error:
             is_users = isinstance(error, ConfigError)
-            cause = (ConfigError if is_users else UserError)(refusal_cause(error))
+            cause = (ConfigError if is_users else UserError)(with_original_paths(refusal_cause(error)))
             self._link.send([protocol.Answer(number, None, cause)])
             if isinstance(request, protocol.Assemble):
                 self._supervisor.stop.set()
@@ -139,8 +138,7 @@ class _Worker:
         config = bundle.config.for_worker(self._index)
         self._stop_timeout_s = config.shutdown_timeout
         recipe = await in_thread("start", lambda: UnpackedRecipe(bundle))
-        with _original_paths(recipe):
-            assembly = await in_thread("start", lambda: assemble(config, recipe))
+        assembly = await in_thread("start", lambda: assemble(config, recipe))
         tune_interpreter()
         self._uplink = Uplink(self._link, recipe)
         self._path = DataPath(
@@ -158,8 +156,7 @@ class _Worker:
 
     async def _prepare(self, bundle: Bundle) -> None:
         recipe = await in_thread("reload", lambda: UnpackedRecipe(bundle))
-        with _original_paths(recipe):
-            self._prepared[bundle.generation] = await in_thread("reload", lambda: self._path.prepare(recipe))
+        self._prepared[bundle.generation] = await in_thread("reload", lambda: self._path.prepare(recipe))
 
     def _make_tracker(self, engine: Engine) -> RemoteTracker:
         self._tracker = RemoteTracker(self._link, engine)
@@ -174,11 +171,3 @@ class _Worker:
             self._link.send([self._heartbeat()])
             if self._retiring is not None:
                 self._path.engine.call(self._note_retirement)
-
-
-@contextlib.contextmanager
-def _original_paths(recipe: UnpackedRecipe) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(recipe.with_original_paths(str(error))) from error

@@ -17,8 +17,8 @@ from ingestd.errors import ConfigError
 STAGES = 3
 MODULE_SHAPE = (512, 1024)
 
-_SWISSFEL_PLANES = "/gains"  # in pedestal files too
-_SWISSFEL_MASK = "/pixel_mask"
+SWISSFEL_PLANES = "/gains"  # in pedestal files too
+SWISSFEL_MASK = "/pixel_mask"
 
 
 def read_pedestal(source: Path | Sequence[Path], high_gain: bool = False) -> NDArray[np.float32]:
@@ -68,9 +68,9 @@ def read_pixel_mask(pedestal: Path | Sequence[Path]) -> NDArray[np.bool_] | None
     if not isinstance(pedestal, Path):
         return None
     file, _ = split_dataset(pedestal)
-    if not has_dataset(file, _SWISSFEL_MASK):
+    if not has_dataset(file, SWISSFEL_MASK):
         return None
-    return read_image(Path(f"{file}::{_SWISSFEL_MASK}")).astype(np.bool_)
+    return read_image(Path(f"{file}::{SWISSFEL_MASK}")).astype(np.bool_)
 
 
 def _is_headerless(path: Path) -> bool:
@@ -95,8 +95,8 @@ def _read_headerless(path: Path, dtype: str, plane_counts: tuple[int, ...]) -> N
 
 def _read_planes(path: Path) -> NDArray[Any]:
     file, dataset = split_dataset(path)
-    is_swissfel = dataset is None and has_dataset(file, _SWISSFEL_PLANES)
-    planes = read_array(Path(f"{file}::{_SWISSFEL_PLANES}") if is_swissfel else path)
+    is_swissfel = dataset is None and has_dataset(file, SWISSFEL_PLANES)
+    planes = read_array(Path(f"{file}::{SWISSFEL_PLANES}") if is_swissfel else path)
     if planes.ndim != 3 or len(planes) not in (3, 4, 6):
         raise ConfigError(
             f"{path} has shape {planes.shape}; (planes, rows, columns) is needed, "

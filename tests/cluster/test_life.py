@@ -33,6 +33,7 @@ def cluster(tmp_path_factory, is_isolated):
         analyses=ANALYSES,
         http=free_http_address(),
         output={"queue_size": "64 KiB"},
+        input={"idle_timeout": 0.5},
         device_timeout=10,
         read_results=False,
     ) as running:
@@ -112,6 +113,22 @@ def test_a_frozen_worker_is_replaced_and_gets_the_settings_of_the_day(cluster, s
     assert cluster.workers()[1]["counters"]["processed"] == victim["counters"]["processed"] + 20
     np.testing.assert_array_equal(outcome.summary("accumulate")["sum"], unmasked(range(40), MASK).sum(axis=0))
     applied(reload(cluster))
+
+
+def test_a_series_whose_end_went_with_a_worker_closes_and_one_that_pauses_does_not(cluster, series_numbers):
+    read(cluster)
+    stream = make_stream("dectris-v2", FRAMES, series=next(series_numbers), count=100)
+    before = cluster.status()
+    cluster.send([stream.start(), *map(stream.image, range(10))])
+    cluster.wait_for_counter("processed", before["counters"]["processed"] + 10)
+    os.kill(before["workers"][0]["pid"], signal.SIGKILL)
+    down = cluster.status(lambda status: status["workers"][0]["state"] == "down")
+    assert cluster.status(lambda status: status["uptime_s"] > down["uptime_s"] + 1.5)["open_series"] == 1
+
+    # For all that the daemon can know, the end has gone to the dead worker.
+    outcome = cluster.run(map(stream.image, range(10, 99)))
+    assert outcome.counts("processed", "missing", "reason", "complete") == (99, [[99, 99]], "timeout", False)
+    cluster.wait_for_restart(before["workers"][0])
 
 
 def test_a_reload_takes_effect_on_all_workers_or_on_none(cluster, series_numbers):

@@ -1,7 +1,9 @@
 """A cluster that cannot run says why, and leaves nothing behind."""
 
+import contextlib
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -92,9 +94,18 @@ def test_a_kernel_that_does_not_compile_on_a_worker_is_a_bad_configuration(tmp_p
         assert f" {tmp_path}/own.cl:2:" in cluster.log.replace("\n", " ")
 
 
+def has_started(part, cluster):
+    for pid, line in cluster.processes().items():
+        with contextlib.suppress(OSError):
+            if part in line and (part == "gcs_server" or "pyopencl" in Path(f"/proc/{pid}/maps").read_text()):
+                return True
+    return False
+
+
 @needs_ray
-def test_a_stop_while_ray_starts_is_clean(tmp_path):
+@pytest.mark.parametrize("part", ["gcs_server", "WorkerActor"])
+def test_a_stop_during_the_start_is_clean(tmp_path, part):
     with Cluster(tmp_path, 1, wait=False) as cluster:
-        wait_until(lambda: any("gcs_server" in line for line in cluster.processes().values()), "Ray to start")
+        wait_until(lambda: has_started(part, cluster), part)
         assert cluster.stop(signal.SIGTERM) == 0
         assert cluster.processes() == {}

@@ -104,19 +104,24 @@ def test_two_and_three_workers_equal_the_single_daemon(settings, references, is_
                 assert listening_hosts() == {"127.0.0.1"}
                 assert attempts_to_leave() == 0
 
-            # A stop in the middle of a series, with the signal sent as a terminal does: to the whole group.
+            # A stop in mid-series. The second is a terminal's, to the whole group, and finds a worker frozen.
             start, *images, _ = make_stream("dectris-v2", CRYSTALS, count=50, series=9).messages()
             cluster.send([start, *images[:30]])
-            cluster.wait_for_counter("received", status["counters"]["received"] + 30)
+            cluster.wait_for_counter("processed", status["counters"]["processed"] + 30)
             assert {worker["pid"] for worker in status["workers"]} < cluster.processes().keys()
+            if workers == 3:
+                os.kill(status["workers"][0]["pid"], signal.SIGSTOP)
             (os.killpg if number == signal.SIGINT else os.kill)(cluster.process.pid, number)
             outcome = cluster.next_outcome()
             assert outcome.counts("processed", "missing", "reason") == (30, [[30, 49]], "shutdown")
-            assert outcome.summary("accumulate")["count"].max() == 30
+            [(header, arrays)] = outcome.summaries["accumulate"]
+            assert (arrays["count"].max(), header["lost_frames"]) == ((30, 0) if workers == 2 else (20, 10))
             assert cluster.process.wait(TIMEOUT_S) == 0
             assert cluster.processes() == {}
             assert all(
-                re.match(r"\S+ \S+ (INFO|WARNING) |\d+ warnings? gen", line)
+                re.match(
+                    r"\S+ \S+ (INFO|WARNING|ERROR worker 0 did not stop in time)|\d+ warnings? gen", line
+                )
                 for line in cluster.log.splitlines()
             )
 
@@ -143,6 +148,13 @@ def test_the_ports_of_a_sub_source_are_shared_out_and_keep_their_channels(tmp_pa
         assert outcome.counts("processed", "reason") == (120, "end")
         for channel in range(3):
             assert_came_through(outcome, np.roll(frames, -channel, 0), count=40, channel=str(channel))
+
+        # With no announced length, nothing shows what a dead worker's ports have lost at the end.
+        os.kill(status["workers"][1]["pid"], signal.SIGKILL)
+        cluster.status(lambda status: status["workers"][1]["state"] == "down")
+        for message in make_stream("sls", frames, series=2).messages():
+            ports[0].send_multipart(message)
+        assert cluster.next_outcome().counts("missing_count", "complete") == (0, False)
 
         # Ray's processes go even with a daemon that cannot end them; `close` waits for that.
         cluster.process.kill()

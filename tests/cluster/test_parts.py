@@ -1,16 +1,21 @@
 """The parts that need no Ray."""
 
+import shutil
 import socket
+from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
 from ingestd.analyses.accumulate import Accumulate
 from ingestd.analyses.stats import Stats
 from ingestd.cluster.account import Held
+from ingestd.cluster.bundle import PackedRecipe, UnpackedRecipe, with_original_paths
 from ingestd.cluster.gathering import Gathering
 from ingestd.cluster.link import TOKEN_BYTES, Link, LinkClosedError
 from ingestd.config.fields import AnalysisSettings
+from ingestd.config.load import load_config
 from ingestd.ledger import MAX_PAGES, PAGE_FRAMES, ChannelLedger
 from ingestd.output.message import Array
 from ingestd.output.processed import Label, Origin, Processed, Source, Summarised
@@ -90,3 +95,36 @@ def test_shares_that_cannot_be_merged_are_published_apart_as_partial():
 def test_a_summary_that_lost_every_share_still_says_so():
     [summary] = gather(Accumulate, 5, [])
     assert (summary.arrays, summary.frames, summary.partial, summary.lost_frames) == ([], 0, True, 5)
+
+
+@pytest.mark.parametrize(
+    "corrections",
+    [
+        "jungfrau: {pedestal: 'swissfel.h5::/gains', gain: [41, -1.4, -0.1]}",
+        "jungfrau: {pedestal: {a: swissfel.h5, b: linked.h5}, gain: linked.h5}, mask: virtual.h5",
+        "dark: virtual.h5, flat: 'virtual.h5::/', mask: 'sub/../virtual.h5::/entry'",
+    ],
+)
+def test_a_worker_gets_the_calibration_that_the_files_hold(tmp_path, corrections):
+    folder, planes = tmp_path / "calibration", np.random.default_rng(0).uniform(1, 9, (3, 4, 5))
+    (folder / "sub").mkdir(parents=True)
+    with h5py.File(folder / "swissfel.h5", "w") as file:
+        file["gains"], file["pixel_mask"] = planes, np.eye(4, 5)
+    with h5py.File(folder / "linked.h5", "w") as file:
+        file["gains"] = h5py.ExternalLink("swissfel.h5", "/gains")
+    with h5py.File(folder / "virtual.h5", "w") as file:
+        layout = h5py.VirtualLayout((4, 5), float)
+        layout[:] = h5py.VirtualSource("swissfel.h5", "gains", planes.shape)[1]
+        file.create_virtual_dataset("entry/image", layout)
+    sockets = "input: {endpoints: 'ipc://@in'}\noutput: {publish: 'ipc://@out'}\n"
+    (folder / "ingestd.yaml").write_text(f"{sockets}corrections: {{{corrections}}}")
+    packed = PackedRecipe(load_config(folder / "ingestd.yaml"))
+    shutil.rmtree(folder)
+    unpacked = UnpackedRecipe(packed.bundle)
+
+    for channel in packed.channels:
+        expected, found = packed.calibration(channel), unpacked.calibration(channel)
+        assert expected.masked.any()
+        np.testing.assert_array_equal(found.masked, expected.masked)
+        np.testing.assert_array_equal(found.maps(), expected.maps())
+    assert all(with_original_paths(str(file)).startswith(f"{folder}/") for file in unpacked.files)

@@ -23,6 +23,13 @@ pytestmark = [needs_ray, pytest.mark.timeout(300)]
 
 NEAR, FAR, PORT = "10.77.0.1", "10.77.0.2", 6379
 SHAPE = (30, 40)
+# `ray start` looks for a route to a public name server to learn its address, even when it is given one.
+RAY_THAT_KNOWS_ITS_ADDRESS = """
+import sys, ray._private.services
+ray._private.services.get_node_ip_address = lambda *_: sys.argv[-1].partition("=")[2]
+from ray.scripts.scripts import main
+main()
+"""
 
 
 @contextlib.contextmanager
@@ -65,9 +72,8 @@ def ray_cluster(tmp_path, is_isolated):
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }
         caches = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))}
-        # Or `ray start` would look for a route to a public name server, to learn its own address.
-        nodes_env = os.environ | env | caches | {"HOME": home, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--num-cpus=1", "--num-gpus=0"]
+        nodes_env = os.environ | env | caches | {"HOME": home}
+        start = [sys.executable, "-c", RAY_THAT_KNOWS_ITS_ADDRESS, "start", "--num-cpus=1", "--num-gpus=0"]
         start += ["--object-store-memory=80000000", '--resources={"TPU": 0}']
         head = ["--head", f"--port={PORT}", "--include-dashboard=false", f"--temp-dir={home}"]
         run_on(near, *start, *head, f"--node-ip-address={NEAR}", env=nodes_env)

@@ -6,7 +6,7 @@ import time
 import pytest
 import zmq
 
-from ingestd.service.load import Reading, _receiving_cpu_seconds, load_between
+from ingestd.service.load import Reading, load_between, receiving_cpu_seconds
 from ingestd.simulator.streams import make_stream
 from tests.harness import random_frames, wait_until
 from tests.service.web import free_http_address, get_status
@@ -44,7 +44,7 @@ def test_a_receiving_thread_is_timed_by_its_own_clock():
     def work():
         while time.thread_time() < 0.02:
             pass
-        readings.extend([time.thread_time(), _receiving_cpu_seconds()[thread.native_id], time.thread_time()])
+        readings.extend([time.thread_time(), receiving_cpu_seconds()[thread.native_id], time.thread_time()])
 
     thread = threading.Thread(target=work, name="receive-0")
     thread.start()
