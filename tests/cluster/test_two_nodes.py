@@ -25,8 +25,9 @@ NEAR, FAR, PORT = "10.77.0.1", "10.77.0.2", 6379
 SHAPE = (30, 40)
 # `ray start` looks for a route to a public name server to learn its address, even when it is given one.
 RAY_THAT_KNOWS_ITS_ADDRESS = """
-import sys, ray._private.services
+import os, sys, ray._private.services
 ray._private.services.get_node_ip_address = lambda *_: sys.argv[-1].partition("=")[2]
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # and so do its agents
 from ray.scripts.scripts import main
 main()
 """
@@ -83,6 +84,7 @@ def ray_cluster(tmp_path, is_isolated):
 
 def test_a_worker_on_another_host_needs_no_files_and_gives_the_same(tmp_path, ray_cluster):
     env, far = ray_cluster
+    attempts_of_ray = attempts_to_leave()
     (tmp_path / "detector").mkdir()
     write_spline(tmp_path / "detector/ccd.spline", 1.0)
     (tmp_path / "geometry.poni").write_text(f"SplineFile: {tmp_path}/detector/ccd.spline\n{PLACE}")
@@ -107,7 +109,7 @@ def test_a_worker_on_another_host_needs_no_files_and_gives_the_same(tmp_path, ra
         workers = {worker["host"] == "far": worker for worker in cluster.workers()}
         assert workers[True]["counters"]["processed"] > 50 and workers[False]["counters"]["processed"] > 50
         assert cluster.stop() == 0
-    assert attempts_to_leave() == 0
+    assert attempts_to_leave() == attempts_of_ray
     # The Ray cluster is left running, and the workers are not.
     processes = Path(f"/proc/{far}/root/proc")
     wait_until(lambda: not (processes / str(workers[True]["pid"])).exists(), "the far worker to end")
