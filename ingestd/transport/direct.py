@@ -34,6 +34,8 @@ class _Pace:
     FAST_BYTES_PER_S = 1e9
     BACKLOG_BYTES = 2 << 20
     GULP_S = 0.004
+    # Within a gulp, the thread is woken for this much, and not for each packet.
+    LOW_WATER_BYTES = 256 << 10
     WINDOW_BYTES = 12 << 20
 
     def __init__(self, sock: socket.socket) -> None:
@@ -55,6 +57,7 @@ class _Pace:
         if not self.gulp_bytes:
             # Bounds the wait for a gulp that the end of a series leaves unfilled.
             sockets.set_receive_timeout(self._socket, self.GULP_S)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, self.LOW_WATER_BYTES)
         self.gulp_bytes = int(4 * max(rate, self.FAST_BYTES_PER_S) * self.GULP_S)
 
     def slow_down(self) -> bool:
@@ -62,6 +65,7 @@ class _Pace:
         was_on, self.gulp_bytes = self.gulp_bytes > 0, 0
         if was_on:
             sockets.set_receive_timeout(self._socket, TICK_S)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
         return was_on
 
 

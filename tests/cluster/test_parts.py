@@ -2,7 +2,6 @@
 
 import shutil
 import socket
-from pathlib import Path
 
 import h5py
 import numpy as np
