@@ -14,6 +14,7 @@ from tests.rig import shared_device
 
 SLOT_BYTES = 64 << 20
 SMALL_FRAMES_PER_S = 400_000
+SUSTAINED_S = 60
 
 FOUR_M = Workload("4M")
 STEM = Workload("96", ("regions",))
@@ -207,12 +208,15 @@ def latency(bench):
 
 @case("sustained")
 def sustained(bench):
-    """4M, stats and azimuthal, one connection, one series of 60 s"""
+    """4M, stats and azimuthal, one connection, one series of at least 60 s"""
     with bench.feeding(FOUR_M) as feeding:
         yield from feeding.bare()
         with feeding.trial() as trial:
-            feeding.prepare(63 * trial.series(feeding.count)["frames_per_s"])
+            # A long series runs faster than a short one, at times faster than the bare socket has.
+            rate = max(feeding.bare_frames_per_s, trial.series(feeding.count)["frames_per_s"])
+            feeding.prepare(1.2 * SUSTAINED_S * rate)
             figures = trial.series(feeding.count)
+            assert figures["seconds"] >= SUSTAINED_S, figures
             yield "ingestd", figures | {"of_bare": figures["frames_per_s"] / feeding.bare_frames_per_s}
 
 
