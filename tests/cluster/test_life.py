@@ -172,8 +172,12 @@ def test_an_absent_reader_holds_the_input_back_and_no_timer_runs_meanwhile(clust
         "dectris-v2", noise, "none", series=next(series_numbers), count=200
     ).messages()
     address = cluster.config["http"]
+    # One result fills the output, so that the rings cannot make room for all the frames.
+    processed = cluster.status()["counters"]["processed"]
+    cluster.send([start, images.pop(0)])
+    cluster.wait_for_counter("processed", processed + 1)
     # The end overtakes the frames, so `end_wait` would close the series.
-    with InBackground(cluster.send, [start, end, *images]):
+    with InBackground(cluster.send, [end, *images]):
         held = cluster.status(lambda status: status["ring"]["holding_back"])
         wait_until(lambda: get_status(address)["limit"] == "push", "the limit to be named")
         later = cluster.status(lambda status: status["uptime_s"] > held["uptime_s"] + 2)
