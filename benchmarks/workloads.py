@@ -20,7 +20,12 @@ _SHAPES = {"4M": (2162, 2068), "16M": (4362, 4148), "96": (96, 96), "jungfrau": 
 _PATTERNS = {"4M": ("powder", 8), "16M": ("powder", 4), "96": ("stem", 64), "jungfrau": ("jungfrau", 8)}
 _SHAPES["4M crystal"], _PATTERNS["4M crystal"] = _SHAPES["4M"], ("crystal", 4)
 _ANNULI = {"bright": (0, 12), "inner": (12, 24), "outer": (24, 46)}
-_FOLDER = tempfile.TemporaryDirectory(prefix="ingestd-benchmark-")
+
+
+@functools.cache
+def _folder():
+    """Made on demand, since the helper processes are killed and would leave theirs behind."""
+    return tempfile.TemporaryDirectory(prefix="ingestd-benchmark-")
 
 
 def real_chunks(source):
@@ -61,7 +66,7 @@ def encoded(source):
 
 @functools.cache
 def poni_file(shape):
-    path = Path(_FOLDER.name, "{}x{}.poni".format(*shape))
+    path = Path(_folder().name, "{}x{}.poni".format(*shape))
     path.write_text(poni_text(shape))
     return str(path)
 
@@ -150,7 +155,7 @@ class Workload:
         sections = {"analyses": {name: known[name] for name in self.analyses}}
         if self.format != "sls":
             return sections | {"input": {"endpoints": addresses, "connections": self.connections}}
-        files = {name: f"{_FOLDER.name}/{name}.npy" for name in ("pedestal", "gain")}
+        files = {name: f"{_folder().name}/{name}.npy" for name in ("pedestal", "gain")}
         np.save(files["pedestal"], jungfrau_pedestals(self.shape))
         np.save(files["gain"], jungfrau_gains(self.shape))
         return sections | {

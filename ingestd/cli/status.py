@@ -68,11 +68,12 @@ def _rows(document: dict[str, Any]) -> list[tuple[str, str]]:
         state = f"{one['frames_per_s']:,.1f} frames/s" if one["state"] == "running" else "DOWN"
         counts = ", ".join(f"{one['counters'][name]:,} {name}" for name in ("processed", "lost"))
         where = f"{one['device']} on {one['host']}"
-        rows.append((f"Worker {one['worker']}", f"{state}, {counts}, {one['restarts']} restarts, {where}"))
+        rows.append((f"Worker {one['worker']}", f"{state}, {counts}, restarts: {one['restarts']}, {where}"))
     for one in document["connections"]:
         link = "connected" if one["connected"] else "NOT CONNECTED"
         traffic = f"{one['bytes_received'] / 1e6:,.1f} MB, held back for {one['held_back_s']:.1f} s"
-        rows.append(("Input", f"{one['endpoint']} {link}, {traffic}"))
+        whose = f", worker {one['worker']}" if "worker" in one else ""
+        rows.append(("Input", f"{one['endpoint']} {link}, {traffic}{whose}"))
     rows.append(("Readers", ", ".join(f"{count} on {name}" for name, count in document["readers"].items())))
     if ledger := document["last_ledger"]:
         number = "unnumbered" if ledger["series"] is None else ledger["series"]

@@ -178,7 +178,7 @@ class Coordinator:
         with self._working():
             count = self._books.lose(member)
         if count or not self._roster.is_closed:
-            logger.error("%s, on %s, has gone with %d frames of open series", member, member.host, count)
+            logger.error("%s, on %s, has gone; frames that it held: %d", member, member.host, count)
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import secrets
+import socket
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -26,9 +27,15 @@ _OBJECT_STORE_BYTES = 80 << 20
 _MAX_FOLDER_LENGTH = 16
 _SHUTDOWN_S = 3.0
 _NODE_CHECK_S = 2.0
-_LOCAL_ENVIRONMENT = {
-    # Off, it binds the loopback address and does not look for another.
+_ANSWER_S = 10.0
+_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Ray would take SIGTERM for a crash, and abort three seconds later.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+    # Off, it takes loopback to mean loopback, and looks for no route to a public name server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+_LOCAL_ENVIRONMENT = {
     # Loopback is open to every user of the host.
     "RAY_AUTH_MODE": "token",
     # The ring is as large as it was asked to be. Ray would kill a worker for that on a full host.
@@ -89,8 +96,7 @@ class Placement:
 
     def _open(self) -> str:
         address = self._settings.address
-        # Ray would take SIGTERM for a crash, and print a stack.
-        os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
+        os.environ |= _ENVIRONMENT
         if address is None:
             os.environ |= _LOCAL_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
         try:
@@ -104,6 +110,10 @@ class Placement:
         self._ray._private.worker.print_to_stdstream = _log_for_ray
         quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
         try:
+            if address and address != "auto":
+                # Ray would try for minutes, in silence.
+                host, _, port = address.rpartition(":")
+                socket.create_connection((host.strip("[]"), int(port)), _ANSWER_S).close()
             with warnings.catch_warnings(action="ignore"):
                 self._ray.init(
                     **(quiet | (self._local_options() if address is None else {"address": address}))

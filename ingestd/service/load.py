@@ -84,7 +84,7 @@ def load_between(before: Reading, now: Reading) -> Load:
 
 def _with_workers(own: Load, workers: list[Load], push_share: float) -> Load:
     """Each stage counts where it is busiest."""
-    shares = dict(own.shares)
+    shares = {"coordinator": own.shares["coordinator"]}
     for worker in workers:
         shares |= {name: max(share, shares.get(name, 0)) for name, share in worker.shares.items()}
     limit = next((worker.limit for worker in workers if worker.limit), None)

@@ -1,6 +1,7 @@
 """A cluster that cannot run says why, and leaves nothing behind."""
 
 import contextlib
+import re
 import signal
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from ingestd.config.load import load_config
 from ingestd.errors import ConfigError
 from tests.cluster.support import Cluster, needs_ray
-from tests.harness import TIMEOUT_S, wait_until
+from tests.harness import TIMEOUT_S, free_address, wait_until
 
 OUTPUT = "output: {publish: 'ipc://out'}\n"
 ONE, THREE = "input: {endpoints: 'ipc://a'", "input: {endpoints: ['ipc://a', 'ipc://b', 'ipc://c']"
@@ -109,3 +110,11 @@ def test_a_stop_during_the_start_is_clean(tmp_path, part):
         wait_until(lambda: has_started(part, cluster), part)
         assert cluster.stop(signal.SIGTERM) == 0
         assert cluster.processes() == {}
+
+
+@needs_ray
+def test_an_address_where_no_ray_answers_is_named_at_once(tmp_path):
+    address = free_address().removeprefix("tcp://")
+    with Cluster(tmp_path, 1, address=address, wait=False) as cluster:
+        assert cluster.process.wait(TIMEOUT_S) == 1
+        assert re.search(f"cannot join the Ray cluster at {address}: .*refused; start it", cluster.log)

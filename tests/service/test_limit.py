@@ -6,7 +6,7 @@ import time
 import pytest
 import zmq
 
-from ingestd.service.load import Reading, load_between, receiving_cpu_seconds
+from ingestd.service.load import Load, Reading, load_between, receiving_cpu_seconds
 from ingestd.simulator.streams import make_stream
 from tests.harness import random_frames, wait_until
 from tests.service.web import free_http_address, get_status
@@ -69,3 +69,23 @@ def test_an_absent_writer_is_named_until_it_comes(start_daemon):
     daemon.connect(zmq.PULL, forward)
     assert daemon.next_outcome().ledger["complete"]
     wait_until(lambda: get_status(address)["limit"] is None, "the limit to lift")
+
+
+@pytest.mark.parametrize(
+    ("workers_limit", "push_share", "coordinator", "limit"),
+    [
+        (None, 0, 0.1, None),
+        ("compute", 0, 0.1, "compute"),
+        ("push", 1, 0.1, "push"),
+        ("push", 0, 0.1, "coordinator"),
+        (None, 0, 0.9, "coordinator"),
+    ],
+)
+def test_a_cluster_shows_each_stage_where_it_is_busiest(workers_limit, push_share, coordinator, limit):
+    workers = [Load(shares={"compute": 0.4}), Load(shares={"compute": 0.5}, limit=workers_limit)]
+    before = Reading(0, busy_s={"coordinator": 0, "compute": 0}, workers=[])
+    now = Reading(
+        1, busy_s={"coordinator": coordinator, "compute": 0.9}, push_share=push_share, workers=workers
+    )
+    load = load_between(before, now)
+    assert (load.shares, load.limit) == ({"coordinator": coordinator, "compute": 0.5}, limit)
