@@ -40,6 +40,7 @@ def _marked(folder: str) -> list[int]:
 
 
 def _main(folder: str) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     sys.stdin.read()
     deadline = time.monotonic() + _PATIENCE_S
     while (left := _marked(folder)) and time.monotonic() < deadline:

@@ -144,7 +144,8 @@ class Placement:
             "include_dashboard": False,
             "object_store_memory": _OBJECT_STORE_BYTES,
             "_node_ip_address": _LOOPBACK,
-            "_temp_dir": folder,
+            # Ray opens its folder to all users, so that lies inside one which is not.
+            "_temp_dir": f"{folder}/ray",
         }
 
     def _place(self, address: tuple[str, int], token: bytes) -> list[Any]:
