@@ -87,7 +87,7 @@ def test_frames_that_wait_for_their_start_when_their_worker_dies_are_missing(clu
 
     ledger = results.last_ledger
     assert (ledger["received"], ledger["dropped"], ledger["missing"]) == (2, 2, [[1, 1], [3, 3]])
-    assert books.lost_by == {1: 2}
+    assert (books.lost_by[0], books.lost_by[1]) == (0, 2)
 
 
 def test_no_timer_runs_while_one_workers_clock_stands(cluster):
