@@ -9,6 +9,7 @@ import pickle
 import socket
 import struct
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from ingestd.output.outlet import Pieces, write_pieces
+from ingestd.transport.sockets import unsent_bytes
 
 TOKEN_BYTES = 32
 _GREETING_S = 10.0
@@ -91,8 +93,13 @@ class Link:
         return messages
 
     def flush(self, timeout_s: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._is_closed or not self.queued_bytes, timeout_s)
+        """Until all has left the socket's buffer too, which a reset after `close` would empty."""
+        deadline = time.monotonic() + timeout_s
+        while time.monotonic() < deadline:
+            with self._changed:
+                if self._is_closed or not (self.queued_bytes or unsent_bytes(self._socket)):
+                    return
+            time.sleep(0.005)
 
     def close(self) -> None:
         with self._changed:
@@ -117,7 +124,6 @@ class Link:
                 write_pieces(self._socket, pieces)
                 with self._changed:
                     self.queued_bytes = max(0, self.queued_bytes - sum(map(len, pieces)))
-                    self._changed.notify_all()
 
     def _take(self) -> Pieces:
         with self._changed:

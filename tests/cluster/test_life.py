@@ -67,19 +67,20 @@ def test_a_killed_worker_rejoins_and_what_it_held_is_missing(cluster, series_num
     cluster.wait_for_counter("processed", before["counters"]["processed"] + 2)
     cluster.send(map(stream.image, range(2, 100)))
     cluster.wait_for_counter("processed", before["counters"]["processed"] + 25)
-    cluster.send(map(stream.image, range(100, 400)))
-    cluster.wait_for_counter("received", received + 400)
+    # Most of the series is still to come, so the pause for the restart cannot pass for a lost end.
+    cluster.send(map(stream.image, range(100, 280)))
+    cluster.wait_for_counter("received", received + 280)
     os.kill(victim["pid"], signal.SIGKILL)
     restarted = cluster.wait_for_restart(victim)["workers"][0]
     read(cluster)
-    outcome = cluster.run([*map(stream.image, range(400, 600)), stream.end()])
+    outcome = cluster.run([*map(stream.image, range(280, 600)), stream.end()])
 
     after = cluster.workers()[0]
     lost = after["counters"]["lost"] - victim["counters"]["lost"]
     assert restarted["pid"] != victim["pid"]
-    assert after["counters"]["processed"] - restarted["counters"]["processed"] == 100
+    assert after["counters"]["processed"] - restarted["counters"]["processed"] == 160
     stats = outcome.result("stats")
-    assert lost >= 150
+    assert lost >= 90
     assert outcome.counts("missing_count", "received", "processed") == (lost, 600 - lost, 600 - lost)
     assert numbers_in(outcome.ledger["missing"]) == set(range(600)) - set(stats["frame"].tolist())
     assert outcome.counts("complete", "started", "reason") == (False, True, "end")

@@ -1,4 +1,4 @@
-"""A cluster that cannot run says why, and leaves nothing behind."""
+"""Wrong settings, bad kernels and early stops: the daemon says why, and leaves nothing behind."""
 
 import contextlib
 import re
@@ -6,11 +6,14 @@ import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ingestd.config.load import load_config
 from ingestd.errors import ConfigError
+from ingestd.simulator.streams import make_stream
 from tests.cluster.support import Cluster, needs_ray
+from tests.daemon.test_faults import SPINNING_KERNEL
 from tests.harness import TIMEOUT_S, free_address, wait_until
 
 OUTPUT = "output: {publish: 'ipc://out'}\n"
@@ -118,3 +121,19 @@ def test_an_address_where_no_ray_answers_is_named_at_once(tmp_path):
     with Cluster(tmp_path, 1, address=address, wait=False) as cluster:
         assert cluster.process.wait(TIMEOUT_S) == 1
         assert re.search(f"cannot join the Ray cluster at {address}: .*refused; start it", cluster.log)
+
+
+@needs_ray
+@pytest.mark.timeout(240)
+def test_a_hung_device_costs_its_frames_and_the_worker_is_restarted(tmp_path):
+    (tmp_path / "spin.cl").write_text(SPINNING_KERNEL)
+    spin = {"type": "kernel", "file": "spin.cl", "outputs": {"turns": {}}, "work_items": 1}
+    frames = np.ones((4, 8, 8), np.uint16)
+    # A kernel that never ends is not something to do to a GPU that others may share.
+    with Cluster(tmp_path, 1, device="cpu", analyses={"spin": spin}, device_timeout=8) as cluster:
+        [before] = cluster.workers()
+        outcome = cluster.run(make_stream("dectris-v2", frames * 777, series=1).messages())
+        assert outcome.counts("received", "dropped", "failed") == (4, 4, [[0, 3]])
+        cluster.wait_for_restart(before)
+        assert cluster.run(make_stream("dectris-v2", frames, series=2).messages()).ledger["complete"]
+        assert re.search("worker 0: .* has hung", cluster.log)

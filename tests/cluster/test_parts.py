@@ -19,6 +19,8 @@ from ingestd.ledger import MAX_PAGES, PAGE_FRAMES, ChannelLedger
 from ingestd.output.message import Array
 from ingestd.output.processed import Label, Origin, Processed, Source, Summarised
 from ingestd.threads import Worker
+from tests.harness import TIMEOUT_S
+from tests.peers import InBackground
 
 TOKEN = bytes(range(TOKEN_BYTES))
 SOURCE, LABEL = Source("0", (1, 3), "<i2"), Label("total", "any", {})
@@ -33,10 +35,13 @@ def test_a_link_carries_large_and_small_arrays_and_admits_only_who_has_the_token
         coordinator = Link.answer(server.accept()[0], TOKEN)
     arrays = [np.arange(size) for size in (0, 5, 3_000_000)] + [np.arange(90_000).reshape(300, 300).T[::2]]
     worker.send(arrays)
-    for received, sent in zip(coordinator.receive(), arrays, strict=True):
+    with InBackground(coordinator.receive) as receiving:
+        worker.flush(TIMEOUT_S)
+        worker.close()
+        coordinator.send(["too late"])
+    for received, sent in zip(receiving.result, arrays, strict=True):
         np.testing.assert_array_equal(received, sent)
         assert received.flags.writeable
-    worker.close()
     for link in (coordinator, worker):
         with pytest.raises(LinkClosedError):
             link.receive()
