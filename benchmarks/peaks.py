@@ -11,10 +11,10 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
-from benchmarks.workloads import frames_of
+from benchmarks.workloads import frames_of, planted_spots
 from ingestd.device.preparation import Request
 from ingestd.formats.events import Codec, make_layout
-from ingestd.simulator.frames import bragg_spots, make_frames
+from ingestd.simulator.frames import make_frames
 from ingestd.simulator.geometry import Geometry, module_gaps
 from tests.rig import Rig
 
@@ -143,8 +143,7 @@ def against_planted(found, planted):
 def compare_speed(batch_bytes):
     center = tuple(at - 0.5 for at in Geometry(SHAPE).beam_center)
     frames, gaps = make_frames("crystal", SHAPE, np.uint16, DISTINCT_FRAMES), module_gaps(SHAPE)
-    planted = bragg_spots(SHAPE, 0)
-    planted = planted[~gaps[tuple(np.rint(planted[:, :2]).astype(int).T)]]
+    planted = planted_spots("4M crystal", 0)
 
     ours = Ours(center, batch_bytes)
     count, repeats = (64, 20) if ours.device.is_gpu else (DISTINCT_FRAMES, 2)

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from ingestd.formats.events import Frames, Messages, Start, Unreadable
 from ingestd.formats.parser import Parser
 from ingestd.limits import MAX_CLOSING_SERIES, MAX_CONCLUDING
 from ingestd.logs import RateLimitedLog
+from ingestd.output.conclusions import Conclusion, publish_finished
 from ingestd.output.processed import Origin, Processed, Summarised, summarise, take_results
 from ingestd.recipe import Recipe
 from ingestd.ring import Ring
@@ -78,12 +79,6 @@ class Tracking(Protocol):
     def close_all(self) -> None: ...
 
 
-class _Conclusion(NamedTuple):
-    series: Series
-    work: Future[list[tuple[Recipe, Summarised]]] | None
-    ends: bool
-
-
 class Engine:
     def __init__(
         self,
@@ -119,7 +114,7 @@ class Engine:
         self._doorbell = Doorbell()
         self._parsers: dict[int, Parser] = {}
         self._closing: list[Series] = []
-        self._concluding: deque[_Conclusion] = deque()
+        self._concluding: deque[Conclusion] = deque()
         self._calls: deque[tuple[Future[None], Callable[[], None]]] = deque()
         self._next_intake_at = self._last_intake_at = self._busy_s_at_intake = 0.0
         self._is_fast = self._is_behind = False
@@ -156,7 +151,7 @@ class Engine:
         self._take_in()
         self.tracker.close_all()
         while time.monotonic() < self._finish_by and (
-            self._closing or self._concluding or self.tracker.open or self.tracker.has_timers
+            self._closing or self._concluding or self.tracker.has_timers
         ):
             self._go_round()
 
@@ -327,13 +322,7 @@ class Engine:
             if (lanes := self.scheduler.take_drained(series)) is not None:
                 self._closing.remove(series)
                 self._summarise(series, lanes, ends=True)
-        while self._concluding and ((work := self._concluding[0].work) is None or work.done()):
-            series, _, ends = self._concluding[0]
-            for recipe, summary in work.result() if work else ():
-                self._results.summary(series, recipe, summary)
-            self._concluding.popleft()
-            if ends:
-                self._results.end(series)
+        publish_finished(self._concluding, self._results.summary, self._results.end)
 
     def _summarise(self, series: Series, lanes: list[Lane], *, ends: bool) -> None:
         gathered = [
@@ -346,4 +335,4 @@ class Engine:
             return [(lane[1].prepared.recipe, summary) for lane in gathered for summary in summarise(*lane)]
 
         work = self.worker.submit(finish) if gathered else None
-        self._concluding.append(_Conclusion(series, work, ends))
+        self._concluding.append(Conclusion(series, work, ends))

@@ -9,11 +9,15 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PR_SET_TIMERSLACK = 29
 
 
+def collect_garbage_seldom() -> None:
+    """Imports and the data path make many objects and few cycles. Each object would be inspected."""
+    gc.set_threshold(20_000)
+
+
 def tune_interpreter() -> None:
     """Call once start-up has made its long-lived objects, and before the data path's threads exist."""
     gc.freeze()
-    # The data path makes many short-lived objects, which would each be inspected.
-    gc.set_threshold(20_000)
+    collect_garbage_seldom()
     # A receiving thread that waits for the GIL is not reading, and by default it would wait up to 5 ms.
     sys.setswitchinterval(1e-4)
     libc = ctypes.CDLL(None)

@@ -1,6 +1,5 @@
 """The entry point. Subcommands import what is heavy only when they run."""
 
-import gc
 import os
 import sys
 
@@ -19,6 +18,7 @@ from ingestd.cli.status import status
 from ingestd.cli.unit import unit
 from ingestd.cli.watch import watch
 from ingestd.errors import UserError
+from ingestd.tuning import collect_garbage_seldom
 
 app = typer.Typer(
     help="Detector frames from ZeroMQ, through a GPU, to live results.",
@@ -43,8 +43,7 @@ app.command()(schema)
 
 
 def main() -> None:
-    # Imports make many objects and little garbage, and looking for it would add a sixth to their time.
-    gc.set_threshold(20_000)
+    collect_garbage_seldom()
     # NumPy's and SciPy's OpenBLAS threads would each spin for 2**28 cycles on being loaded.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     try:

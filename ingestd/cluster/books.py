@@ -8,8 +8,7 @@ import dataclasses
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from ingestd.cluster import protocol
 from ingestd.cluster.account import Account
@@ -19,9 +18,9 @@ from ingestd.cluster.member import Member
 from ingestd.config.schema import Input
 from ingestd.formats.events import Frames, Start
 from ingestd.limits import MAX_CLOSING_SERIES, MAX_CONCLUDING
-from ingestd.output.processed import Source, Summarised
+from ingestd.output.conclusions import Conclusion, publish_finished
+from ingestd.output.processed import Source
 from ingestd.output.results import Results
-from ingestd.recipe import Recipe
 from ingestd.ring import Slot
 from ingestd.series import Counters, Run, Series
 from ingestd.threads import Worker
@@ -56,12 +55,6 @@ class _Ticket:
             self.staff.orders.append(protocol.Release(self.number))
 
 
-class _Conclusion(NamedTuple):
-    series: Series
-    work: Future[list[tuple[Recipe, Summarised]]] | None
-    ends: bool
-
-
 class Books:
     def __init__(self, settings: Input, workers: int, results: Results, wake: Callable[[], None]) -> None:
         """`wake` asks for a `flush`, from any thread."""
@@ -84,7 +77,7 @@ class Books:
         self._connections: dict[tuple[int, int], Connection] = {}
         self._accounts: dict[str, Account] = {}
         self._closing: list[Account] = []
-        self._concluding: deque[_Conclusion] = deque()
+        self._concluding: deque[Conclusion] = deque()
         self._merger = Worker("merge")
         self._clock_read_at = time.monotonic()
 
@@ -271,12 +264,7 @@ class Books:
             self._closing.remove(account)
             del self._accounts[account.series.uid]
             self._summarise(account, sorted(account.gatherings), ends=True)
-        while self._concluding and ((work := self._concluding[0].work) is None or work.done()):
-            series, _, ends = self._concluding.popleft()
-            for recipe, summary in work.result() if work else ():
-                self._results.summary(series, recipe, summary)
-            if ends:
-                self._results.end(series)
+        publish_finished(self._concluding, self._results.summary, self._results.end)
 
     def _summarise(self, account: Account, keys: list[tuple[int, Source]], *, ends: bool) -> None:
         is_open = account.series.reason is None
@@ -291,4 +279,4 @@ class Books:
                 ]
             )
             work.add_done_callback(lambda _: self._wake())
-        self._concluding.append(_Conclusion(account.series, work, ends))
+        self._concluding.append(Conclusion(account.series, work, ends))

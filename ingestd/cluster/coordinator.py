@@ -60,7 +60,6 @@ class Coordinator:
     """Each worker's thread does the work that its messages cause, so one that sends too much is held back."""
 
     def __init__(self, config: Config, roster: Roster, results: Results, supervisor: Supervisor) -> None:
-        self._config = config
         self._roster = roster
         self._results = results
         self._supervisor = supervisor

@@ -99,7 +99,7 @@ class RemoteTracker:
 
     @property
     def has_timers(self) -> bool:
-        return bool(self.open or self._waiting) or self._is_drained > self._is_dismissed
+        return bool(self.open or self._waiting) or (self._is_drained and not self._is_dismissed)
 
     def start(self, start: Start, connection: Connection) -> None:
         self._events.append((connection.number, start))
