@@ -14,14 +14,21 @@ from benchmarks.bare import Writer
 from benchmarks.producer import Remote
 from tests.harness import Daemon, decode, free_address
 
+PROFILED_THREADS = ("receive", "engine", "forward-write", "ZMQbg/IO")
 FULL_SIZE_RING = {"slot_size": "64 MiB", "batch_size": None}
 
 
+def cpu_seconds_by_thread(pid):
+    """By thread name, from the scheduler's own nanoseconds."""
+    seconds = Counter()
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        name = (task / "comm").read_text().strip()
+        seconds[name] += int((task / "schedstat").read_text().split()[0]) / 1e9
+    return seconds
+
+
 def cpu_seconds(pid):
-    """Of all threads, from the scheduler's own nanoseconds."""
-    return (
-        sum(int(file.read_text().split()[0]) for file in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
-    )
+    return cpu_seconds_by_thread(pid).total()
 
 
 class Trial:
@@ -78,7 +85,7 @@ class Trial:
         if workload.format != "sls":
             assert daemon.receive(daemon.reader)[0] == "start"
         processes = [daemon.process.pid, *(worker["pid"] for worker in before.get("workers", []))]
-        cpu_before = np.array([*map(cpu_seconds, processes)])
+        cpu_before = [*map(cpu_seconds_by_thread, processes)]
         producer.begin("send", rate)
         messages, rows = [], Counter()
         while any(rows[name] < total for name in workload.analyses):
@@ -87,8 +94,9 @@ class Trial:
                 messages.append((time.monotonic(), parts))
                 rows[parts[0].decode().split("/")[1]] += len(parts[2]) // 8
         began, sent_at = producer.result()
-        cpu_of_each_s = [*map(cpu_seconds, processes)] - cpu_before
-        cpu_s, all_messages = cpu_of_each_s.sum(), before["counters"]["messages"] + total
+        cpu_of_each = [cpu_seconds_by_thread(p) - used for p, used in zip(processes, cpu_before, strict=True)]
+        by_thread = sum(cpu_of_each, Counter())
+        cpu_s, all_messages = by_thread.total(), before["counters"]["messages"] + total
         status = daemon.status(
             lambda status: (
                 status["counters"]["unforwarded"] == 0 and status["counters"]["messages"] >= all_messages
@@ -125,8 +133,11 @@ class Trial:
             f"{stage}_share": (busy - before["busy_s"][stage]) / seconds
             for stage, busy in status["busy_s"].items()
         }
+        for kind in PROFILED_THREADS:
+            if used := [used for name, used in by_thread.items() if name.startswith(kind)]:
+                figures[f"{kind}_cores"] = sum(used) / seconds
         if len(processes) > 1:
-            figures["coordinator_us_per_frame"] = cpu_of_each_s[0] / total * 1e6
+            figures["coordinator_us_per_frame"] = cpu_of_each[0].total() / total * 1e6
         if latencies:
             figures |= {f"latency_p{p}_ms": np.percentile(latencies, p) * 1e3 for p in (50, 99)}
         return figures

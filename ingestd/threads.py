@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import queue
 import threading
 from collections.abc import Callable
@@ -9,6 +10,19 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_PR_SET_NAME = 15
+_prctl = ctypes.CDLL(None).prctl
+
+
+def start_thread(name: str, work: Callable[[], object]) -> None:
+    """It does not block the exit, and `top -H` shows the first 15 characters of its name."""
+
+    def run() -> None:
+        _prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+        work()
+
+    threading.Thread(target=run, name=name, daemon=True).start()
 
 
 def fulfil(future: Future[T], work: Callable[[], T]) -> None:
@@ -23,7 +37,7 @@ def fulfil(future: Future[T], work: Callable[[], T]) -> None:
 async def in_thread(name: str, work: Callable[[], T]) -> T:
     """Run on a thread of its own. Unlike an executor's, a thread that hangs does not block the exit."""
     future: Future[T] = Future()
-    threading.Thread(target=fulfil, args=(future, work), name=name, daemon=True).start()
+    start_thread(name, lambda: fulfil(future, work))
     return await asyncio.wrap_future(future)
 
 
@@ -48,7 +62,7 @@ class Worker:
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
-        threading.Thread(target=self._run, name=name, daemon=True).start()
+        start_thread(name, self._run)
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()

@@ -137,9 +137,10 @@ class Outlet(ABC):
             reader = _Reader(sock)
             with self._changed:
                 self._readers.append(reader)
+            name = self._key.removeprefix("output.")
             work = asyncio.gather(
-                in_thread(f"{self._key}-write", lambda: self._keep_writing(reader)),
-                in_thread(f"{self._key}-listen", lambda: self._keep_listening(reader)),
+                in_thread(f"{name}-write", lambda: self._keep_writing(reader)),
+                in_thread(f"{name}-listen", lambda: self._keep_listening(reader)),
             )
             try:
                 await asyncio.shield(work)
