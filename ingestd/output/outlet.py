@@ -2,7 +2,8 @@
 
 libzmq bounds its queues in messages, whatever their size, throws a PUSH queue away when its reader leaves,
 and does not say when a message has gone out. These queues are bounded in bytes, keep what was not written,
-and let forwarding send from the ring. Each reader has a thread that writes and one that listens.
+and let forwarding send from the ring. Each reader has a thread that writes and one that listens. A small
+message with nothing ahead of it is written by whoever puts it, which is quicker than waking that thread.
 """
 
 from __future__ import annotations
@@ -31,6 +32,11 @@ MAX_SUBSCRIPTIONS = 1024
 PARCEL_OVERHEAD_BYTES = 1024
 _WRITE_BYTES = 4 << 20
 _MAX_PIECES = 1024
+_AT_ONCE_BYTES = 64 << 10
+_AT_ONCE_READERS = 4
+_WITHOUT_WAITING = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+# What waits in the kernel is then still in the processor's cache when it leaves. Bytes in flight are extra.
+_UNSENT_BYTES = 128 << 10
 
 log = RateLimitedLog(logging.getLogger(__name__))
 
@@ -58,6 +64,10 @@ class Parcel:
 class _Reader:
     socket: socket.socket
     gone: bool = False
+    taken: list[Parcel] = field(default_factory=list)
+    """Being written, and not yet settled."""
+    written_bytes: int = 0
+    """Of those, before its own thread took over."""
     writing: bool = False
     pong: bytes = b""
     prefixes: list[bytes] = field(default_factory=list)
@@ -70,6 +80,10 @@ def without_first_bytes(pieces: Pieces, count: int) -> Pieces:
             return [memoryview(piece)[count:], *pieces[index + 1 :]]
         count -= len(piece)
     return []
+
+
+def _pieces_of(parcels: list[Parcel]) -> Pieces:
+    return [piece for parcel in parcels for piece in parcel.pieces]
 
 
 def write_pieces(sock: socket.socket, pieces: Pieces) -> int:
@@ -124,6 +138,24 @@ class Outlet(ABC):
     def _subscribe(self, reader: _Reader, prefix: bytes, wanted: bool) -> None:  # noqa: B027
         pass
 
+    def _can_write_at_once(self) -> bool:
+        return len(self._parcels) == 1 and self._parcels[0].size <= _AT_ONCE_BYTES
+
+    def _write_at_once(self, reader: _Reader) -> None:
+        """Never waits. Called with the lock held, which keeps the socket open."""
+        if not (parcels := self._take(reader)):
+            return
+        [parcel] = parcels
+        try:
+            written = reader.socket.sendmsg(parcel.pieces[:_MAX_PIECES], (), _WITHOUT_WAITING)
+        except OSError:
+            written = 0
+        if written == parcel.size:
+            self._settle(parcels, written)
+        else:
+            reader.taken, reader.written_bytes, reader.writing = parcels, written, True
+            self._changed.notify_all()
+
     async def _attend(self, sock: socket.socket) -> None:
         with sock:
             try:
@@ -134,6 +166,7 @@ class Outlet(ABC):
                 log.warn("refused", f"{self._key}: refused a reader: {error}")
                 return
             sock.setblocking(True)
+            sockets.limit_unsent_bytes(sock, _UNSENT_BYTES)
             reader = _Reader(sock)
             with self._changed:
                 self._readers.append(reader)
@@ -164,17 +197,21 @@ class Outlet(ABC):
 
     def _write_next(self, reader: _Reader) -> bool:
         with self._changed:
-            while not reader.gone and not (parcels := self._take(reader)) and not reader.pong:
+            # What was begun at once must be settled, even if the reader has gone since.
+            while not reader.taken:
+                if reader.gone:
+                    return False
+                reader.taken, reader.written_bytes = self._take(reader), 0
+                if reader.taken or reader.pong:
+                    break
                 self._changed.wait()
-            if reader.gone:
-                return False
             pong, reader.pong, reader.writing = reader.pong, b"", True
-        written = write_pieces(
-            reader.socket, [*(piece for parcel in parcels for piece in parcel.pieces), pong]
-        )
+        parcels, written = reader.taken, reader.written_bytes
+        written += write_pieces(reader.socket, without_first_bytes([*_pieces_of(parcels), pong], written))
         is_whole = written == sum(parcel.size for parcel in parcels) + len(pong)
         with self._changed:
-            reader.writing = False
+            # A reader that failed stays busy, so that nothing is written behind half a message.
+            reader.taken, reader.writing = [], not is_whole
             self._settle(parcels, written)
         return is_whole
 
@@ -211,7 +248,14 @@ class PushOutlet(Outlet):
         with self._changed:
             self._parcels.append(parcel)
             self.queued_bytes += parcel.size + PARCEL_OVERHEAD_BYTES
-            self._changed.notify()
+            if self._can_write_at_once() and (
+                idle := next((r for r in self._readers if not r.writing), None)
+            ):
+                # To the back, so that readers take turns.
+                self._readers.append(self._readers.pop(self._readers.index(idle)))
+                self._write_at_once(idle)
+            else:
+                self._changed.notify()
 
     def _take(self, reader: _Reader) -> list[Parcel]:
         taken: list[Parcel] = []
@@ -262,7 +306,12 @@ class PubOutlet(Outlet):
             self.queued_bytes += parcel.size + PARCEL_OVERHEAD_BYTES
             while self.queued_bytes > self._limit_bytes + self._largest_bytes:
                 self._forget_oldest()
-            self._changed.notify_all()
+            if self._can_write_at_once() and len(self._readers) <= _AT_ONCE_READERS:
+                for reader in self._readers:
+                    if not reader.writing:
+                        self._write_at_once(reader)
+            else:
+                self._changed.notify_all()
 
     def _take(self, reader: _Reader) -> list[Parcel]:
         taken: list[Parcel] = []
