@@ -65,12 +65,12 @@ class Coordinator:
         self._supervisor = supervisor
         self._lock = threading.Lock()
         self._doorbell = Doorbell()
-        self._books = Books(config.input, len(roster.ready), results, self._doorbell.ring)
+        self._books = Books(config.input, len(roster.latest), results, self._doorbell.ring)
         self._busy_s = 0.0
         self._staffed_at = time.monotonic()
         self._seats = [
             Seat(member, list(map(str, config.for_worker(index).output.forward)))
-            for index, member in sorted(roster.ready.items())
+            for index, member in sorted(roster.latest.items())
         ]
 
     @property

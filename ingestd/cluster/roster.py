@@ -37,6 +37,8 @@ class Roster:
         self.changing = asyncio.Lock()
         """Held while the recipe changes, and while a worker catches up with it."""
         self.ready: dict[int, Member] = {}
+        self.latest: dict[int, Member] = {}
+        """Each worker's last run that became ready, even if it has gone since."""
         self.token = secrets.token_bytes(TOKEN_BYTES)
         self.is_closed = False
         self._supervisor = supervisor
@@ -52,7 +54,7 @@ class Roster:
         with self._listener:
             while True:
                 sock, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-                if self._strangers >= _MAX_STRANGERS + len(self.ready):
+                if self._strangers >= _MAX_STRANGERS:
                     sock.close()
                 else:
                     self._strangers += 1
@@ -119,7 +121,7 @@ class Roster:
             if earlier := self.ready.get(member.index):
                 self._remove(earlier)
             member.generation = self.recipe.generation
-            self.ready[member.index] = member
+            self.ready[member.index] = self.latest[member.index] = member
             self._joined.set()
             if self._employer:
                 self._employer.admit(member)

@@ -1,0 +1,67 @@
+"""The coordinator and its roster, with the workers played by the test."""
+
+import asyncio
+from collections import Counter
+
+from ingestd.cluster import protocol
+from ingestd.cluster.bundle import PackedRecipe
+from ingestd.cluster.coordinator import Coordinator
+from ingestd.cluster.link import Link
+from ingestd.cluster.roster import Roster
+from ingestd.config.load import load_config
+from ingestd.output.results import Results
+from ingestd.service.load import Load
+from ingestd.supervisor import Supervisor
+from tests.harness import TIMEOUT_S, wait_until
+
+STATUS = {
+    "device": "played",
+    "connections": [],
+    "readers": {},
+    "ring": {"memory": "pinned", "slots": 2, "slots_in_use": 0, "holding_back": False},
+    "busy_s": {},
+    "counters": Counter(),
+}
+
+
+def join(roster, index):
+    link = Link.dial(roster.address, roster.token)
+    link.send([protocol.Hello(index, "here", 0)])
+    [ask] = link.receive()
+    link.send([protocol.Answer(ask.number, protocol.Heartbeat(STATUS, Load(), 0), None)])
+    return link
+
+
+def test_a_worker_that_dies_as_the_daemon_becomes_ready_keeps_its_place(tmp_path):
+    (tmp_path / "ingestd.yaml").write_text(
+        "input: {endpoints: 'tcp://127.0.0.1:9'}\noutput: {forward: ['ipc://a', 'ipc://b']}\n"
+        "analyses: {stats: }\ncluster: {workers: 2}"
+    )
+    config = load_config(tmp_path / "ingestd.yaml")
+
+    async def run():
+        supervisor, recipe = Supervisor(), PackedRecipe(config)
+        roster = Roster("127.0.0.1", recipe, supervisor)
+        supervisor.watch(roster.serve())
+        links = [await asyncio.to_thread(join, roster, index) for index in (0, 1)]
+        await roster.wait_for(2)
+        links[0].close()
+        await asyncio.to_thread(wait_until, lambda: 0 not in roster.ready, "the loss")
+
+        results = Results(config.output, recipe, may_discard=False, on_new_reader=None)
+        coordinator = Coordinator(config, roster, results, supervisor)
+        roster.hand_over(coordinator)
+
+        def states():
+            return [(worker["state"], worker["restarts"]) for worker in coordinator.status()["workers"]]
+
+        assert states() == [("down", 0), ("running", 0)]
+        links[0] = await asyncio.to_thread(join, roster, 0)
+        await roster.wait_for(2)
+        assert states() == [("running", 1), ("running", 0)]
+        for link in links:
+            link.close()
+        await supervisor.cancel_all(TIMEOUT_S)
+        assert supervisor.failure is None
+
+    asyncio.run(asyncio.wait_for(run(), TIMEOUT_S))
