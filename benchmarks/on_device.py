@@ -44,15 +44,15 @@ class _Resident:
         )
 
     def run(self, batches, overlap):
-        pipeline, done, submitted = self.pipeline, 0, 0
-        while done < batches:
-            if submitted < batches and pipeline.has_room and (overlap or submitted == done):
+        pipeline, done, submitted = self.pipeline, [], 0
+        while len(done) < batches:
+            if submitted < batches and pipeline.has_room and (overlap or submitted == len(done)):
                 self._slot.hold()
                 pipeline.submit(Job(self.setup, [self._run], np.arange(self.count)))
                 submitted += 1
-            elif job := pipeline.poll():
-                assert not job.corrupt
-                done += 1
+            else:
+                pipeline.collect(lambda job: done.append(not job.corrupt))
+        assert all(done)
         self._slot.release()
         return list(pipeline.timings)[-batches:]
 

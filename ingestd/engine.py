@@ -23,23 +23,16 @@ from ingestd.limits import MAX_CLOSING_SERIES, MAX_CONCLUDING
 from ingestd.logs import RateLimitedLog
 from ingestd.output.conclusions import Conclusion, publish_finished
 from ingestd.output.processed import Origin, Processed, Summarised, summarise, take_results
+from ingestd.pacing import MAX_POLL_S, MIN_POLL_S, Manner, Pacing
 from ingestd.recipe import Recipe
 from ingestd.ring import Ring
 from ingestd.scheduler import Lane, Scheduler
 from ingestd.series import Counters, Run, Series
-from ingestd.threads import Doorbell, Worker, fulfil
+from ingestd.threads import Doorbell, Worker, fulfil, spin_while
 from ingestd.tracker import Item, Tracker
 from ingestd.transport.span import Connection, Span, count_senders, merge_spans
 
 IDLE_WAIT_S = 0.05
-# Receiving threads need the GIL between reads. On a fast stream the engine therefore lets spans gather
-# for a few times as long as it has just worked, which is also what makes batches grow with the rate.
-GATHER_FACTOR = 4
-MAX_GATHER_S = 0.018
-FAST_MESSAGES_PER_S, FAST_BYTES_PER_S = 2000, 1e9
-# On a slow stream a GPU is done sooner than a sleeping thread wakes.
-SPIN_S = 0.001
-MIN_POLL_S, MAX_POLL_S = 0.0002, 0.002
 # Bounds a round's work.
 MESSAGES_A_ROUND = 16384
 
@@ -116,15 +109,16 @@ class Engine:
         self._closing: list[Series] = []
         self._concluding: deque[Conclusion] = deque()
         self._calls: deque[tuple[Future[None], Callable[[], None]]] = deque()
-        self._next_intake_at = self._last_intake_at = self._busy_s_at_intake = 0.0
-        self._is_fast = self._is_behind = False
+        self._pacing = Pacing(ring, may_spin=pipeline.device.is_gpu)
+        self._is_behind = False
         self._finish_by = math.inf
 
     def deliver(self, span: Span) -> None:
         """From any thread."""
         span.slot.hold()
         self._inbox.append(span)
-        self._doorbell.ring()
+        if not span.more_follows:
+            self._doorbell.ring()
 
     @property
     def has_old_summaries(self) -> bool:
@@ -200,14 +194,13 @@ class Engine:
         self.alive_at = began
 
         self._answer_calls()
-        while job := self._pipeline.poll():
-            self._settle(job)
+        self._pipeline.collect(self._settle)
         drops = self._settings.when_full == "drop"
         taken: list[Span] = []
         is_crowded = len(self._closing) > MAX_CLOSING_SERIES
         if not drops and (is_crowded or self._results.is_overfull):
             self._is_behind = bool(self._inbox)
-        elif began >= self._next_intake_at or held_back:
+        elif began >= self._pacing.next_intake_at or held_back:
             taken = self._take_in(MESSAGES_A_ROUND)
             self.tracker.tick()
         while (
@@ -219,37 +212,22 @@ class Engine:
         self._conclude()
         self.busy_s += time.monotonic() - began
         if taken:
-            self._plan_next_intake(taken, began)
-
-    def _plan_next_intake(self, taken: list[Span], now: float) -> None:
-        interval_s, worked_s = now - self._last_intake_at, self.busy_s - self._busy_s_at_intake
-        self._last_intake_at, self._busy_s_at_intake = now, self.busy_s
-        messages = sum(len(span.message_ends) for span in taken)
-        size = sum(span.ends[-1] - span.begin for span in taken)
-        self._is_fast = messages > 2 and (
-            messages > FAST_MESSAGES_PER_S * interval_s or size > FAST_BYTES_PER_S * interval_s
-        )
-        if self._is_fast and not self._is_behind and 4 * self._ring.slots_in_use <= 3 * self._ring.slot_count:
-            self._next_intake_at = now + min(MAX_GATHER_S, GATHER_FACTOR * worked_s)
+            self._pacing.note_intake(taken, began, self.busy_s, is_behind=self._is_behind)
 
     def _pause(self) -> None:
-        now = time.monotonic()
-        if jobs := self._pipeline.jobs:
-            age_s = now - jobs[0].submitted_at
-            timeout_s = min(MAX_POLL_S, max(MIN_POLL_S, age_s / 4))
-            if self._is_fast:
-                timeout_s = max(timeout_s, MAX_POLL_S / 2)
-            elif age_s < SPIN_S and self._pipeline.device.is_gpu:
-                time.sleep(0)
-                return
+        now, pacing, pipeline = time.monotonic(), self._pacing, self._pipeline
+        if jobs := pipeline.jobs:
+            manner, seconds = pacing.for_batch(now, jobs[0].submitted_at)
         elif self.scheduler.has_backlog or self._concluding or self._inbox:
-            timeout_s = MAX_POLL_S if self._results.is_full else MIN_POLL_S
+            manner, seconds = pacing.for_at_most(now, MAX_POLL_S if self._results.is_full else MIN_POLL_S)
         else:
-            timeout_s = IDLE_WAIT_S if self.tracker.has_timers else 4 * IDLE_WAIT_S
-        if now < self._next_intake_at:
-            time.sleep(min(timeout_s, MAX_POLL_S, self._next_intake_at - now))
+            manner, seconds = pacing.for_input(now, IDLE_WAIT_S * (1 if self.tracker.has_timers else 4))
+        if manner is Manner.SPIN:
+            spin_while(lambda: not self._inbox and (not jobs or pipeline.is_computing), seconds)
+        elif manner is Manner.LISTEN:
+            self._doorbell.wait(seconds)
         else:
-            self._doorbell.wait(timeout_s)
+            time.sleep(seconds)
 
     def _take_in(self, budget: float = math.inf) -> list[Span]:
         spans = []

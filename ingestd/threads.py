@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -12,14 +13,14 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _PR_SET_NAME = 15
-_prctl = ctypes.CDLL(None).prctl
+_libc = ctypes.CDLL(None)
 
 
 def start_thread(name: str, work: Callable[[], object]) -> None:
     """It does not block the exit, and `top -H` shows the first 15 characters of its name."""
 
     def run() -> None:
-        _prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+        _libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
         work()
 
     threading.Thread(target=run, name=name, daemon=True).start()
@@ -39,6 +40,15 @@ async def in_thread(name: str, work: Callable[[], T]) -> T:
     future: Future[T] = Future()
     start_thread(name, lambda: fulfil(future, work))
     return await asyncio.wrap_future(future)
+
+
+def spin_while(condition: Callable[[], bool], timeout_s: float) -> None:
+    """Even `time.sleep(0)` idles the core, and `os.sched_yield` may keep the GIL."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        _libc.sched_yield()
+        if not condition() or time.monotonic() >= deadline:
+            return
 
 
 class Doorbell:

@@ -116,7 +116,8 @@ class Rig:
         slot = self.claim.take(0)
         job = Job(setup, [lay_out(slot, channel, layout, payloads)], numbers)
         self.pipeline.submit(job)
-        while self.pipeline.poll() is None:
+        while self.pipeline.jobs:
             self.pipeline.device.download_queue.finish()
+            self.pipeline.collect(lambda _: None)
         self.timings.append(self.pipeline.timings[-1])
         return job

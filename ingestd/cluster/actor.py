@@ -1,11 +1,11 @@
 """The class that Ray runs, and runs again when its process dies."""
 
 import os
-import threading
 import time
 import traceback
 
 import ingestd
+from ingestd.threads import start_thread
 
 
 class WorkerActor:
@@ -30,7 +30,7 @@ class WorkerActor:
             traceback.print_exc()
             time.sleep(1)
             os._exit(1)
-        threading.Thread(target=self._live, args=(index,), name="worker", daemon=True).start()
+        start_thread("worker", lambda: self._live(index))
 
     def _live(self, index: int) -> None:
         try:

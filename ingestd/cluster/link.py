@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from ingestd.output.outlet import Pieces, write_pieces
+from ingestd.threads import start_thread
 from ingestd.transport.sockets import unsent_bytes
 
 TOKEN_BYTES = 32
@@ -42,7 +43,7 @@ class Link:
         self._changed = threading.Condition()
         self._queue: deque[Pieces] = deque()
         self._is_closed = False
-        threading.Thread(target=self._keep_writing, name="link-write", daemon=True).start()
+        start_thread("link-write", self._keep_writing)
 
     @classmethod
     def dial(cls, address: tuple[str, int], token: bytes) -> "Link":

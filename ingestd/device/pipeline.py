@@ -12,6 +12,7 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -209,28 +210,33 @@ class Pipeline:
         buffers.downloaded = flight.downloads[-1:]
         device.download_queue.flush()
 
-    def poll(self) -> Job | None:
-        """Free the slots that have been read, and return the oldest job if it is finished."""
+    @property
+    def is_computing(self) -> bool:
+        """Whether the oldest batch is still under way."""
+        return bool(self._flights) and not has_finished(self._flights[0].downloads[-1])
+
+    def collect(self, settle: Callable[[Job], None]) -> None:
+        """Free the slots that have been read, and hand over the jobs that are finished, oldest first."""
         for flight in self._flights:
             if flight.job.holds_slots and flight.slots_read and has_finished(flight.slots_read):
                 _release_slots(flight.job)
-        if not self._flights:
-            return None
-        flight = self._flights[0]
-        if not has_finished(flight.downloads[-1]):
-            if time.monotonic() - flight.job.submitted_at > self.device.timeout_s:
-                raise self.device.hung()
-            return None
-        # A driver may complete a copy behind a kernel that failed.
-        has_finished(flight.kernels[-1])
-        _release_slots(flight.job)
-        self._take_results(flight)
-        self._note_timing(flight)
-        self._flights.popleft()
-        self._free.append(flight.host)
-        if flight.buffers.downloaded[0] is flight.downloads[-1]:
-            flight.buffers.computed, flight.buffers.downloaded = [], []
-        return flight.job
+        while self._flights:
+            flight = self._flights[0]
+            if self.is_computing:
+                if time.monotonic() - flight.job.submitted_at > self.device.timeout_s:
+                    raise self.device.hung()
+                return
+            # A driver may complete a copy behind a kernel that failed.
+            has_finished(flight.kernels[-1])
+            _release_slots(flight.job)
+            self._take_results(flight)
+            self._flights.popleft()
+            settle(flight.job)
+            # Only now, since the results need not wait for these calls to the driver.
+            self._note_timing(flight)
+            self._free.append(flight.host)
+            if flight.buffers.downloaded[0] is flight.downloads[-1]:
+                flight.buffers.computed, flight.buffers.downloaded = [], []
 
     def _upload(self, flight: _Flight, buffer: cl.Buffer, array: NDArray[Any], offset: int = 0) -> None:
         queue, after = self.device.upload_queue, None if flight.uploads else flight.buffers.computed

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 
 from ingestd.logs import RateLimitedLog
+from ingestd.threads import start_thread
 
 # A library can hold the GIL for many seconds, during which no extension can be sent.
 EXTENSION_S = 120
@@ -69,7 +70,7 @@ class Systemd:
                     self._send(f"EXTEND_TIMEOUT_USEC={EXTENSION_S * 10**6}")
 
         if self._address:
-            threading.Thread(target=extend, name="extend", daemon=True).start()
+            start_thread("extend", extend)
         try:
             yield
         finally:

@@ -71,6 +71,7 @@ class MessageReader:
         self._small_run = 0
         self._largest_small = 0
         self._last_large = 0
+        self._gulp_limit = 0
         self._read_ahead_bytes = _SKIM_BYTES
         self._skipping = False
         self._bytes_to_discard = 0
@@ -87,7 +88,7 @@ class MessageReader:
             self.bytes_due = 0
             return _DISCARDED[: self._bytes_to_discard]
         slot = self._slot_with_room()
-        filled = self._filled
+        filled, self._gulp_limit = self._filled, 0
         if self._part_end:
             self.bytes_due = self._part_end - filled
             stop = self._part_end + LONG_HEADER_BYTES
@@ -100,7 +101,7 @@ class MessageReader:
             limit = min(self._slot_bytes // 2, WARM_BYTES if self._begin < WARM_BYTES else self._slot_bytes)
             # Past a limit, the unfinished message is read exactly, so that the slot can be left behind it.
             stop = min(max(stop, min(filled + gulp_bytes, limit)), self._slot_bytes)
-            self.bytes_due = stop - filled
+            self.bytes_due, self._gulp_limit = stop - filled, limit
         return slot.view[filled:stop]
 
     def advance(self, count: int) -> None:
@@ -260,6 +261,7 @@ class MessageReader:
         assert self._slot is not None
         span = Span(self._connection, self._slot, self._begin, starts, ends, message_ends, self._contiguous)
         span.copied_end = self._copied_end
+        span.more_follows = self._filled == self._gulp_limit > ends[-1]
         self._begin = int(ends[-1])
         self._contiguous = True
         usual_bytes = (self._begin - span.begin) // len(message_ends)

@@ -64,6 +64,8 @@ class Span:
     """Whether the bytes from `begin` on are these messages in wire form, with no command among them."""
     copied_end: int = 0
     """The host copied the bytes before this into the slot. The others came straight from the socket."""
+    more_follows: bool = False
+    """The connection is about to deliver again, and an engine woken now would keep the GIL from it."""
     arrived_at: float = field(default_factory=time.monotonic)
 
     def wire_messages(self) -> list[list[bytes | memoryview]]:

@@ -23,6 +23,7 @@ class Collector:
         self.reader = MessageReader(Connection(0, "", ""), self, slot_bytes, max_message_bytes)
         self.messages, self.commands, self.forwarded = [], [], []
         self.oversized = self.copied = 0
+        self.promises = []
 
     def take_slot(self):
         return self.claim.take(0)
@@ -41,6 +42,7 @@ class Collector:
 
     def deliver(self, span):
         view = span.slot.view
+        self.promises.append(span.more_follows)
         parts = [bytes(view[start:end]) for start, end in zip(span.starts, span.ends, strict=True)]
         self.messages += [
             parts[a:b] for a, b in zip([0, *span.message_ends], span.message_ends, strict=False)
@@ -118,6 +120,18 @@ def test_large_payloads_are_never_moved(slot_kib, gulp_bytes):
     messages = [[b"h" * 90, b"d" * 90, bytes(chance.randint(257, 950) * KIB), b"t" * 90] for _ in range(100)]
     got = Collector(slot_kib * KIB).feed(on_the_wire(messages), lambda: 1 << 30, gulp_bytes)
     assert (len(got.messages), got.copied) == (100, 0)
+
+
+@pytest.mark.parametrize("size", [200 * KIB, 256 * KIB - 9])
+def test_more_is_promised_only_inside_a_message_that_a_gulp_has_cut(size):
+    seen = set()
+    for count in range(1, 20):
+        got = Collector(4096 * KIB).feed(on_the_wire([[bytes(size)]] * count), lambda: 1 << 30, 1 << 24)
+        assert len(got.messages) == count
+        assert not got.promises[-1]
+        seen.update(got.promises)
+    gulps_end_between_messages = (2048 * KIB) % (size + 9) == 0
+    assert (True in seen) != gulps_end_between_messages
 
 
 @pytest.mark.parametrize(
