@@ -43,18 +43,19 @@ def main():
 
     prepare_opencl_environment()
     from benchmarks import cases, charts
+    from benchmarks.bench import Bench
 
     if options.list:
         print("\n".join(f"{name:22} {case.__doc__}" for name, case in cases.CASES.items()))
         return 0
     if unknown := [name for name in options.cases if name not in cases.CASES]:
         parser.error(f"unknown case {unknown[0]}; see --list")
-    bench = cases.Bench(options.device, options.seconds, options.runs, options.copying_producer)
+    bench = Bench(options.device, options.seconds, options.runs, options.copying_producer)
     report = {"version": 1, **bench.describe(), "cases": {}}
     print(_brief(bench.describe()))
     options.output.mkdir(parents=True, exist_ok=True)
     failed = False
-    for name in options.cases or bench.usual_cases():
+    for name in options.cases or cases.usual_cases():
         began, figures = time.monotonic(), {}
         try:
             for label, value in cases.CASES[name](bench):

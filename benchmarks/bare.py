@@ -12,6 +12,7 @@ WAYS = {
     "plain": (4 << 20, 0, 1),
     "low-water mark": (4 << 20, 0, 256 << 10),
     "wait for all": (4 << 20, socket.MSG_WAITALL, 1),
+    "both": (32 << 20, socket.MSG_WAITALL, 256 << 10),
 }
 # Throws the bytes away in the kernel, to show how fast the producer can go.
 DISCARD = (4 << 20, socket.MSG_TRUNC, 1)

@@ -1,124 +1,28 @@
 """The benchmark's cases. Each yields (label, figures) as it measures."""
 
-import contextlib
 import importlib.util
 import statistics
 
-from benchmarks import on_device, peaks, peers
-from benchmarks.bare import DISCARD, WAYS, bare_seconds
-from benchmarks.end_to_end import Trial, host_description
-from benchmarks.producer import SMALL_PAYLOAD_BYTES, Producer
-from benchmarks.workloads import Workload, frames_of, real_chunks
-from ingestd.device.memory import pinned_ring
+from benchmarks import on_device, peaks
+from benchmarks.bare import WAYS
+from benchmarks.workloads import Workload, real_chunks
 from tests.rig import shared_device
 
-SLOT_BYTES = 64 << 20
-SMALL_FRAMES_PER_S = 400_000
 SUSTAINED_S = 60
 
 FOUR_M = Workload("4M")
 STEM = Workload("96", ("regions",))
 
 
-class Feeding:
-    """A producer with a series of one workload ready."""
-
-    def __init__(self, bench, workload, producer):
-        self.bench, self.workload, self.producer = bench, workload, producer
-
-    def prepare(self, count):
-        self.count = max(8, int(count))
-        self.wire_bytes = self.producer.call("prepare", self.count, self.workload.connections)
-
-    def bare_rate(self, way):
-        slots = self.bench.slots(max(8, 4 * self.workload.connections))
-        seconds = bare_seconds(self.producer, self.workload, slots, way, self.wire_bytes)
-        return self.count * self.workload.ports / seconds
-
-    def bare(self):
-        """Try each way of reading once, and repeat the best."""
-        frames = frames_of(self.workload.source)
-        yield (
-            "stream",
-            {
-                "payload_bytes": self.workload.payload_bytes,
-                "compression": frames[0].nbytes / self.workload.payload_bytes,
-            },
-        )
-        yield "producer alone", {"frames_per_s": self.bare_rate(DISCARD)}
-        tried = {name: self.bare_rate(way) for name, way in WAYS.items()}
-        best = max(tried, key=tried.get)
-        rates = [tried[best], *(self.bare_rate(WAYS[best]) for _ in range(self.bench.runs - 1))]
-        self.bare_frames_per_s = statistics.median(rates)
-        yield "ways of reading", tried
-        yield "bare socket", [self._figures({"frames_per_s": rate}) for rate in rates]
-
-    def trial(self, workload=None, **options):
-        return Trial(self.producer, workload or self.workload, self.bench.device, **options)
-
-    def runs(self, trial, rate=None):
-        return [self._figures(trial.series(self.count, rate)) for _ in range(self.bench.runs)]
-
-    def ingestd(self, **options):
-        with self.trial(**options) as trial:
-            return self.runs(trial)
-
-    def peer(self, name, frames):
-        count = self.count
-        self.prepare(frames)
-        figures = peers.measure(
-            name, self.producer, self.workload, self.bench.device, self.count, self.bench.runs
-        )
-        self.prepare(count)
-        return figures
-
-    def _figures(self, figures):
-        rate = figures["frames_per_s"]
-        figures["gb_per_s"] = rate * self.wire_bytes / (self.count * self.workload.ports) / 1e9
-        if bare := getattr(self, "bare_frames_per_s", None):
-            figures["of_bare"] = rate / bare
-        return figures
-
-
-class Bench:
-    def __init__(self, device, seconds, runs, copying):
-        self.device, self.seconds, self.runs, self._copying = device, seconds, runs, copying
-        self._rings = []
-
-    def describe(self):
-        producer = "copying" if self._copying else "sendfile"
-        return {
-            "device": shared_device().name,
-            "host": host_description(),
-            "producer": producer,
-            "seconds": self.seconds,
-        }
-
-    def usual_cases(self):
-        if not shared_device().is_gpu:
-            return ["cpu-stats", "cpu-azimuthal"]
-        return [name for name in CASES if not name.startswith("cpu-")]
-
-    def slots(self, count):
-        while len(self._rings) < count:
-            self._rings.append(pinned_ring(shared_device().side_queue, 1, SLOT_BYTES))
-        return [ring.arrays[0].data for ring in self._rings[:count]]
-
-    @contextlib.contextmanager
-    def feeding(self, workload, count=None, *, copying=False):
-        """Unless a count is given, the series takes a bare socket about `seconds`."""
-        with Producer(workload, self._copying or copying) as producer:
-            feeding = Feeding(self, workload, producer)
-            if count is None and workload.payload_bytes < SMALL_PAYLOAD_BYTES:
-                count = SMALL_FRAMES_PER_S * self.seconds
-            elif count is None:
-                feeding.prepare(workload.connections / workload.ports * 500e6 / workload.payload_bytes)
-                count = feeding.bare_rate(WAYS["plain"]) * self.seconds / workload.ports
-            feeding.prepare(count)
-            yield feeding
-
-
 CASES = {}
+PLAIN = {"ingestd": {}}
+FORWARDING = {"ingestd, forwarding": {"forward": True}}
+
+
+def usual_cases():
+    if not shared_device().is_gpu:
+        return ["cpu-stats", "cpu-azimuthal"]
+    return [name for name in CASES if not name.startswith("cpu-")]
 
 
 def case(name):
@@ -131,10 +35,7 @@ def _against_bare(name, description, workload, *, forward=False):
             print(f"{name} needs INGESTD_SAMPLES")
             return
         with bench.feeding(workload) as feeding:
-            yield from feeding.bare()
-            yield "ingestd", feeding.ingestd()
-            if forward:
-                yield "ingestd, forwarding", feeding.ingestd(forward=True)
+            yield from feeding.against_bare(PLAIN | FORWARDING if forward else PLAIN)
 
     measure.__doc__ = description
     CASES[name] = measure
@@ -145,16 +46,10 @@ _against_bare("4m-stats", "4M, stats, one connection", FOUR_M.but(analyses=("sta
 
 @case("4m")
 def four_m(bench):
-    """4M, stats and azimuthal, one connection: both transports, forwarding, and an idle daemon"""
+    """4M, stats and azimuthal, one connection: both transports, and forwarding"""
     with bench.feeding(FOUR_M) as feeding:
-        yield from feeding.bare()
-        with feeding.trial() as trial:
-            yield "ingestd", (runs := feeding.runs(trial))
-            later = statistics.median(run["frames_per_s"] for run in runs[1:] or runs)
-            yield "first series", {"of_later_ones": runs[0]["frames_per_s"] / later}
-            yield "idle", {"share_of_a_core": trial.idle_share()}
-        yield "ingestd, libzmq", feeding.ingestd(transport="libzmq")
-        yield "ingestd, forwarding", feeding.ingestd(forward=True)
+        yield from feeding.against_bare(PLAIN | {"ingestd, libzmq": {"transport": "libzmq"}} | FORWARDING)
+        yield "bare socket, into 16 MiB", {"frames_per_s": feeding.bare_rate(WAYS["both"], 16 << 20)}
 
 
 _against_bare("4m-4", "4M, stats and azimuthal, four connections", FOUR_M.but(connections=4), forward=True)
@@ -206,18 +101,29 @@ def latency(bench):
         yield "ingestd", feeding.runs(trial, rate=500)
 
 
+@case("first-series")
+def first_series(bench):
+    """the first series after the start against the two that follow, and then an idle daemon"""
+    for workload in (FOUR_M, STEM):
+        with bench.feeding(workload) as feeding, feeding.trials([{}] * bench.runs) as trials:
+            rates = [[trial.series(feeding.count)["frames_per_s"] for _ in range(3)] for trial in trials]
+            yield workload.source, [{"of_later_ones": one / statistics.mean(later)} for one, *later in rates]
+            if workload is FOUR_M:
+                yield "idle", {"share_of_a_core": trials[0].idle_share()}
+
+
 @case("sustained")
 def sustained(bench):
     """4M, stats and azimuthal, one connection, one series of at least 60 s"""
     with bench.feeding(FOUR_M) as feeding:
-        yield from feeding.bare()
+        yield from feeding.against_bare({})
         with feeding.trial() as trial:
-            # A long series runs faster than a short one, at times faster than the bare socket has.
-            rate = max(feeding.bare_frames_per_s, trial.series(feeding.count)["frames_per_s"])
-            feeding.prepare(1.2 * SUSTAINED_S * rate)
+            rate = max(run["frames_per_s"] for run in feeding.runs(trial))
+            # A long series may run faster than a short one.
+            feeding.prepare(1.25 * SUSTAINED_S * rate)
             figures = trial.series(feeding.count)
-            assert figures["seconds"] >= SUSTAINED_S, figures
             yield "ingestd", figures | {"of_bare": figures["frames_per_s"] / feeding.bare_frames_per_s}
+            assert figures["seconds"] >= SUSTAINED_S, "the series was over too soon"
 
 
 @case("ablation")
@@ -240,9 +146,8 @@ def _with_workers(name, description, workload):
             return
         for workers in (1, 2, 4):
             with bench.feeding(workload.but(connections=workers * workload.connections)) as feeding:
-                for label, figures in feeding.bare():
+                for label, figures in feeding.against_bare({"ingestd": {"workers": workers}}):
                     yield f"{workers}: {label}", figures
-                yield f"{workers}: ingestd", feeding.ingestd(workers=workers)
 
     measure.__doc__ = description
     CASES[name] = measure
