@@ -74,8 +74,11 @@ class Feeding:
                 trials = list(pool.map(begin, options_of_each))
             yield trials
 
+    def run(self, trial, rate=None):
+        return self._figures(trial.series(self.count, rate))
+
     def runs(self, trial, rate=None):
-        return [self._figures(trial.series(self.count, rate)) for _ in range(self.bench.runs)]
+        return [self.run(trial, rate) for _ in range(self.bench.runs)]
 
     def ingestd(self, **options):
         with self.trial(**options) as trial:

@@ -121,8 +121,8 @@ def sustained(bench):
             rate = max(run["frames_per_s"] for run in feeding.runs(trial))
             # A long series may run faster than a short one.
             feeding.prepare(1.35 * SUSTAINED_S * rate)
-            figures = trial.series(feeding.count)
-            yield "ingestd", figures | {"of_bare": figures["frames_per_s"] / feeding.bare_frames_per_s}
+            figures = feeding.run(trial)
+            yield "ingestd", figures
             assert figures["seconds"] >= SUSTAINED_S, "the series was over too soon"
 
 

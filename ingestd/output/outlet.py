@@ -82,10 +82,6 @@ def without_first_bytes(pieces: Pieces, count: int) -> Pieces:
     return []
 
 
-def _pieces_of(parcels: list[Parcel]) -> Pieces:
-    return [piece for parcel in parcels for piece in parcel.pieces]
-
-
 def write_pieces(sock: socket.socket, pieces: Pieces) -> int:
     """Returns how many bytes went out; fewer than all if the reader has gone."""
     written = 0
@@ -207,7 +203,8 @@ class Outlet(ABC):
                 self._changed.wait()
             pong, reader.pong, reader.writing = reader.pong, b"", True
         parcels, written = reader.taken, reader.written_bytes
-        written += write_pieces(reader.socket, without_first_bytes([*_pieces_of(parcels), pong], written))
+        pieces = [*(piece for parcel in parcels for piece in parcel.pieces), pong]
+        written += write_pieces(reader.socket, without_first_bytes(pieces, written))
         is_whole = written == sum(parcel.size for parcel in parcels) + len(pong)
         with self._changed:
             # A reader that failed stays busy, so that nothing is written behind half a message.
