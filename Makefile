@@ -30,7 +30,7 @@ help:
 	@echo "make soak    send ten million frames with faults mixed in"
 	@echo "make benchmark  measure the daemon, a bare socket and the alternatives"
 	@echo "make fuzz    fuzz the ZMTP, CBOR and header parsers, FUZZ_SECONDS each"
-	@echo "make lint    run ruff and mypy"
+	@echo "make lint    run ruff, mypy and import-linter"
 	@echo "make clean   remove the virtual environments and caches"
 
 demo: device
@@ -60,6 +60,7 @@ lint: $(VENV)/.has-dev $(VENV)/.has-cluster
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # Installs a CPU driver only if no device runs a kernel.
 device: $(VENV)/.installed

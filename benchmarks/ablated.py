@@ -22,7 +22,7 @@ def take_away(idea):
     elif idea == "batches":
         assembly.Pipeline.max_frames = lambda *_: 1
     elif idea == "warm-slots":
-        from ingestd.transport import reader
+        from ingestd.receive import reader
 
         reader.WARM_BYTES = sys.maxsize
     else:

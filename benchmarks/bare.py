@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.producer import shake_hands
-from ingestd.transport import zmtp
+from ingestd.receive import zmtp
 
 # (bytes a read, flags, SO_RCVLOWAT). The best of these counts as the bare socket.
 WAYS = {

@@ -8,13 +8,13 @@ import tempfile
 import numpy as np
 
 from benchmarks.workloads import Workload, encoded, frames_of
-from ingestd.device.assembly import usual_batch_bytes
 from ingestd.device.feed import frame_stride
 from ingestd.device.memory import pinned_ring
-from ingestd.device.pipeline import STAGES, Job
-from ingestd.device.preparation import Request
+from ingestd.device.queues import STAGES, Job
 from ingestd.formats.chunks import open_chunk
 from ingestd.formats.events import Codec, make_layout
+from ingestd.pipeline.assembly import usual_batch_bytes
+from ingestd.pipeline.chains import Request
 from tests.rig import Rig, lay_out, shared_device
 
 

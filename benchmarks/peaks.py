@@ -12,8 +12,8 @@ import pyopencl as cl
 import pyopencl.array
 
 from benchmarks.workloads import frames_of, planted_spots
-from ingestd.device.preparation import Request
 from ingestd.formats.events import Codec, make_layout
+from ingestd.pipeline.chains import Request
 from ingestd.simulator.frames import make_frames
 from ingestd.simulator.geometry import Geometry, module_gaps
 from tests.rig import Rig

@@ -13,8 +13,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.workloads import encoded
+from ingestd.receive import zmtp
 from ingestd.simulator.streams import FORMATS
-from ingestd.transport import zmtp
 
 SMALL_PAYLOAD_BYTES = 64 << 10
 

@@ -14,7 +14,7 @@ def main():
     if len(sys.argv) < 2 or sys.argv[1] not in TARGETS:
         sys.exit(f"{__doc__}\nTargets: {', '.join(TARGETS)}")
     name, *options = sys.argv[1:]
-    with atheris.instrument_imports(include=["ingestd.formats", "ingestd.transport"]):
+    with atheris.instrument_imports(include=["ingestd.formats", "ingestd.receive"]):
         target = importlib.import_module(f"fuzz.{name}")
     corpus = Path("build/fuzz") / name
     corpus.mkdir(parents=True, exist_ok=True)

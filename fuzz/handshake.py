@@ -2,7 +2,7 @@
 
 import contextlib
 
-from ingestd.transport import zmtp
+from ingestd.receive import zmtp
 
 
 def seeds():

@@ -1,7 +1,7 @@
 """However wire bytes are cut into reads, MessageReader finds the messages that a plain loop finds.
 
 The input's first four bytes choose the size of reads, of slots and of the largest message, and how often
-the rest is repeated: the reader changes its gait only after many messages.
+the rest is repeated: the reader changes its read mode only after many messages.
 """
 
 import contextlib
@@ -9,10 +9,10 @@ import contextlib
 import numpy as np
 
 from fuzz.streams import series
-from ingestd.ring import Ring
-from ingestd.transport import zmtp
-from ingestd.transport.reader import MAX_PARTS, MessageReader
-from ingestd.transport.span import Connection
+from ingestd.receive import zmtp
+from ingestd.receive.reader import MAX_PARTS, MessageReader
+from ingestd.receive.ring import Ring
+from ingestd.receive.span import Connection
 
 _RINGS = [Ring([np.zeros(size, np.uint8) for _ in range(2)]) for size in (64 << 10, 256 << 10)]
 _CLAIMS = [ring.join() for ring in _RINGS]

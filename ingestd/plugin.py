@@ -1,12 +1,12 @@
 """All that a package needs to add an analysis type. Other modules of ingestd may change without notice."""
 
 from ingestd.analyses.base import Analysis, Output, Plan, Summary
+from ingestd.calibration.corrections import check_shape
+from ingestd.calibration.images import read_image
 from ingestd.config.fields import AnalysisSettings, FilePath, PerChannelFile, Section, file_for
-from ingestd.config.files import read_image
-from ingestd.corrections import check_shape
 from ingestd.device.loader import prepare_opencl_environment
 from ingestd.errors import ConfigError, UserError
-from ingestd.output.message import Array
+from ingestd.results.encoding import Array
 
 # A plug-in is loaded with the configuration, before anything else has imported PyOpenCL.
 prepare_opencl_environment()

@@ -3,8 +3,10 @@ import gc
 import itertools
 
 import pytest
+import zmq
 
 from ingestd.device.loader import prepare_opencl_environment
+from tests.commands import Publisher, open_socket
 from tests.harness import DEVICE, Daemon
 
 prepare_opencl_environment()
@@ -34,3 +36,15 @@ def cl_device():
     from ingestd.device.choice import choose_device
 
     return choose_device(DEVICE)
+
+
+@pytest.fixture
+def publisher():
+    with open_socket(zmq.XPUB, xpub_verbose=1, xpub_nodrop=1) as socket:
+        yield Publisher(socket)
+
+
+@pytest.fixture
+def pusher():
+    with open_socket(zmq.PUSH) as socket:
+        yield Publisher(socket)

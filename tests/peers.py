@@ -3,7 +3,7 @@
 import socket
 import threading
 
-from ingestd.transport import zmtp
+from ingestd.receive import zmtp
 from tests.harness import TIMEOUT_S
 
 

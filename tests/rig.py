@@ -10,17 +10,18 @@ from pathlib import Path
 import numpy as np
 import yaml
 
+from ingestd.analyses.registry import SETTINGS_BY_TYPE
 from ingestd.config.load import load_config
 from ingestd.device.choice import choose_device
 from ingestd.device.context import Device
 from ingestd.device.memory import pinned_ring
-from ingestd.device.pipeline import Job, Pipeline
-from ingestd.device.preparation import Preparer, Request
+from ingestd.device.queues import Job, Pipeline
 from ingestd.formats.chunks import open_chunk
 from ingestd.formats.events import Codec, Frames, Kind, Mask, make_layout
-from ingestd.recipe import Recipe
-from ingestd.ring import Ring
-from ingestd.series import Run
+from ingestd.pipeline.chains import Preparer, Request
+from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.receive.ring import Ring
+from ingestd.series.series import Run
 from tests.harness import DEVICE
 
 # Oclgrind's race detector keeps a hundred bytes for each byte of every buffer.
@@ -57,7 +58,9 @@ class Rig:
         sockets = {"input": {"endpoints": "ipc://@rig-in"}, "output": {"publish": "ipc://@rig-out"}}
         file.write_text(yaml.safe_dump(sockets | sections, sort_keys=False))
         self.pipeline, self.claim = shared_pipeline(batch_bytes)
-        self.preparer = Preparer(self.pipeline.device, Recipe(load_config(file)), batch_bytes)
+        self.preparer = Preparer(
+            self.pipeline.device, ProcessingConfig(load_config(file, SETTINGS_BY_TYPE)), batch_bytes
+        )
 
     def process(self, frames, *, lost=(), **options):
         """Uncompressed frames. Those at the positions in `lost` fail on the device, as corrupt ones do."""

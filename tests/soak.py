@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 import zmq
 
+from ingestd.receive import zmtp
 from ingestd.simulator.streams import make_stream
-from ingestd.transport import zmtp
 from tests.harness import TIMEOUT_S, Daemon, free_address, random_frames, valid_pixels
 from tests.peers import InBackground, raw_peer, receive_exactly, wire
 

@@ -12,8 +12,8 @@ from ingestd.cli.options import DETECTOR_ENDPOINT, RESULTS_ENDPOINT
 from ingestd.simulator.frames import bragg_spots, make_frames
 from ingestd.simulator.geometry import RING_Q
 from tests.analyses.peaks_reference import distances, peak_lists
+from tests.commands import Command
 from tests.harness import DEVICE, Daemon, assert_stats, free_address, valid_pixels
-from tests.tools.support import Command
 
 EXAMPLES = Path(__file__).parent.parent / "config"
 COUNT, DISTINCT = 40, 8

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ingestd.analyses.base import Analysis, Plan, Summary
 from ingestd.config.fields import AnalysisSettings
-from ingestd.output.message import Array
+from ingestd.results.encoding import Array
 
 if TYPE_CHECKING:
     import pyopencl as cl

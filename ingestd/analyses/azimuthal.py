@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from ingestd.analyses import tiling
 from ingestd.analyses.azimuthal_matrix import AzimuthalSettings, Matrix, MatrixBuilder, dark_adds_variance
 from ingestd.analyses.base import Analysis, Output, Plan
+from ingestd.calibration.corrections import check_shape
 from ingestd.config.fields import file_for
-from ingestd.corrections import check_shape
 from ingestd.errors import UserError
-from ingestd.output.message import Array
+from ingestd.results.encoding import Array
 
 if TYPE_CHECKING:
     import pyopencl as cl

@@ -16,9 +16,9 @@ from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
 
 from ingestd.analyses import tiling
 from ingestd.analyses.array_cache import Arrays, cached
-from ingestd.analyses.poni import geometry_files, geometry_shape, load_geometry, quiet_pyfai
+from ingestd.calibration.corrections import Shape
+from ingestd.calibration.poni import geometry_files, geometry_shape, load_geometry, quiet_pyfai
 from ingestd.config.fields import AnalysisSettings, Count, PerChannelFile, SettingError, suggest
-from ingestd.corrections import Shape
 from ingestd.errors import ConfigError, UserError
 
 MAX_BINS = 1 << 22

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ingestd.config.fields import AnalysisSettings
-from ingestd.output.message import Array
+from ingestd.results.encoding import Array
 
 if TYPE_CHECKING:
     import pyopencl as cl

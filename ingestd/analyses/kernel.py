@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from ingestd.analyses.base import Analysis, Output, Plan
 from ingestd.analyses.kernel_settings import KernelSettings, ParameterSettings, measure
 from ingestd.analyses.kernel_signature import DTYPES, KernelFile, Parameter
+from ingestd.calibration.corrections import Shape, check_shape
+from ingestd.calibration.images import read_image
 from ingestd.config.fields import file_for, suggest
-from ingestd.config.files import read_image
 from ingestd.config.quantities import format_size
 from ingestd.config.text import read_text
-from ingestd.corrections import Shape, check_shape
 from ingestd.errors import ConfigError, UserError
 
 if TYPE_CHECKING:

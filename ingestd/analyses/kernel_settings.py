@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema, model_validator
 
+from ingestd.calibration.corrections import Shape
 from ingestd.config.fields import (
     AnalysisSettings,
     Count,
@@ -14,7 +15,6 @@ from ingestd.config.fields import (
     as_list,
 )
 from ingestd.config.quantities import parse_count
-from ingestd.corrections import Shape
 
 _FRAME_EXTENTS = ("rows", "columns", "pixels")
 _MAX_EXTENT = 2**31 - 1

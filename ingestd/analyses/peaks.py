@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from ingestd.analyses.base import Analysis, Output, Plan
-from ingestd.analyses.poni import geometry_files, geometry_shape, load_geometry
 from ingestd.analyses.rings import MIN_RING_PIXELS, Rings, distance_from, in_pixels, make_rings
+from ingestd.calibration.corrections import Shape, check_shape
+from ingestd.calibration.poni import geometry_files, geometry_shape, load_geometry
 from ingestd.config.fields import (
     AnalysisSettings,
     Count,
@@ -21,9 +22,8 @@ from ingestd.config.fields import (
     SettingError,
     for_channel,
 )
-from ingestd.corrections import Shape, check_shape
 from ingestd.errors import ConfigError, UserError
-from ingestd.output.message import Array
+from ingestd.results.encoding import Array
 
 if TYPE_CHECKING:
     import pyopencl as cl

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ingestd.corrections import Shape
+from ingestd.calibration.corrections import Shape
 
 MAX_RUN_PIXELS = 256
 # A GPU reads this many pixels of a run at once, so a shorter run, or gap, costs as much.

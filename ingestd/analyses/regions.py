@@ -14,12 +14,12 @@ from pydantic import AfterValidator, Field, model_validator
 from ingestd.analyses.base import Analysis, Output, Plan, Summary
 from ingestd.analyses.region_runs import RUN_LANES, Runs, annulus_runs, rect_runs, tabulate, weighted_runs
 from ingestd.analyses.scan_maps import ScanMaps
+from ingestd.calibration.corrections import Shape, check_shape
+from ingestd.calibration.images import read_image
 from ingestd.config.fields import AnalysisSettings, Count, PerChannelFile, Section, SettingError, file_for
-from ingestd.config.files import read_image
 from ingestd.config.quantities import format_size
-from ingestd.corrections import Shape, check_shape
 from ingestd.errors import ConfigError, UserError
-from ingestd.output.message import Array
+from ingestd.results.encoding import Array
 
 if TYPE_CHECKING:
     import pyopencl as cl

@@ -1,9 +1,11 @@
 """Analysis types by name: the built-in ones, and those of installed packages."""
 
+from collections.abc import Iterator, Mapping
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from ingestd.analyses.base import Analysis
+from ingestd.config.fields import AnalysisSettings
 from ingestd.errors import ConfigError
 
 ENTRY_POINT_GROUP = "ingestd.analyses"
@@ -19,8 +21,20 @@ _BUILT_IN = {
 }
 
 
-def analysis_types() -> list[str]:
-    return sorted({*_BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP).names})
+class _SettingsByType(Mapping[str, type[AnalysisSettings]]):
+    """Imports a type only when it is looked up, so an unused plug-in costs nothing and cannot fail."""
+
+    def __getitem__(self, type_name: str) -> type[AnalysisSettings]:
+        return analysis_class(type_name).Settings
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted({*_BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP).names}))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+SETTINGS_BY_TYPE = _SettingsByType()
 
 
 def is_plug_in(type_name: str) -> bool:

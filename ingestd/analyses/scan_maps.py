@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingestd.analyses.base import Summary
-from ingestd.output.message import Array
+from ingestd.results.encoding import Array
 
 
 class ScanMaps(Summary):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ingestd.corrections import Shape
+from ingestd.calibration.corrections import Shape
 
 SEGMENT = 16
 TILE_COLUMNS = 64

@@ -9,19 +9,19 @@ import typer
 
 if TYPE_CHECKING:
     from ingestd.config.schema import Config
-    from ingestd.recipe import Recipe
+    from ingestd.pipeline.processing_config import ProcessingConfig
 
 
 def check(config: Annotated[Path, typer.Argument(help="The YAML configuration.")]) -> None:
     """Validate a configuration and the files that it names, and compile your own kernels. Opens no socket."""
-    from ingestd.analyses.registry import runs_users_code
+    from ingestd.analyses.registry import SETTINGS_BY_TYPE, runs_users_code
+    from ingestd.cli.memory_bound import data_path_bound, memory_bound, output_bound
     from ingestd.config.load import load_config
-    from ingestd.limits import UPLINK_BYTES
-    from ingestd.memory_bound import data_path_bound, memory_bound, output_bound
-    from ingestd.recipe import Recipe
+    from ingestd.pipeline.processing_config import ProcessingConfig
+    from ingestd.util.limits import UPLINK_BYTES
 
-    settings = load_config(config)
-    recipe = Recipe(settings)
+    settings = load_config(config, SETTINGS_BY_TYPE)
+    recipe = ProcessingConfig(settings)
     for warning in settings.warnings():
         print(f"warning: {warning}", file=sys.stderr)
     # The built-in analyses are checked without a device, so that any machine can do it.
@@ -43,14 +43,14 @@ def _print_memory_bound(terms: dict[str, int], whose: str = "") -> None:
         print(f"  {math.ceil(size_bytes / 2**20):>9,} MiB  {purpose}")
 
 
-def _prepare_on_device(settings: "Config", recipe: "Recipe") -> str:
+def _prepare_on_device(settings: "Config", recipe: "ProcessingConfig") -> str:
     """Do what `run` does at its start, and give the device's name."""
     from ingestd.device.loader import prepare_opencl_environment
 
     prepare_opencl_environment()
     from ingestd.device.choice import choose_device
     from ingestd.device.context import Device
-    from ingestd.device.preparation import Preparer
+    from ingestd.pipeline.chains import Preparer
 
     device = Device(choose_device(settings.device), settings.device_timeout)
     # Batches of one frame: a daemon may be using the device's memory.

@@ -33,6 +33,7 @@ def init(
 
 def schema() -> None:
     """Print the configuration's JSON Schema, with every installed analysis, for editors."""
+    from ingestd.analyses.registry import SETTINGS_BY_TYPE
     from ingestd.config.load import json_schema
 
-    print(json.dumps(json_schema(), indent=2))
+    print(json.dumps(json_schema(SETTINGS_BY_TYPE), indent=2))

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from ingestd.cli.check import check
-from ingestd.cli.demo import demo
+from ingestd.cli.demo.command import demo
 from ingestd.cli.doctor import doctor
 from ingestd.cli.init import init, schema
 from ingestd.cli.record import record
@@ -18,7 +18,7 @@ from ingestd.cli.status import status
 from ingestd.cli.unit import unit
 from ingestd.cli.watch import watch
 from ingestd.errors import UserError
-from ingestd.tuning import collect_garbage_seldom
+from ingestd.util.tuning import collect_garbage_seldom
 
 app = typer.Typer(
     help="Detector frames from ZeroMQ, through a GPU, to live results.",

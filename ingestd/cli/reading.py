@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 
 from ingestd.cli.progress import say
-from ingestd.client import Client
-from ingestd.messages import Message
+from ingestd.results.client import Client
+from ingestd.results.messages import Message
 
 _POLL_S = 0.1
 _PATIENCE_S = 3.0

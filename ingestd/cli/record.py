@@ -30,7 +30,7 @@ def record(
 
     from ingestd.cli.progress import say, show_progress
     from ingestd.simulator.capture import CaptureWriter
-    from ingestd.sockets import attach
+    from ingestd.util.zmq_sockets import attach
 
     stop = stop_on_signal()
     # The file comes first: a PULL socket takes frames from the detector as soon as it connects.

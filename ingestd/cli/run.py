@@ -59,15 +59,16 @@ def _serve(path: Path, systemd: Systemd) -> None:
     with systemd.extending_timeout():
         import uvloop
 
+        from ingestd.analyses.registry import SETTINGS_BY_TYPE
         from ingestd.config.source import ConfigSource
         from ingestd.device.loader import prepare_opencl_environment
 
-        source = ConfigSource(path)
+        source = ConfigSource(path, SETTINGS_BY_TYPE)
         config = source.load()
         for warning in config.warnings():
             logger.warning("%s", warning)
         prepare_opencl_environment()
-        from ingestd.daemon import serve
+        from ingestd.service.daemon import serve
 
     uvloop.new_event_loop().run_until_complete(serve(config, source, systemd))
 

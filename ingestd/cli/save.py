@@ -23,10 +23,10 @@ def save(
     exit_on_signal()
     from ingestd.cli.progress import say, show_progress
     from ingestd.cli.reading import messages_until
-    from ingestd.client import Client
-    from ingestd.messages import End, Start
-    from ingestd.nexus.saver import Saver
-    from ingestd.nexus.series_file import SeriesFile
+    from ingestd.files.nexus.saver import Saver
+    from ingestd.files.nexus.series_file import SeriesFile
+    from ingestd.results.client import Client
+    from ingestd.results.messages import End, Start
 
     def report(file: SeriesFile) -> None:
         say(

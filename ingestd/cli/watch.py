@@ -21,9 +21,9 @@ def watch(
     exit_on_signal()
     from itertools import islice
 
+    from ingestd.cli.display import as_json, as_text
     from ingestd.cli.reading import messages_until
-    from ingestd.client import Client
-    from ingestd.display import as_json, as_text
+    from ingestd.results.client import Client
 
     render = as_json if json else as_text
     with Client(endpoint, socket, topics) as client:

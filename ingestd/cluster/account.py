@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from ingestd.cluster.gathering import Gathering
 from ingestd.cluster.member import Member
-from ingestd.output.processed import Source
-from ingestd.series import Series
+from ingestd.pipeline.outcomes import Source
+from ingestd.series.series import Series
 
 _BATCHES_BETWEEN_SIFTINGS = 64
 

@@ -4,8 +4,8 @@ import os
 import time
 import traceback
 
-import ingestd
-from ingestd.threads import start_thread
+from ingestd.util.threads import start_thread
+from ingestd.util.version import installed_version
 
 
 class WorkerActor:
@@ -20,8 +20,8 @@ class WorkerActor:
         from ingestd.cluster.link import Link
 
         try:
-            if ingestd.__version__ != version:
-                raise RuntimeError(f"its host has ingestd {ingestd.__version__}, not {version}")
+            if installed_version() != version:
+                raise RuntimeError(f"its host has ingestd {installed_version()}, not {version}")
             self._link = Link.dial(address, token)
         except (OSError, RuntimeError):
             # Ray gives up for good on an actor whose constructor raises, which suits only the first start.

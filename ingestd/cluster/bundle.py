@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from ingestd.analyses.registry import is_plug_in
+from ingestd.calibration.images import has_dataset, is_hdf5, read_array
+from ingestd.calibration.jungfrau import SWISSFEL_MASK, SWISSFEL_PLANES
 from ingestd.config.fields import split_dataset
-from ingestd.config.files import has_dataset, is_hdf5, read_array
-from ingestd.config.jungfrau import SWISSFEL_MASK, SWISSFEL_PLANES
 from ingestd.config.schema import Config
 from ingestd.config.source import RELOADABLE
 from ingestd.errors import ConfigError
-from ingestd.recipe import Recipe, nodes_of
+from ingestd.pipeline.processing_config import ProcessingConfig, nodes_of
 
 _FOLDER_PREFIX = "ingestd-files-"
 _generations = itertools.count()
@@ -34,7 +34,7 @@ class Bundle(NamedTuple):
     """Those that only another file names."""
 
 
-class PackedRecipe(Recipe):
+class PackedConfig(ProcessingConfig):
     """The coordinator's."""
 
     def __init__(self, config: Config) -> None:
@@ -65,7 +65,7 @@ class PackedRecipe(Recipe):
         )
 
 
-class UnpackedRecipe(Recipe):
+class UnpackedConfig(ProcessingConfig):
     """A worker's. A recipe reads its files at once, so they are on this host's disk only for that long."""
 
     def __init__(self, bundle: Bundle) -> None:

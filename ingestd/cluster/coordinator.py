@@ -12,21 +12,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingestd.cluster import protocol
-from ingestd.cluster.books import Books
-from ingestd.cluster.bundle import PackedRecipe
+from ingestd.cluster.bundle import PackedConfig
+from ingestd.cluster.cluster_tracker import ClusterTracker
 from ingestd.cluster.member import Member
 from ingestd.cluster.placement import Placement
 from ingestd.cluster.roster import Roster
-from ingestd.cluster.seats import Seat, cluster_status
+from ingestd.cluster.status import WorkerStatus, cluster_status
 from ingestd.config.schema import Config
 from ingestd.errors import UserError
-from ingestd.limits import ACCOUNTING_GRACE_S, LEDGER_GRACE_S
-from ingestd.output.processed import Origin
-from ingestd.output.results import Results
-from ingestd.recipe import Recipe
-from ingestd.service.load import Reading
-from ingestd.supervisor import Supervisor
-from ingestd.threads import Doorbell, in_thread
+from ingestd.live.load import Reading
+from ingestd.output.publisher import Publisher
+from ingestd.pipeline.outcomes import Origin
+from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.util.limits import ACCOUNTING_GRACE_S, LEDGER_GRACE_S
+from ingestd.util.supervisor import Supervisor
+from ingestd.util.threads import Doorbell, in_thread
 
 _SLOW_START_S = 30.0
 _IDLE_WAIT_S, _HOLDING_WAIT_S = 0.2, 0.002
@@ -37,10 +37,10 @@ logger = logging.getLogger(__name__)
 
 async def start_cluster(
     config: Config, supervisor: Supervisor, cleanup: contextlib.AsyncExitStack
-) -> tuple[Recipe, Callable[[Results], "Coordinator"]]:
+) -> tuple[ProcessingConfig, Callable[[Publisher], "Coordinator"]]:
     """Returns once every worker is ready to read."""
     assert config.cluster
-    recipe = await in_thread("start", lambda: PackedRecipe(config))
+    recipe = await in_thread("start", lambda: PackedConfig(config))
     placement = Placement(config.cluster, wants_gpu=config.device != "cpu")
     cleanup.push_async_callback(placement.close)
     roster = Roster(await placement.open(), recipe, supervisor)
@@ -59,17 +59,17 @@ async def start_cluster(
 class Coordinator:
     """Each worker's thread does the work that its messages cause, so one that sends too much is held back."""
 
-    def __init__(self, config: Config, roster: Roster, results: Results, supervisor: Supervisor) -> None:
+    def __init__(self, config: Config, roster: Roster, results: Publisher, supervisor: Supervisor) -> None:
         self._roster = roster
         self._results = results
         self._supervisor = supervisor
         self._lock = threading.Lock()
         self._doorbell = Doorbell()
-        self._books = Books(config.input, len(roster.latest), results, self._doorbell.ring)
+        self._books = ClusterTracker(config.input, len(roster.latest), results, self._doorbell.ring)
         self._busy_s = 0.0
         self._staffed_at = time.monotonic()
         self._seats = [
-            Seat(member, list(map(str, config.for_worker(index).output.forward)))
+            WorkerStatus(member, list(map(str, config.for_worker(index).output.forward)))
             for index, member in sorted(roster.latest.items())
         ]
 
@@ -131,12 +131,12 @@ class Coordinator:
             workers=[seat.load for seat in self._seats],
         )
 
-    def make_recipe(self, config: Config) -> Recipe:
-        return PackedRecipe(config)
+    def make_recipe(self, config: Config) -> ProcessingConfig:
+        return PackedConfig(config)
 
-    async def adopt(self, recipe: Recipe) -> None:
+    async def adopt(self, recipe: ProcessingConfig) -> None:
         """All workers take it, between the same two frames of the ledger, or none does."""
-        assert isinstance(recipe, PackedRecipe)
+        assert isinstance(recipe, PackedConfig)
         roster = self._roster
         async with roster.changing:
             if not (members := list(roster.ready.values())):

@@ -7,10 +7,10 @@ from functools import partial
 
 from ingestd.analyses.base import Summary
 from ingestd.analyses.scan_maps import ScanMaps
-from ingestd.logs import RateLimitedLog
-from ingestd.output.processed import Label, Processed, Source, Summarised
-from ingestd.recipe import Recipe
-from ingestd.threads import Worker
+from ingestd.pipeline.outcomes import Label, Processed, Source, Summarised
+from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.util.logs import RateLimitedLog
+from ingestd.util.threads import Worker
 
 log = RateLimitedLog(logging.getLogger(__name__), interval_s=600, burst=1)
 
@@ -18,7 +18,7 @@ log = RateLimitedLog(logging.getLogger(__name__), interval_s=600, burst=1)
 class Gathering:
     """For the frames of one source under one recipe. Shares are merged as they come, on `merger`."""
 
-    def __init__(self, recipe: Recipe, source: Source, merger: Worker) -> None:
+    def __init__(self, recipe: ProcessingConfig, source: Source, merger: Worker) -> None:
         self.recipe = recipe
         self.maps: dict[str, Summary] = {}
         self._source = source

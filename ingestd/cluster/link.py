@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from ingestd.output.outlet import Pieces, write_pieces
-from ingestd.threads import start_thread
-from ingestd.transport.sockets import unsent_bytes
+from ingestd.receive.sockets import unsent_bytes
+from ingestd.util.threads import start_thread
 
 TOKEN_BYTES = 32
 _GREETING_S = 10.0
@@ -129,6 +129,6 @@ class Link:
     def _take(self) -> Pieces:
         with self._changed:
             self._changed.wait_for(lambda: self._is_closed or self._queue)
-            pieces = [piece for parcel in self._queue for piece in parcel]
+            pieces = [piece for sent in self._queue for piece in sent]
             self._queue.clear()
             return pieces

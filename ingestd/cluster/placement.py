@@ -12,13 +12,13 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import ingestd
 from ingestd.cluster.actor import WorkerActor
-from ingestd.cluster.janitor import Janitor
+from ingestd.cluster.reaper import RayReaper
 from ingestd.config.schema import Cluster
 from ingestd.errors import UserError
-from ingestd.logs import RateLimitedLog
-from ingestd.threads import Worker
+from ingestd.util.logs import RateLimitedLog
+from ingestd.util.threads import Worker
+from ingestd.util.version import installed_version
 
 _LOOPBACK = "127.0.0.1"
 # Ray's least. Nothing of ours goes there.
@@ -52,7 +52,7 @@ class Placement:
         self._settings = settings
         self._wants_gpu = wants_gpu
         self._actors: list[Any] = []
-        self._janitor: Janitor | None = None
+        self._reaper: RayReaper | None = None
         self._ray: Any = None
         # Ray's processes die with the thread that started them.
         self._thread = Worker("ray")
@@ -91,8 +91,8 @@ class Placement:
 
     async def close(self) -> None:
         await asyncio.wait([asyncio.wrap_future(self._thread.submit(self._close))], timeout=_SHUTDOWN_S)
-        if self._janitor:
-            self._janitor.sweep()
+        if self._reaper:
+            self._reaper.sweep()
 
     def _open(self) -> str:
         address = self._settings.address
@@ -135,7 +135,7 @@ class Placement:
             setattr(Node, step, lambda node, **_: setattr(node, "_webui_url", ""))
         is_short = len(tempfile.gettempdir()) <= _MAX_FOLDER_LENGTH
         folder = tempfile.mkdtemp(prefix="ingestd-", dir=None if is_short else "/tmp")
-        self._janitor = Janitor(folder)
+        self._reaper = RayReaper(folder)
         return {
             "address": "local",
             "num_cpus": self._settings.workers,
@@ -159,7 +159,7 @@ class Placement:
             scheduling_strategy="SPREAD",
             max_restarts=-1,
         )
-        self._actors = [actor.remote(index, address, token, ingestd.__version__) for index in range(workers)]
+        self._actors = [actor.remote(index, address, token, installed_version()) for index in range(workers)]
         return [one.__ray_ready__.remote() for one in self._actors]
 
     def _close(self) -> None:

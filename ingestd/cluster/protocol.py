@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from ingestd.cluster.bundle import Bundle
 from ingestd.errors import UserError
 from ingestd.formats.events import BadFrame, End, Kind, SeriesKey, Start
-from ingestd.output.processed import Origin, Processed, Summarised
-from ingestd.service.load import Load
+from ingestd.live.load import Load
+from ingestd.pipeline.outcomes import Origin, Processed, Summarised
 
 HEARTBEAT_S = 0.25
 
@@ -126,7 +126,7 @@ class Switch(NamedTuple):
 
 
 class Hold(NamedTuple):
-    """As `Results.is_full` and `is_overfull`."""
+    """As `Publisher.is_full` and `is_overfull`."""
 
     is_full: bool
     is_overfull: bool

@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from ingestd.cluster import protocol
-from ingestd.cluster.bundle import PackedRecipe
+from ingestd.cluster.bundle import PackedConfig
 from ingestd.cluster.link import TOKEN_BYTES, Link, LinkClosedError
 from ingestd.cluster.member import Member
 from ingestd.errors import UserError
-from ingestd.logs import RateLimitedLog
-from ingestd.supervisor import Supervisor
-from ingestd.threads import in_thread
+from ingestd.util.logs import RateLimitedLog
+from ingestd.util.supervisor import Supervisor
+from ingestd.util.threads import in_thread
 
 _MAX_STRANGERS = 64
 
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 log = RateLimitedLog(logger)
 
 
-class Employer(Protocol):
+class MembershipListener(Protocol):
     def admit(self, member: Member) -> None: ...
     def hear(self, member: Member, messages: Sequence[Any]) -> None:
         """On the member's own thread, which reads no further meanwhile."""
@@ -32,7 +32,7 @@ class Employer(Protocol):
 
 
 class Roster:
-    def __init__(self, host: str, recipe: PackedRecipe, supervisor: Supervisor) -> None:
+    def __init__(self, host: str, recipe: PackedConfig, supervisor: Supervisor) -> None:
         self.recipe = recipe
         self.changing = asyncio.Lock()
         """Held while the recipe changes, and while a worker catches up with it."""
@@ -42,7 +42,7 @@ class Roster:
         self.token = secrets.token_bytes(TOKEN_BYTES)
         self.is_closed = False
         self._supervisor = supervisor
-        self._employer: Employer | None = None
+        self._membership: MembershipListener | None = None
         self._joined = asyncio.Event()
         self._strangers = 0
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -65,9 +65,9 @@ class Roster:
             self._joined.clear()
             await self._joined.wait()
 
-    def hand_over(self, employer: Employer) -> None:
+    def hand_over(self, employer: MembershipListener) -> None:
         """The workers that are ready, and all later ones."""
-        self._employer = employer
+        self._membership = employer
         for _, member in sorted(self.ready.items()):
             employer.admit(member)
 
@@ -102,7 +102,7 @@ class Roster:
             member.give_up()
             if self._supervisor.stop.is_set():
                 return
-            if self._employer is None:
+            if self._membership is None:
                 raise
             logger.error("%s; it will be started again", error)
         await asyncio.wait([reading])
@@ -123,22 +123,22 @@ class Roster:
             member.generation = self.recipe.generation
             self.ready[member.index] = self.latest[member.index] = member
             self._joined.set()
-            if self._employer:
-                self._employer.admit(member)
+            if self._membership:
+                self._membership.admit(member)
 
     def _remove(self, member: Member) -> None:
         member.give_up()
         if self.ready.get(member.index) is member:
             del self.ready[member.index]
-            if self._employer:
-                self._employer.lose(member)
+            if self._membership:
+                self._membership.lose(member)
 
     def _read(self, member: Member) -> None:
         try:
             while True:
                 messages = member.link.receive()
                 member.heard_at = time.monotonic()
-                if not member.hear(messages[0]) and self._employer:
-                    self._employer.hear(member, messages)
+                if not member.hear(messages[0]) and self._membership:
+                    self._membership.hear(member, messages)
         except LinkClosedError:
             member.give_up()

@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 
 from ingestd.analyses.base import Summary
 from ingestd.cluster import protocol
-from ingestd.cluster.bundle import UnpackedRecipe
+from ingestd.cluster.bundle import UnpackedConfig
 from ingestd.cluster.link import Link
-from ingestd.engine import Engine
 from ingestd.formats.events import Frames, Kind, Start
-from ingestd.limits import UPLINK_BYTES
-from ingestd.output.processed import Processed, Summarised
-from ingestd.recipe import Recipe
-from ingestd.ring import Slot
-from ingestd.series import Counters, Run, Series
-from ingestd.tracker import Item
-from ingestd.transport.span import Connection
+from ingestd.live.engine import Engine
+from ingestd.pipeline.outcomes import Processed, Summarised
+from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.receive.ring import Slot
+from ingestd.receive.span import Connection
+from ingestd.series.series import Counters, Run, Series
+from ingestd.series.tracker import Item
+from ingestd.util.limits import UPLINK_BYTES
 
 _CLOCK_STEP_S = 0.04
 
@@ -27,7 +27,7 @@ _CLOCK_STEP_S = 0.04
 class Uplink:
     """A `Sink`."""
 
-    def __init__(self, link: Link, recipe: Recipe) -> None:
+    def __init__(self, link: Link, recipe: ProcessingConfig) -> None:
         self.recipe = recipe
         self.hold = protocol.Hold(is_full=False, is_overfull=False)
         self._link = link
@@ -48,12 +48,12 @@ class Uplink:
         """It was the coordinator that opened it."""
 
     def batch(
-        self, series: Series, recipe: Recipe, batch: Processed, summaries: Mapping[str, Summary]
+        self, series: Series, recipe: ProcessingConfig, batch: Processed, summaries: Mapping[str, Summary]
     ) -> None:
-        self._link.send([protocol.Batch(series.uid, cast(UnpackedRecipe, recipe).generation, batch)])
+        self._link.send([protocol.Batch(series.uid, cast(UnpackedConfig, recipe).generation, batch)])
 
-    def summary(self, series: Series, recipe: Recipe, summary: Summarised) -> None:
-        self._link.send([protocol.Share(series.uid, cast(UnpackedRecipe, recipe).generation, summary)])
+    def summary(self, series: Series, recipe: ProcessingConfig, summary: Summarised) -> None:
+        self._link.send([protocol.Share(series.uid, cast(UnpackedConfig, recipe).generation, summary)])
 
     def end(self, series: Series) -> None:
         self._link.send([protocol.Done(series.uid)])

@@ -9,20 +9,20 @@ from functools import partial
 from typing import Any
 
 from ingestd.cluster import protocol
-from ingestd.cluster.bundle import Bundle, UnpackedRecipe, with_original_paths
+from ingestd.cluster.bundle import Bundle, UnpackedConfig, with_original_paths
 from ingestd.cluster.link import Link, LinkClosedError
 from ingestd.cluster.uplink import RemoteTracker, Uplink
-from ingestd.data_path import DataPath
-from ingestd.device.assembly import assemble
-from ingestd.device.preparation import Preparer
-from ingestd.engine import Engine
 from ingestd.errors import ConfigError, DeviceError, UserError
-from ingestd.limits import ACCOUNTING_GRACE_S
-from ingestd.service.load import LoadMeter
+from ingestd.live.data_path import DataPath
+from ingestd.live.engine import Engine
+from ingestd.live.load import LoadMeter
+from ingestd.pipeline.assembly import assemble
+from ingestd.pipeline.chains import Preparer
 from ingestd.service.reload import is_fatal, refusal_cause
-from ingestd.supervisor import Supervisor
-from ingestd.threads import in_thread
-from ingestd.tuning import tune_interpreter
+from ingestd.util.limits import ACCOUNTING_GRACE_S
+from ingestd.util.supervisor import Supervisor
+from ingestd.util.threads import in_thread
+from ingestd.util.tuning import tune_interpreter
 
 # So that a worker which cannot start is not restarted in a tight loop.
 _RETRY_S = 5.0
@@ -137,7 +137,7 @@ class _Worker:
     async def _assemble(self, bundle: Bundle) -> protocol.Heartbeat:
         config = bundle.config.for_worker(self._index)
         self._stop_timeout_s = config.shutdown_timeout
-        recipe = await in_thread("start", lambda: UnpackedRecipe(bundle))
+        recipe = await in_thread("start", lambda: UnpackedConfig(bundle))
         assembly = await in_thread("start", lambda: assemble(config, recipe))
         tune_interpreter()
         self._uplink = Uplink(self._link, recipe)
@@ -155,7 +155,7 @@ class _Worker:
         return self._heartbeat()
 
     async def _prepare(self, bundle: Bundle) -> None:
-        recipe = await in_thread("reload", lambda: UnpackedRecipe(bundle))
+        recipe = await in_thread("reload", lambda: UnpackedConfig(bundle))
         self._prepared[bundle.generation] = await in_thread("reload", lambda: self._path.prepare(recipe))
 
     def _make_tracker(self, engine: Engine) -> RemoteTracker:

@@ -1,20 +1,23 @@
 """A configuration file into a checked `Config`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic.json_schema import models_json_schema
 
-from ingestd.analyses.registry import analysis_class, analysis_types
 from ingestd.config.document import Document
 from ingestd.config.fields import AnalysisSettings, Section, SettingError, suggest
 from ingestd.config.messages import Mistake, mistakes_in, report
 from ingestd.config.schema import DEFAULT_ANALYSIS, Config
 from ingestd.errors import ConfigError
 
+SettingsByType = Mapping[str, type[AnalysisSettings]]
+"""The settings class of each analysis type that a configuration may name."""
 
-def load_config(path: Path) -> Config:
+
+def load_config(path: Path, settings_by_type: SettingsByType) -> Config:
     """Read and check the file. A ConfigError has one line for each mistake."""
     document = Document(path)
     given = document.value
@@ -25,7 +28,7 @@ def load_config(path: Path) -> Config:
             "  output: {publish: tcp://127.0.0.1:5560}"
         )
     context = {"folder": path.absolute().parent}
-    analyses, mistakes = _load_analyses(document, context)
+    analyses, mistakes = _load_analyses(document, settings_by_type, context)
     try:
         config = Config.model_validate(given | {"analyses": analyses}, context=context)
     except ValidationError as error:
@@ -36,7 +39,7 @@ def load_config(path: Path) -> Config:
 
 
 def _load_analyses(
-    document: Document, context: dict[str, Path]
+    document: Document, settings_by_type: SettingsByType, context: dict[str, Path]
 ) -> tuple[dict[str, AnalysisSettings], list[Mistake]]:
     given = document.value.get("analyses") or {DEFAULT_ANALYSIS: {"type": DEFAULT_ANALYSIS}}
     if not isinstance(given, dict):
@@ -44,8 +47,8 @@ def _load_analyses(
     analyses, mistakes = {}, []
     for name, keys in given.items():
         try:
-            type_name = _analysis_type(name, keys)
-            analyses[name] = analysis_class(type_name).Settings.model_validate(
+            type_name = _analysis_type(name, keys, settings_by_type)
+            analyses[name] = settings_by_type[type_name].model_validate(
                 (keys or {}) | {"type": type_name}, context=context
             )
         except SettingError as error:
@@ -55,12 +58,12 @@ def _load_analyses(
     return analyses, mistakes
 
 
-def _analysis_type(name: str, keys: object) -> str:
+def _analysis_type(name: str, keys: object, settings_by_type: SettingsByType) -> str:
     """The type as the registry spells it. An analysis that is named after its type need not repeat it."""
     if keys is not None and not isinstance(keys, dict):
         raise SettingError("expected settings under the analysis's name, as in totals: {type: stats}")
     written = (keys or {}).get("type")
-    known = {type_name.casefold(): type_name for type_name in analysis_types()}
+    known = {type_name.casefold(): type_name for type_name in settings_by_type}
     if type_name := known.get(str(name if written is None else written).strip().casefold()):
         return type_name
     if written is None:
@@ -68,9 +71,9 @@ def _analysis_type(name: str, keys: object) -> str:
     raise SettingError(f"there is no analysis {written!r}; {suggest(str(written), known.values())}", "type")
 
 
-def json_schema() -> dict[str, Any]:
+def json_schema(settings_by_type: SettingsByType) -> dict[str, Any]:
     """A JSON Schema of the configuration, with every installed analysis, for editors."""
-    settings = {type_name: analysis_class(type_name).Settings for type_name in analysis_types()}
+    settings = dict(settings_by_type)
     models: list[type[Section]] = [Config, *settings.values()]
     references, schema = models_json_schema([(model, "validation") for model in models])
     definitions = schema["$defs"]

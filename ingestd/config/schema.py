@@ -35,7 +35,7 @@ from ingestd.config.fields import (
 )
 from ingestd.config.http_address import HttpAddress
 from ingestd.config.quantities import GIB, KIB, MIB
-from ingestd.ring import SLOTS_PER_CONNECTION
+from ingestd.util.limits import SLOTS_PER_CONNECTION
 
 VERSION = 1
 MAX_CONNECTIONS = 256

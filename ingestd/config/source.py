@@ -9,7 +9,7 @@ from pathlib import Path
 from ingestd.config.document import Document
 from ingestd.config.endpoint import expand_home
 from ingestd.config.fields import split_dataset
-from ingestd.config.load import load_config
+from ingestd.config.load import SettingsByType, load_config
 from ingestd.config.schema import Config
 from ingestd.errors import ConfigError
 
@@ -21,15 +21,16 @@ Stamps = dict[Path, tuple[int, ...] | None]
 class ConfigSource:
     """All methods touch files, which may be on a slow server: keep them off the event loop."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, settings_by_type: SettingsByType) -> None:
         self.path = path
+        self._settings_by_type = settings_by_type
         self.stamps_when_read: Stamps = {}
 
     def load(self) -> Config:
         """Each file is stamped before it is read, so that no change can fall between the two."""
         stamps = _stamps([self.path])
         try:
-            config = load_config(self.path)
+            config = load_config(self.path, self._settings_by_type)
         except ConfigError:
             # The mistake may be a file that is still to be copied into place.
             self.stamps_when_read = _stamps(self._possible_files()) | stamps

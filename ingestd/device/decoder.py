@@ -57,7 +57,7 @@ class Decoder:
         self._copy = _kernel(program, "copy_payloads", 4, 2)
         self._swap = _kernel(program, "swap_bytes", 1, 3)
 
-    def obstacle(self, layout: Layout) -> str | None:
+    def host_decode_reason(self, layout: Layout) -> str | None:
         """What keeps frames like these from being decoded on the device, if anything."""
         if layout.column_major:
             return "column-major frames"

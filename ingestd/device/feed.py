@@ -12,7 +12,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import DTypeLike, NDArray
 
-from ingestd.corrections import Calibration, Shape
+from ingestd.calibration.corrections import Calibration, Shape
 from ingestd.device.context import BuildError, Device, kernel_source
 from ingestd.errors import ConfigError
 

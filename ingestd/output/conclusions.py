@@ -5,20 +5,20 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from ingestd.output.processed import Summarised
-from ingestd.recipe import Recipe
-from ingestd.series import Series
+from ingestd.pipeline.outcomes import Summarised
+from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.series.series import Series
 
 
 class Conclusion(NamedTuple):
     series: Series
-    work: Future[list[tuple[Recipe, Summarised]]] | None
+    work: Future[list[tuple[ProcessingConfig, Summarised]]] | None
     ends: bool
 
 
 def publish_finished(
     conclusions: deque[Conclusion],
-    publish_summary: Callable[[Series, Recipe, Summarised], None],
+    publish_summary: Callable[[Series, ProcessingConfig, Summarised], None],
     publish_end: Callable[[Series], None],
 ) -> None:
     """In the order that they fell due. One whose work has failed stays, so that its ledger is not lost."""

@@ -5,8 +5,8 @@ import itertools
 import threading
 
 from ingestd.config.endpoint import Endpoint
-from ingestd.output.outlet import Parcel, PushOutlet, without_first_bytes
-from ingestd.transport.span import Span
+from ingestd.output.outlet import OutgoingMessages, PushOutlet, without_first_bytes
+from ingestd.receive.span import Span
 
 
 class Forwarder:
@@ -27,14 +27,14 @@ class Forwarder:
         span.slot.hold(forward=True)
         with self._lock:
             self._accepted += len(span.message_ends)
-        self.outlets[span.connection.number % len(self.outlets)].put(_SpanParcel(self, span))
+        self.outlets[span.connection.number % len(self.outlets)].put(_ForwardedSpan(self, span))
 
     def _count(self, messages: int) -> None:
         with self._lock:
             self.forwarded += messages
 
 
-class _SpanParcel(Parcel):
+class _ForwardedSpan(OutgoingMessages):
     __slots__ = ("_forwarder", "_messages_sent", "_span")
 
     def __init__(self, forwarder: Forwarder, span: Span) -> None:

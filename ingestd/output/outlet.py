@@ -22,14 +22,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ingestd.config.endpoint import Endpoint
-from ingestd.logs import RateLimitedLog
-from ingestd.threads import in_thread
-from ingestd.transport import sockets, zmtp
+from ingestd.receive import sockets, zmtp
+from ingestd.util.logs import RateLimitedLog
+from ingestd.util.threads import in_thread
 
 MAX_READERS = 256
 MAX_SUBSCRIPTIONS = 1024
 # What Python needs to keep a message, beyond its bytes.
-PARCEL_OVERHEAD_BYTES = 1024
+QUEUE_ENTRY_BYTES = 1024
 _WRITE_BYTES = 4 << 20
 _MAX_PIECES = 1024
 _AT_ONCE_BYTES = 64 << 10
@@ -43,7 +43,7 @@ log = RateLimitedLog(logging.getLogger(__name__))
 Pieces = list[bytes | memoryview]
 
 
-class Parcel:
+class OutgoingMessages:
     """Whole messages in wire form."""
 
     __slots__ = ("pieces", "size", "topic")
@@ -64,7 +64,7 @@ class Parcel:
 class _Reader:
     socket: socket.socket
     gone: bool = False
-    taken: list[Parcel] = field(default_factory=list)
+    taken: list[OutgoingMessages] = field(default_factory=list)
     """Being written, and not yet settled."""
     written_bytes: int = 0
     """Of those, before its own thread took over."""
@@ -101,7 +101,7 @@ class Outlet(ABC):
         self._key = key
         self._changed = threading.Condition(threading.Lock())
         self._readers: list[_Reader] = []
-        self._parcels: deque[Parcel] = deque()
+        self._queue: deque[OutgoingMessages] = deque()
         self.queued_bytes = 0
 
     @property
@@ -118,38 +118,38 @@ class Outlet(ABC):
         """Wait until all that is queued has left this host's socket buffers, or until the deadline."""
         while time.monotonic() < deadline:
             with self._changed:
-                if not self._parcels and not any(
+                if not self._queue and not any(
                     r.writing or sockets.unsent_bytes(r.socket) for r in self._readers
                 ):
                     return
             await asyncio.sleep(0.005)
 
     @abstractmethod
-    def _take(self, reader: _Reader) -> list[Parcel]:
-        """The reader's next parcels, if there are any. Called with the lock held."""
+    def _take(self, reader: _Reader) -> list[OutgoingMessages]:
+        """The reader's next entries, if there are any. Called with the lock held."""
 
-    def _settle(self, parcels: list[Parcel], written_bytes: int) -> None:  # noqa: B027
+    def _settle(self, entries: list[OutgoingMessages], written_bytes: int) -> None:  # noqa: B027
         """Called with the lock held, after a write."""
 
     def _subscribe(self, reader: _Reader, prefix: bytes, wanted: bool) -> None:  # noqa: B027
         pass
 
     def _can_write_at_once(self) -> bool:
-        return len(self._parcels) == 1 and self._parcels[0].size <= _AT_ONCE_BYTES
+        return len(self._queue) == 1 and self._queue[0].size <= _AT_ONCE_BYTES
 
     def _write_at_once(self, reader: _Reader) -> None:
         """Never waits. Called with the lock held, which keeps the socket open."""
-        if not (parcels := self._take(reader)):
+        if not (entries := self._take(reader)):
             return
-        [parcel] = parcels
+        [entry] = entries
         try:
-            written = reader.socket.sendmsg(parcel.pieces[:_MAX_PIECES], (), _WITHOUT_WAITING)
+            written = reader.socket.sendmsg(entry.pieces[:_MAX_PIECES], (), _WITHOUT_WAITING)
         except OSError:
             written = 0
-        if written == parcel.size:
-            self._settle(parcels, written)
+        if written == entry.size:
+            self._settle(entries, written)
         else:
-            reader.taken, reader.written_bytes, reader.writing = parcels, written, True
+            reader.taken, reader.written_bytes, reader.writing = entries, written, True
             self._changed.notify_all()
 
     async def _attend(self, sock: socket.socket) -> None:
@@ -202,14 +202,14 @@ class Outlet(ABC):
                     break
                 self._changed.wait()
             pong, reader.pong, reader.writing = reader.pong, b"", True
-        parcels, written = reader.taken, reader.written_bytes
-        pieces = [*(piece for parcel in parcels for piece in parcel.pieces), pong]
+        entries, written = reader.taken, reader.written_bytes
+        pieces = [*(piece for entry in entries for piece in entry.pieces), pong]
         written += write_pieces(reader.socket, without_first_bytes(pieces, written))
-        is_whole = written == sum(parcel.size for parcel in parcels) + len(pong)
+        is_whole = written == sum(entry.size for entry in entries) + len(pong)
         with self._changed:
             # A reader that failed stays busy, so that nothing is written behind half a message.
             reader.taken, reader.writing = [], not is_whole
-            self._settle(parcels, written)
+            self._settle(entries, written)
         return is_whole
 
     def _keep_listening(self, reader: _Reader) -> None:
@@ -237,14 +237,14 @@ class Outlet(ABC):
 
 
 class PushOutlet(Outlet):
-    """Each parcel goes to one reader, and waits for one. The caller keeps `queued_bytes` within bounds."""
+    """Each entry goes to one reader, and waits until there is one. The caller bounds `queued_bytes`."""
 
     socket_type = "PUSH"
 
-    def put(self, parcel: Parcel) -> None:
+    def put(self, entry: OutgoingMessages) -> None:
         with self._changed:
-            self._parcels.append(parcel)
-            self.queued_bytes += parcel.size + PARCEL_OVERHEAD_BYTES
+            self._queue.append(entry)
+            self.queued_bytes += entry.size + QUEUE_ENTRY_BYTES
             if self._can_write_at_once() and (
                 idle := next((r for r in self._readers if not r.writing), None)
             ):
@@ -254,28 +254,28 @@ class PushOutlet(Outlet):
             else:
                 self._changed.notify()
 
-    def _take(self, reader: _Reader) -> list[Parcel]:
-        taken: list[Parcel] = []
+    def _take(self, reader: _Reader) -> list[OutgoingMessages]:
+        taken: list[OutgoingMessages] = []
         size = 0
-        while self._parcels and size < _WRITE_BYTES:
-            taken.append(self._parcels.popleft())
-            size += taken[-1].size + PARCEL_OVERHEAD_BYTES
+        while self._queue and size < _WRITE_BYTES:
+            taken.append(self._queue.popleft())
+            size += taken[-1].size + QUEUE_ENTRY_BYTES
         return taken
 
-    def _settle(self, parcels: list[Parcel], written_bytes: int) -> None:
+    def _settle(self, entries: list[OutgoingMessages], written_bytes: int) -> None:
         unsent = []
-        for parcel in parcels:
-            size = parcel.size
+        for entry in entries:
+            size = entry.size
             if written_bytes >= size:
-                parcel.sent()
-                self.queued_bytes -= size + PARCEL_OVERHEAD_BYTES
+                entry.sent()
+                self.queued_bytes -= size + QUEUE_ENTRY_BYTES
             else:
-                parcel.interrupted(max(0, written_bytes))
-                self.queued_bytes -= size - parcel.size
-                unsent.append(parcel)
+                entry.interrupted(max(0, written_bytes))
+                self.queued_bytes -= size - entry.size
+                unsent.append(entry)
             written_bytes -= size
         if unsent:
-            self._parcels.extendleft(reversed(unsent))
+            self._queue.extendleft(reversed(unsent))
             self._changed.notify_all()
 
 
@@ -293,14 +293,14 @@ class PubOutlet(Outlet):
         self._first_position = 0
         self._largest_bytes = 0
 
-    def put(self, parcel: Parcel) -> None:
+    def put(self, entry: OutgoingMessages) -> None:
         with self._changed:
-            if not any(parcel.topic.startswith(tuple(reader.prefixes)) for reader in self._readers):
+            if not any(entry.topic.startswith(tuple(reader.prefixes)) for reader in self._readers):
                 return
             # On top of the limit, so that one huge summary does not push out its neighbours, nor they it.
-            self._largest_bytes = max(self._largest_bytes if self._parcels else 0, parcel.size)
-            self._parcels.append(parcel)
-            self.queued_bytes += parcel.size + PARCEL_OVERHEAD_BYTES
+            self._largest_bytes = max(self._largest_bytes if self._queue else 0, entry.size)
+            self._queue.append(entry)
+            self.queued_bytes += entry.size + QUEUE_ENTRY_BYTES
             while self.queued_bytes > self._limit_bytes + self._largest_bytes:
                 self._forget_oldest()
             if self._can_write_at_once() and len(self._readers) <= _AT_ONCE_READERS:
@@ -310,26 +310,26 @@ class PubOutlet(Outlet):
             else:
                 self._changed.notify_all()
 
-    def _take(self, reader: _Reader) -> list[Parcel]:
-        taken: list[Parcel] = []
+    def _take(self, reader: _Reader) -> list[OutgoingMessages]:
+        taken: list[OutgoingMessages] = []
         size, prefixes = 0, tuple(reader.prefixes)
         reader.position = max(reader.position, self._first_position)
-        unread = self._first_position + len(self._parcels) - reader.position
+        unread = self._first_position + len(self._queue) - reader.position
         # From the newest end, where a reader that keeps up is, however much a frozen one has left queued.
-        for parcel in reversed(list(itertools.islice(reversed(self._parcels), unread))):
+        for entry in reversed(list(itertools.islice(reversed(self._queue), unread))):
             if size >= _WRITE_BYTES:
                 break
             reader.position += 1
-            if parcel.topic.startswith(prefixes):
-                taken.append(parcel)
-                size += parcel.size + PARCEL_OVERHEAD_BYTES
+            if entry.topic.startswith(prefixes):
+                taken.append(entry)
+                size += entry.size + QUEUE_ENTRY_BYTES
         self._forget_read()
         return taken
 
     def _subscribe(self, reader: _Reader, prefix: bytes, wanted: bool) -> None:
         with self._changed:
             if not reader.prefixes:
-                reader.position = self._first_position + len(self._parcels)
+                reader.position = self._first_position + len(self._queue)
             if wanted and prefix not in reader.prefixes:
                 if len(reader.prefixes) == MAX_SUBSCRIPTIONS:
                     raise zmtp.ProtocolError(f"it has more than {MAX_SUBSCRIPTIONS} subscriptions")
@@ -346,9 +346,9 @@ class PubOutlet(Outlet):
 
     def _forget_read(self) -> None:
         slowest = min((reader.position for reader in self._readers), default=sys.maxsize)
-        while self._parcels and self._first_position < slowest:
+        while self._queue and self._first_position < slowest:
             self._forget_oldest()
 
     def _forget_oldest(self) -> None:
-        self.queued_bytes -= self._parcels.popleft().size + PARCEL_OVERHEAD_BYTES
+        self.queued_bytes -= self._queue.popleft().size + QUEUE_ENTRY_BYTES
         self._first_position += 1

@@ -16,8 +16,8 @@ from typing import Any
 from aiohttp import web
 
 from ingestd.errors import UserError
-from ingestd.logs import RateLimitedLog
-from ingestd.threads import in_thread
+from ingestd.util.logs import RateLimitedLog
+from ingestd.util.threads import in_thread
 
 CPU_SHARE = 0.05
 BURST_S = 0.05

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING
 import msgspec
 from aiohttp import web
 
-from ingestd.output.message import RESULT_VERSION
+from ingestd.live.load import LoadMeter
+from ingestd.results.encoding import RESULT_VERSION
 from ingestd.service import metrics
+from ingestd.service.dashboard.buffer import DashboardBuffer
 from ingestd.service.dashboard.live import Live
 from ingestd.service.frugal_server import FrugalServer
-from ingestd.service.load import LoadMeter
-from ingestd.service.tap import Tap
 
 if TYPE_CHECKING:
-    from ingestd.daemon import Daemon
+    from ingestd.service.daemon import Daemon
 
 CACHE_S = 0.1
 _HEADERS = {
@@ -58,7 +58,7 @@ class HttpService:
         assert daemon.config.http
         self._server = FrugalServer(daemon.config.http.host, daemon.config.http.port, self._answer)
         self._daemon = daemon
-        daemon.results.observer = tap = Tap()
+        daemon.results.observer = tap = DashboardBuffer()
         self._meter = LoadMeter(daemon.backend.reading)
         self._live = Live(daemon, tap, self._meter)
         self._metrics = _Cached(metrics.Metrics(daemon, tap, self._meter).render)

@@ -13,23 +13,23 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-import ingestd
-from ingestd.service.load import LIMITS, LoadMeter
-from ingestd.service.tap import Histogram, Tap
+from ingestd.live.load import LIMITS, LoadMeter
+from ingestd.service.dashboard.buffer import DashboardBuffer, Histogram
+from ingestd.util.version import installed_version
 
 if TYPE_CHECKING:
-    from ingestd.daemon import Daemon
+    from ingestd.service.daemon import Daemon
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _OUTCOMES = ("processed", "dropped", "corrupt", "duplicate", "late")
 
 
 class Metrics(Collector):
-    def __init__(self, daemon: Daemon, tap: Tap, meter: LoadMeter) -> None:
+    def __init__(self, daemon: Daemon, tap: DashboardBuffer, meter: LoadMeter) -> None:
         self._daemon = daemon
         self._tap = tap
         self._meter = meter
-        self._version = ingestd.__version__
+        self._version = installed_version()
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)

@@ -13,13 +13,13 @@ from ingestd.config.schema import Config
 from ingestd.config.source import RELOADABLE, ConfigSource
 from ingestd.device.context import BuildError
 from ingestd.errors import ConfigError, DeviceError, UserError
-from ingestd.recipe import Recipe
+from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.service.hangup import on_hangup
 from ingestd.service.systemd import Systemd
-from ingestd.threads import Worker, in_thread
+from ingestd.util.threads import Worker, in_thread
 
 if TYPE_CHECKING:
-    from ingestd.daemon import Daemon
+    from ingestd.service.daemon import Daemon
 
 POLL_S = 0.25
 # Files count as written once they have been left alone for this long.
@@ -105,7 +105,7 @@ class Reloader:
         logger.info("reloaded: config %s replaces %s", recipe.name, in_force)
         return {"outcome": "applied", "error": None, "needs_restart": needs_restart}
 
-    def _read(self) -> tuple[Config, Recipe, list[str]]:
+    def _read(self) -> tuple[Config, ProcessingConfig, list[str]]:
         """The running configuration with the file's reloadable sections, and the other keys that differ."""
         running = self._daemon.config
         for _ in range(_READ_ATTEMPTS):

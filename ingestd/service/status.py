@@ -4,7 +4,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ingestd.daemon import Daemon
+    from ingestd.service.daemon import Daemon
 
 
 def status_document(daemon: "Daemon") -> dict[str, Any]:

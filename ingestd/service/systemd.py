@@ -9,8 +9,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from ingestd.logs import RateLimitedLog
-from ingestd.threads import start_thread
+from ingestd.util.logs import RateLimitedLog
+from ingestd.util.threads import start_thread
 
 # A library can hold the GIL for many seconds, during which no extension can be sent.
 EXTENSION_S = 120

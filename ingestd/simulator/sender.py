@@ -11,7 +11,7 @@ import zmq.backend
 from zmq.utils.monitor import recv_monitor_message
 
 from ingestd.errors import UserError
-from ingestd.sockets import attach
+from ingestd.util.zmq_sockets import attach
 
 # XPUB is a PUB that tells when a reader has subscribed.
 _SOCKET_TYPES = {"push": zmq.PUSH, "pub": zmq.XPUB}

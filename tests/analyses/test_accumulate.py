@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ingestd.device.preparation import Request
+from ingestd.pipeline.chains import Request
 from ingestd.simulator.streams import make_stream
 from tests.harness import random_frames, valid_pixels
 from tests.rig import Rig

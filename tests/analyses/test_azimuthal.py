@@ -9,13 +9,14 @@ import pytest
 
 from ingestd.analyses import array_cache
 from ingestd.analyses.azimuthal_matrix import MatrixBuilder
+from ingestd.analyses.registry import SETTINGS_BY_TYPE
 from ingestd.config.load import load_config
 from ingestd.errors import ConfigError, UserError
 from ingestd.simulator.streams import make_stream
 from tests.analyses.azimuthal_reference import SHAPE, assert_agrees, write_poni
+from tests.commands import sample
 from tests.harness import random_frames, valid_pixels
 from tests.rig import BATCH_BYTES, Rig
-from tests.tools.support import sample
 
 # Each rig clears buffers in proportion to this.
 SMALL_BATCH_BYTES = min(BATCH_BYTES, 4 << 20)
@@ -287,7 +288,7 @@ def test_split_no_needs_no_quotes(poni):
     file = poni.with_name("ingestd.yaml")
     sockets = "input: {endpoints: ipc://in}\noutput: {publish: ipc://out}\n"
     file.write_text(f"{sockets}analyses: {{azimuthal: {{poni: {poni.name}, split: no}}}}")
-    assert load_config(file).analyses["azimuthal"].split == "no"
+    assert load_config(file, SETTINGS_BY_TYPE).analyses["azimuthal"].split == "no"
 
 
 def test_a_geometry_that_does_not_suit(make_rig, poni):

@@ -9,9 +9,9 @@ from ingestd.simulator.capture import CaptureReader
 from ingestd.simulator.frames import jungfrau_gains, jungfrau_pedestals, make_frames
 from ingestd.simulator.streams import make_stream
 from tests.analyses.azimuthal_reference import assert_agrees, write_poni
+from tests.commands import sample
 from tests.harness import IMAGES_AND_STATS, TIMEOUT_S, assert_stats, valid_pixels
 from tests.rig import Rig
-from tests.tools.support import sample
 
 MODULE = (512, 1024)
 GAINS = [41, -1.44, -0.115]

@@ -14,9 +14,9 @@ import yaml
 from ingestd import plugin
 from ingestd.errors import ConfigError, UserError
 from ingestd.simulator.streams import make_stream
+from tests.commands import Command
 from tests.harness import DEVICE, random_frames, valid_pixels
 from tests.rig import Rig
-from tests.tools.support import Command
 
 ROOT = Path(__file__).parents[2]
 KERNEL_EXAMPLE, PLUGIN_EXAMPLE = ROOT / "examples/kernel", ROOT / "examples/plugin"

@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ingestd.analyses.poni import load_geometry, quiet_pyfai
-from ingestd.demo.checks import BINS, UNIT, Checker, WrongResultError
-from ingestd.demo.view import plot
-from ingestd.messages import End, Result
+from ingestd.calibration.poni import load_geometry, quiet_pyfai
+from ingestd.cli.demo.checks import BINS, UNIT, Checker, WrongResultError
+from ingestd.cli.demo.view import plot
+from ingestd.results.messages import End, Result
 from ingestd.simulator.frames import make_frames, poni_text
 from ingestd.simulator.geometry import module_gaps
+from tests.commands import Command
 from tests.harness import DEVICE, wait_until
 from tests.service.web import get, get_status
-from tests.tools.support import Command
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_ends_by_itself_with_a_verdict(tmp_path, environment):
 
 def test_a_wrong_result_fails_it(tmp_path, environment):
     expect_other_frames = (
-        "import functools, ingestd.demo.session as session, ingestd.cli.main as cli;"
+        "import functools, ingestd.cli.demo.session as session, ingestd.cli.main as cli;"
         "session.make_frames = functools.partial(session.make_frames, seed=1); cli.main()"
     )
     command = [sys.executable, "-c", expect_other_frames, "demo", "--device", DEVICE]

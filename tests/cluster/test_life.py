@@ -12,11 +12,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from ingestd.simulator.streams import make_stream
 from tests.analyses.test_own_analysis import ROOT
 from tests.cluster.support import Cluster, needs_ray
+from tests.commands import Command
 from tests.harness import wait_until
 from tests.peers import InBackground
 from tests.service.test_reload import FRAMES, KERNEL, OWN, applied, mask_of_rows, reload, unmasked
 from tests.service.web import CHROMIUM, free_http_address, get, get_status
-from tests.tools.support import Command
 
 pytestmark = [needs_ray, pytest.mark.timeout(240)]
 

@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ingestd.analyses.registry import SETTINGS_BY_TYPE
 from ingestd.config.load import load_config
 from ingestd.errors import ConfigError
 from ingestd.simulator.streams import make_stream
 from tests.cluster.support import Cluster, needs_ray
-from tests.daemon.test_faults import SPINNING_KERNEL
 from tests.harness import TIMEOUT_S, free_address, wait_until
+from tests.live.test_faults import SPINNING_KERNEL
 
 OUTPUT = "output: {publish: 'ipc://out'}\n"
 ONE, THREE = "input: {endpoints: 'ipc://a'", "input: {endpoints: ['ipc://a', 'ipc://b', 'ipc://c']"
@@ -22,7 +23,7 @@ ONE, THREE = "input: {endpoints: 'ipc://a'", "input: {endpoints: ['ipc://a', 'ip
 
 def load(folder, text):
     (folder / "ingestd.yaml").write_text(text)
-    return load_config(folder / "ingestd.yaml")
+    return load_config(folder / "ingestd.yaml", SETTINGS_BY_TYPE)
 
 
 def forwarding(count):

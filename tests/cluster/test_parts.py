@@ -8,17 +8,18 @@ import numpy as np
 import pytest
 
 from ingestd.analyses.accumulate import Accumulate
+from ingestd.analyses.registry import SETTINGS_BY_TYPE
 from ingestd.analyses.stats import Stats
 from ingestd.cluster.account import Held
-from ingestd.cluster.bundle import PackedRecipe, UnpackedRecipe, with_original_paths
+from ingestd.cluster.bundle import PackedConfig, UnpackedConfig, with_original_paths
 from ingestd.cluster.gathering import Gathering
 from ingestd.cluster.link import TOKEN_BYTES, Link, LinkClosedError
 from ingestd.config.fields import AnalysisSettings
 from ingestd.config.load import load_config
-from ingestd.ledger import MAX_PAGES, PAGE_FRAMES, ChannelLedger
-from ingestd.output.message import Array
-from ingestd.output.processed import Label, Origin, Processed, Source, Summarised
-from ingestd.threads import Worker
+from ingestd.pipeline.outcomes import Label, Origin, Processed, Source, Summarised
+from ingestd.results.encoding import Array
+from ingestd.series.ledger import MAX_PAGES, PAGE_FRAMES, ChannelLedger
+from ingestd.util.threads import Worker
 from tests.harness import TIMEOUT_S
 from tests.peers import InBackground
 
@@ -73,7 +74,7 @@ def test_forgotten_frames_are_missing_even_at_the_ends(count, expected):
 
 
 def gather(analysis, processed, shares):
-    recipe = type("Recipe", (), {"analyses": {"total": analysis(AnalysisSettings(type="any"))}})
+    recipe = type("ProcessingConfig", (), {"analyses": {"total": analysis(AnalysisSettings(type="any"))}})
     gathering = Gathering(recipe, SOURCE, merger := Worker("merge"))
     gathering.add_batch(Processed(Origin(1), SOURCE, "counts", np.arange(processed), {}, [], [LABEL], 0))
     for frames, *values in shares:
@@ -122,9 +123,9 @@ def test_a_worker_gets_the_calibration_that_the_files_hold(tmp_path, corrections
         file.create_virtual_dataset("entry/image", layout)
     sockets = "input: {endpoints: 'ipc://@in'}\noutput: {publish: 'ipc://@out'}\n"
     (folder / "ingestd.yaml").write_text(f"{sockets}corrections: {{{corrections}}}")
-    packed = PackedRecipe(load_config(folder / "ingestd.yaml"))
+    packed = PackedConfig(load_config(folder / "ingestd.yaml", SETTINGS_BY_TYPE))
     shutil.rmtree(folder)
-    unpacked = UnpackedRecipe(packed.bundle)
+    unpacked = UnpackedConfig(packed.bundle)
 
     for channel in packed.channels:
         expected, found = packed.calibration(channel), unpacked.calibration(channel)

@@ -3,15 +3,16 @@
 import asyncio
 from collections import Counter
 
+from ingestd.analyses.registry import SETTINGS_BY_TYPE
 from ingestd.cluster import protocol
-from ingestd.cluster.bundle import PackedRecipe
+from ingestd.cluster.bundle import PackedConfig
 from ingestd.cluster.coordinator import Coordinator
 from ingestd.cluster.link import Link
 from ingestd.cluster.roster import Roster
 from ingestd.config.load import load_config
-from ingestd.output.results import Results
-from ingestd.service.load import Load
-from ingestd.supervisor import Supervisor
+from ingestd.live.load import Load
+from ingestd.output.publisher import Publisher
+from ingestd.util.supervisor import Supervisor
 from tests.harness import TIMEOUT_S, wait_until
 
 STATUS = {
@@ -37,10 +38,10 @@ def test_a_worker_that_dies_as_the_daemon_becomes_ready_keeps_its_place(tmp_path
         "input: {endpoints: 'tcp://127.0.0.1:9'}\noutput: {forward: ['ipc://a', 'ipc://b']}\n"
         "analyses: {stats: }\ncluster: {workers: 2}"
     )
-    config = load_config(tmp_path / "ingestd.yaml")
+    config = load_config(tmp_path / "ingestd.yaml", SETTINGS_BY_TYPE)
 
     async def run():
-        supervisor, recipe = Supervisor(), PackedRecipe(config)
+        supervisor, recipe = Supervisor(), PackedConfig(config)
         roster = Roster("127.0.0.1", recipe, supervisor)
         supervisor.watch(roster.serve())
         links = [await asyncio.to_thread(join, roster, index) for index in (0, 1)]
@@ -48,7 +49,7 @@ def test_a_worker_that_dies_as_the_daemon_becomes_ready_keeps_its_place(tmp_path
         links[0].close()
         await asyncio.to_thread(wait_until, lambda: 0 not in roster.ready, "the loss")
 
-        results = Results(config.output, recipe, may_discard=False, on_new_reader=None)
+        results = Publisher(config.output, recipe, may_discard=False, on_new_reader=None)
         coordinator = Coordinator(config, roster, results, supervisor)
         roster.hand_over(coordinator)
 

@@ -14,7 +14,7 @@ import pytest
 import zmq
 
 from ingestd.simulator.streams import make_stream
-from tests.analyses.test_poni import PLACE, write_spline
+from tests.calibration.test_poni import PLACE, write_spline
 from tests.cluster.network import attempts_to_leave, ip
 from tests.cluster.support import Cluster, assert_same, needs_ray
 from tests.harness import TIMEOUT_S, Daemon, random_frames, wait_until

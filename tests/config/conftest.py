@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from ingestd.analyses.registry import SETTINGS_BY_TYPE
 from ingestd.config.load import load_config
 from ingestd.config.schema import Config
 from ingestd.errors import ConfigError
@@ -13,7 +14,7 @@ def load(tmp_path: Path) -> Callable[[str | bytes], Config]:
     def load(content: str | bytes) -> Config:
         path = tmp_path / "ingestd.yaml"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_config(path)
+        return load_config(path, SETTINGS_BY_TYPE)
 
     return load
 

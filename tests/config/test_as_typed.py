@@ -4,6 +4,7 @@ import codecs
 
 import pytest
 
+from ingestd.analyses.registry import SETTINGS_BY_TYPE
 from ingestd.config.load import load_config
 from ingestd.errors import ConfigError
 
@@ -163,4 +164,4 @@ def test_files_that_are_no_configuration(refusal, content, words):
 
 def test_missing_configuration(tmp_path):
     with pytest.raises(ConfigError, match=r"absent\.yaml: No such file"):
-        load_config(tmp_path / "absent.yaml")
+        load_config(tmp_path / "absent.yaml", SETTINGS_BY_TYPE)

@@ -63,7 +63,7 @@ def test_libzmq_and_plain_sockets_agree_on_an_abstract_address():
     [
         ("ingestd.config.endpoint", {"pydantic", "pyopencl"}),
         ("ingestd.config.schema", {"ingestd.analyses", "pyopencl"}),
-        ("ingestd.config.jungfrau", {"fabio", "h5py"}),
+        ("ingestd.calibration.jungfrau", {"fabio", "h5py"}),
         ("ingestd.device.loader", {"pyopencl"}),
     ],
 )

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import zmq
 
-from ingestd.analyses.registry import analysis_class, analysis_types
+from ingestd.analyses.registry import SETTINGS_BY_TYPE, analysis_class
 from ingestd.config import schema
 from ingestd.config.fields import Section, file_for, for_channel
 from ingestd.config.load import json_schema
@@ -163,9 +163,9 @@ def test_connections_that_share_a_forward_address_get_a_warning(load):
 
 
 def test_json_schema_describes_every_analysis_and_has_no_loose_reference():
-    described = json_schema()
+    described = json_schema(SETTINGS_BY_TYPE)
     analyses = described["properties"]["analyses"]["additionalProperties"]
-    assert analyses["properties"]["type"]["enum"] == analysis_types()
+    assert analyses["properties"]["type"]["enum"] == list(SETTINGS_BY_TYPE)
     assert set(re.findall(r'"#/\$defs/([^"]+)"', json.dumps(described))) <= set(described["$defs"])
 
 

@@ -10,9 +10,9 @@ import pytest
 from ingestd.formats import host_decode
 from ingestd.formats.events import Codec, FormatError, make_layout
 from ingestd.simulator.compress import compress
+from tests.commands import sample
 from tests.harness import random_frames
 from tests.rig import Rig
-from tests.tools.support import sample
 
 
 @pytest.fixture(scope="module")

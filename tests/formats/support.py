@@ -12,7 +12,7 @@ from ingestd.formats.cbor import Bytes, CborReader, Tag
 from ingestd.formats.events import BadFrame, FormatError, Frames, Messages, Start
 from ingestd.formats.host_decode import decode_into
 from ingestd.formats.parser import Parser
-from ingestd.output.message import encode_message
+from ingestd.results.encoding import encode_message
 
 SELF_DESCRIBED = b"\xd9\xd9\xf7"
 FIELDS = {

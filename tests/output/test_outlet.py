@@ -9,8 +9,8 @@ import pytest
 import zmq
 
 from ingestd.config.endpoint import Endpoint
-from ingestd.output.outlet import Parcel, PubOutlet, PushOutlet
-from ingestd.transport import zmtp
+from ingestd.output.outlet import OutgoingMessages, PubOutlet, PushOutlet
+from ingestd.receive import zmtp
 from tests.harness import TIMEOUT_S, free_address, wait_until
 from tests.peers import InBackground, raw_peer, receive_exactly, wire
 
@@ -19,7 +19,7 @@ def message(number, size=50_000):
     return [b"%d" % number, bytes([number % 251]) * size]
 
 
-class Noted(Parcel):
+class Noted(OutgoingMessages):
     is_sent = False
 
     def sent(self):

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
 
-from ingestd.analyses.poni import load_geometry, quiet_pyfai
+from ingestd.calibration.poni import load_geometry, quiet_pyfai
 from ingestd.simulator.frames import make_frames
 from ingestd.simulator.geometry import module_gaps, poni_text
 from ingestd.simulator.streams import make_stream

@@ -16,15 +16,16 @@ import yaml
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
+from ingestd.analyses.registry import SETTINGS_BY_TYPE
 from ingestd.config.load import load_config
 from ingestd.errors import UserError
-from ingestd.recipe import Recipe
+from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.service import frugal_server
 from ingestd.service.frugal_server import BURST_S, CPU_SHARE, MAX_CONNECTIONS, FrugalServer
 from ingestd.simulator.streams import make_stream
+from tests.commands import Command, refusal
 from tests.harness import TIMEOUT_S, Daemon, assert_came_through, random_frames, wait_until
 from tests.service.web import free_http_address, get, get_status
-from tests.tools.support import Command, refusal
 
 ROOT = Path(__file__).parents[2]
 FRAMES = random_frames((40, 50), "uint16", 10)
@@ -139,15 +140,15 @@ def test_a_viewer_changes_no_result(daemon, series_numbers, tmp_path):
     assert set(outcome.results) == set(outcome.start["settings"]["analyses"]) == {"stats", "image"}
     without_http = tmp_path / "plain.yaml"
     without_http.write_text(yaml.safe_dump(daemon.config | {"http": None}, sort_keys=False))
-    assert outcome.start["config"] == Recipe(load_config(without_http)).name
+    assert outcome.start["config"] == ProcessingConfig(load_config(without_http, SETTINGS_BY_TYPE)).name
 
 
 def test_no_frame_is_binned_until_a_viewer_asks(daemon, cl_device):
+    from ingestd.analyses.preview import MAX_SIDE, PREVIEW
     from ingestd.device.context import Device
-    from ingestd.device.preparation import Preparer, Request
-    from ingestd.service.preview import MAX_SIDE, PREVIEW
+    from ingestd.pipeline.chains import Preparer, Request
 
-    recipe = Recipe(load_config(daemon.config_file))
+    recipe = ProcessingConfig(load_config(daemon.config_file, SETTINGS_BY_TYPE))
     prepared, _ = Preparer(Device(cl_device), recipe, 1).prepare(Request("0", (9, 4000), np.dtype("uint16")))
     [plan] = (stage.plan for stage in prepared.stages if stage.name == PREVIEW)
     assert max(plan.outputs["image"].shape) <= MAX_SIDE

@@ -6,7 +6,7 @@ import time
 import pytest
 import zmq
 
-from ingestd.service.load import Load, Reading, load_between, receiving_cpu_seconds
+from ingestd.live.load import Load, Reading, load_between, receiving_cpu_seconds
 from ingestd.simulator.streams import make_stream
 from tests.harness import random_frames, wait_until
 from tests.service.web import free_http_address, get_status

@@ -13,8 +13,8 @@ import pytest
 import yaml
 
 from ingestd.simulator.streams import make_stream
+from tests.commands import Command
 from tests.harness import Daemon
-from tests.tools.support import Command
 
 SHAPE = (33, 47)
 FRAMES = np.random.default_rng(0).poisson(3, (7, *SHAPE)).astype(np.uint16)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ingestd.simulator.compress import compress
-from tests.tools.support import sample
+from tests.commands import sample
 
 
 def noise(size, dtype, top=20):

@@ -14,7 +14,7 @@ from ingestd.simulator.frames import make_frames
 from ingestd.simulator.playback import Pacer, play
 from ingestd.simulator.sender import Sender
 from ingestd.simulator.streams import make_stream
-from tests.tools.support import Command, address, open_socket, refusal
+from tests.commands import Command, address, open_socket, refusal
 
 ANY_PORT = "tcp://127.0.0.1:*"
 

@@ -9,7 +9,7 @@ from ingestd.errors import UserError
 from ingestd.simulator.compress import compress
 from ingestd.simulator.frames import make_frames
 from ingestd.simulator.streams import make_stream
-from tests.tools.support import sample
+from tests.commands import sample
 
 FRAMES = make_frames("powder", (20, 33), "uint16", 3)
 MASK = FRAMES[0] == 65535

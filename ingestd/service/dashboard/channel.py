@@ -3,11 +3,11 @@
 import itertools
 import math
 
+from ingestd.service.dashboard.buffer import DashboardBuffer, Picture, Sample
 from ingestd.service.dashboard.frame import frame_panel
 from ingestd.service.dashboard.histories import Traces, Waterfall
 from ingestd.service.dashboard.maps import maps_panel
 from ingestd.service.dashboard.panel import Panel
-from ingestd.service.tap import Picture, Sample, Tap
 
 # Faster streams are thinned to about this, so that waterfalls and time series move at a pace to follow.
 POINTS_PER_S = 20
@@ -30,7 +30,7 @@ class ChannelView:
     def panels(self) -> list[Panel]:
         return [*self._frame, *self._results.values()]
 
-    def refresh(self, tap: Tap, picture: Picture | None, now: float) -> None:
+    def refresh(self, tap: DashboardBuffer, picture: Picture | None, now: float) -> None:
         if picture and picture is not self._picture:
             self._picture, self._frame = picture, [frame_panel(picture)]
         kept = tap.samples.copy()

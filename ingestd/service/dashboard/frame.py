@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from ingestd.analyses.preview import bin_size
+from ingestd.service.dashboard.buffer import Picture
 from ingestd.service.dashboard.panel import Panel
-from ingestd.service.preview import bin_size
-from ingestd.service.tap import Picture
 
 _MAX_REGIONS = 256
 

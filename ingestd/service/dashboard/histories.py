@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ingestd.output.message import Array
+from ingestd.results.encoding import Array
+from ingestd.service.dashboard.buffer import Sample
 from ingestd.service.dashboard.panel import Panel
-from ingestd.service.tap import Sample
 
 WATERFALL_ROWS = 200
 WATERFALL_COLUMNS = 500

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 import pyopencl as cl
 
 from ingestd.errors import UserError
-from ingestd.logs import RateLimitedLog
+from ingestd.live.load import LoadMeter
+from ingestd.service.dashboard.buffer import DashboardBuffer, Picture, Sample
 from ingestd.service.dashboard.channel import ChannelView
 from ingestd.service.dashboard.panel import pack
-from ingestd.service.load import LoadMeter
-from ingestd.service.tap import Picture, Sample, Tap
+from ingestd.util.logs import RateLimitedLog
 
 if TYPE_CHECKING:
-    from ingestd.daemon import Daemon
+    from ingestd.service.daemon import Daemon
 
 REFRESH_S = 0.2
 _IDLE_S = 0.3
@@ -33,7 +33,7 @@ log = RateLimitedLog(logging.getLogger(__name__), interval_s=60, burst=1)
 class Live:
     """Does nothing except on request, and renders once each REFRESH_S however many ask."""
 
-    def __init__(self, daemon: Daemon, tap: Tap, meter: LoadMeter) -> None:
+    def __init__(self, daemon: Daemon, tap: DashboardBuffer, meter: LoadMeter) -> None:
         self._daemon = daemon
         self._tap = tap
         self._meter = meter

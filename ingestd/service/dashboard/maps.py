@@ -4,8 +4,8 @@ import numpy as np
 
 from ingestd.analyses.base import Summary
 from ingestd.analyses.scan_maps import ScanMaps
+from ingestd.service.dashboard.buffer import Sample
 from ingestd.service.dashboard.panel import Panel
-from ingestd.service.tap import Sample
 
 MAX_SIDE = 256
 MAX_MAPS = 12

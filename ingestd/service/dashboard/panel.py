@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ingestd.service.tap import Sample
+from ingestd.service.dashboard.buffer import Sample
 
 
 def pack(header: dict[str, Any], arrays: Mapping[str, NDArray[Any]]) -> bytes:

@@ -1,0 +1,1 @@
+"""Masks, darks, flat fields, geometries and JUNGFRAU gains, read from their files."""

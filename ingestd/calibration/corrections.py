@@ -1,0 +1,148 @@
+"""Calibration files, and the rule for which raw values are invalid. The kernels' side is pixel.cl."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingestd.calibration import jungfrau
+from ingestd.calibration.images import read_image
+from ingestd.config.fields import file_for, for_channel
+from ingestd.config.schema import Corrections
+from ingestd.errors import ConfigError, UserError
+
+MAX_FLAG_VALUES = 60
+
+Shape = tuple[int, int]
+
+
+def check_shape(what: str, shape: tuple[int, ...], frame_shape: Shape) -> None:
+    """Raises UserError, with both shapes, unless they agree."""
+    if tuple(shape) != frame_shape:
+        hint = "; it is transposed" if tuple(shape) == frame_shape[::-1] else ""
+        raise UserError(
+            f"{what} is {shape[0]} x {shape[1]} but the frames are {frame_shape[0]} x {frame_shape[1]} "
+            f"(rows x columns){hint}"
+        )
+
+
+@dataclass
+class Calibration:
+    """One channel's files."""
+
+    mask: NDArray[np.bool_] | None = None
+    """The mask file alone."""
+    masked: NDArray[np.bool_] | None = None
+    """With the pixels whose dark or flat cannot be used."""
+    dark: NDArray[np.float32] | None = None
+    flat: NDArray[np.float32] | None = None
+    pedestal: NDArray[np.float32] | None = None
+    gain: NDArray[np.float32] | None = None
+    high_gain: bool = False
+    unit: str = "counts"
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    """By a description of the file."""
+
+    @property
+    def shape(self) -> Shape | None:
+        return next(iter(self.shapes.values()), None)
+
+    def maps(self) -> NDArray[np.float32] | None:
+        """The planes, in the order in which the kernels expect them."""
+        present = [
+            array.ravel() for array in (self.dark, self.flat, self.pedestal, self.gain) if array is not None
+        ]
+        return np.concatenate(present) if present else None
+
+    def check_frames(self, shape: Shape, dtype: np.dtype[Any]) -> None:
+        for what, file_shape in self.shapes.items():
+            check_shape(what, file_shape, shape)
+        if self.gain is not None and dtype != np.uint16:
+            raise UserError(f"corrections.jungfrau needs raw uint16 frames, and these are {dtype.name}")
+
+    def _note_shape(self, what: str, shape: tuple[int, ...]) -> None:
+        rows, columns = shape[-2:]
+        for other, other_shape in self.shapes.items():
+            if other_shape != (rows, columns):
+                hint = "; one is transposed" if other_shape == (columns, rows) else ""
+                raise ConfigError(
+                    f"{what} is {rows} x {columns} but {other} is {other_shape[0]} x {other_shape[1]}{hint}"
+                )
+        self.shapes[what] = (rows, columns)
+
+    def _read(self, key: str, path: Path | None) -> NDArray[Any] | None:
+        if path is None:
+            return None
+        image = read_image(path)
+        self._note_shape(f"corrections.{key} ({path})", image.shape)
+        return image
+
+    def _mask(self, bad: NDArray[np.bool_]) -> None:
+        self.masked = bad if self.masked is None else self.masked | bad
+
+
+def load_calibration(settings: Corrections, channel: str) -> Calibration:
+    calibration = Calibration()
+    if (mask := calibration._read("mask", file_for(settings.mask, channel))) is not None:
+        calibration.mask = mask != 0
+        calibration._mask(calibration.mask)
+    with np.errstate(over="ignore"):
+        if (dark := calibration._read("dark", file_for(settings.dark, channel))) is not None:
+            calibration.dark = dark.astype(np.float32)
+            calibration._mask(~np.isfinite(calibration.dark))
+        if (flat := calibration._read("flat", file_for(settings.flat, channel))) is not None:
+            calibration.flat = flat.astype(np.float32)
+            calibration._mask(~(np.isfinite(calibration.flat) & (calibration.flat > 0)))
+    if (conversion := settings.jungfrau) is not None:
+        pedestal: Any = for_channel(conversion.pedestal, channel)
+        gain: Any = for_channel(conversion.gain, channel)
+        if pedestal is None or gain is None:
+            raise ConfigError(
+                f"corrections.jungfrau has no {'gain' if pedestal else 'pedestal'} for this channel"
+            )
+        calibration.pedestal = jungfrau.read_pedestal(pedestal, conversion.high_gain)
+        calibration._note_shape("corrections.jungfrau.pedestal", calibration.pedestal.shape)
+        gains = jungfrau.read_gain(gain, calibration.pedestal.shape, conversion.high_gain)
+        calibration.gain = (gains.astype(np.float64) * (conversion.photon_energy or 1.0)).astype(np.float32)
+        calibration.high_gain = conversion.high_gain
+        calibration.unit = "photons" if conversion.photon_energy else "keV"
+        if (bad := jungfrau.read_pixel_mask(pedestal)) is not None:
+            calibration._note_shape("the pixel mask in corrections.jungfrau.pedestal", bad.shape)
+            calibration._mask(bad)
+    return calibration
+
+
+def validity_rule(
+    settings: Corrections, dtype: np.dtype[Any], flags_invalid_pixels: bool, error_value: int | None
+) -> NDArray[Any]:
+    """The lowest and highest valid value, then the invalid ones between them, all in the pixels' type."""
+    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    extremes = {"min": float(limits.min), "max": float(limits.max)}
+    listed: list[Any] = [] if settings.invalid_values == "auto" else list(settings.invalid_values)
+    if settings.invalid_values == "auto" and flags_invalid_pixels:
+        listed = (
+            ["max"] if dtype.kind == "u" else ["max", "min", *([] if error_value is None else [error_value])]
+        )
+    flags = {float(extremes.get(value, value)) for value in listed}
+    low, high = settings.valid_range
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return np.array(
+                [-math.inf if low is None else low, math.inf if high is None else high, *flags], dtype
+            )
+
+    lowest = max(int(limits.min), int(limits.min) if low is None else math.ceil(low))
+    highest = min(int(limits.max), int(limits.max) if high is None else math.floor(high))
+    # A flag at an end of the range narrows it, which costs the kernels nothing.
+    while highest in flags:
+        highest -= 1
+    while lowest in flags:
+        lowest += 1
+    if lowest > highest:
+        return np.array([1, 0], dtype)
+    return np.array(
+        [lowest, highest, *sorted(v for v in flags if lowest < v < highest and v.is_integer())], dtype
+    )

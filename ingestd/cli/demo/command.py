@@ -1,0 +1,33 @@
+"""`ingestd demo`."""
+
+import math
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from ingestd.cli.signals import exit_on_signal
+
+
+def demo(
+    device: Annotated[str, typer.Option(help="auto, gpu, cpu, or part of a device's name.")] = "auto",
+    seconds: Annotated[
+        float, typer.Option(min=0, help="How long frames flow; the last series is then finished.")
+    ] = 8,
+    keep_running: Annotated[
+        bool, typer.Option("--keep-running", help="Go on until Ctrl-C, to look at the dashboard.")
+    ] = False,
+) -> None:
+    """Run the daemon on a simulated powder detector, show I(q) live, and check the results."""
+    exit_on_signal()
+    # A closed terminal must clear the temporary folder too.
+    signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))
+    from ingestd.cli.demo.session import run_demo
+
+    try:
+        run_demo(device, math.inf if keep_running else seconds)
+    except SystemExit:
+        if not keep_running:
+            print("Stopped before the end, so there is no verdict.", file=sys.stderr)
+        raise

@@ -1,0 +1,52 @@
+"""The most host memory that a stream, or a reader, can make the daemon take. See docs/guarantees.md."""
+
+from ingestd.config.schema import Config
+from ingestd.series.ledger import MAX_PAGES, MAX_RANGES, PAGE_FRAMES
+from ingestd.util.limits import (
+    HOST_DECODE_BYTES,
+    LIBZMQ_QUEUED_MESSAGES,
+    MAX_CLOSING_SERIES,
+    MAX_OPEN_SERIES,
+    PIPELINE_DEPTH,
+    PUSH_SPARE_BYTES,
+    RESULT_BYTES,
+    SLOTS_PER_CONNECTION,
+)
+
+DASHBOARD_BYTES = 96 << 20
+PREVIEW_BYTES = 3 << 20
+
+
+def memory_bound(config: Config, channels: int) -> dict[str, int]:
+    """Bytes, by what they are for."""
+    return data_path_bound(config) | output_bound(config, channels)
+
+
+def data_path_bound(config: Config) -> dict[str, int]:
+    settings = config.input
+    connections = config.connection_count
+    if settings.bind and settings.transport == "direct":
+        connections = config.slot_count // SLOTS_PER_CONNECTION
+    batch_results = len(config.analyses) * RESULT_BYTES
+    terms = {"the ring": config.slot_count * config.ring.slot_size}
+    if settings.max_message_size > config.ring.slot_size:
+        terms["messages larger than a slot"] = connections * settings.max_message_size
+    if settings.transport == "libzmq":
+        terms["libzmq's queues"] = connections * (LIBZMQ_QUEUED_MESSAGES + 2) * settings.max_message_size
+    terms["batches under way"] = PIPELINE_DEPTH * (2 * batch_results + HOST_DECODE_BYTES)
+    return terms
+
+
+def output_bound(config: Config, channels: int) -> dict[str, int]:
+    output, batch_results = config.output, len(config.analyses) * RESULT_BYTES
+    terms = {}
+    if output.publish:
+        terms["output.publish"] = output.queue_size + RESULT_BYTES
+    if output.push:
+        terms["output.push"] = output.queue_size + max(output.queue_size, PUSH_SPARE_BYTES)
+    if config.http:
+        terms["the dashboard"] = DASHBOARD_BYTES + batch_results + channels * PREVIEW_BYTES
+    terms["ledgers"] = (
+        (MAX_OPEN_SERIES + MAX_CLOSING_SERIES) * channels * (MAX_PAGES * PAGE_FRAMES + 32 * MAX_RANGES)
+    )
+    return terms

@@ -1,0 +1,1 @@
+"""Reading frames from files, and writing and reading results as NeXus."""

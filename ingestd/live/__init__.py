@@ -1,0 +1,1 @@
+"""The loop that joins the sockets, the Processor and the outputs."""

@@ -1,0 +1,74 @@
+"""When the engine takes spans in, and how it waits in between. No clock and no threads."""
+
+import enum
+import math
+from typing import NamedTuple
+
+from ingestd.receive.ring import Ring
+from ingestd.receive.span import Span
+
+FAST_MESSAGES_PER_S, FAST_BYTES_PER_S = 2000, 1e9
+# Receiving threads need the GIL between reads. On a fast stream the engine therefore lets spans gather
+# for a few times as long as it has just worked, which is also what makes batches grow with the rate.
+GATHER_FACTOR = 4
+MAX_GATHER_S = 0.018
+# On a slow stream a GPU is done sooner than a sleeping thread wakes.
+SPIN_S = 0.001
+# A core that has idled is slower over the next frame. Frames this close keep it a third busy anyway.
+AWAKE_S = 0.003
+MIN_POLL_S, MAX_POLL_S = 0.0002, 0.002
+
+
+class Manner(enum.Enum):
+    SPIN = enum.auto()
+    LISTEN = enum.auto()
+    """Sleep, unless a span comes."""
+    SLEEP = enum.auto()
+
+
+class Wait(NamedTuple):
+    manner: Manner
+    seconds: float
+
+
+class Pacing:
+    def __init__(self, ring: Ring, *, may_spin: bool) -> None:
+        """A device that computes on the host's cores leaves none to spin on."""
+        self.next_intake_at = 0.0
+        self._ring = ring
+        self._may_spin = may_spin
+        self._is_fast = False
+        self._last_intake_at = self._awake_until = -math.inf
+        self._busy_s_at_intake = 0.0
+
+    def note_intake(self, spans: list[Span], now: float, busy_s: float, *, is_behind: bool) -> None:
+        """`busy_s` is all the time that the engine has worked so far."""
+        ring = self._ring
+        interval_s, worked_s = now - self._last_intake_at, busy_s - self._busy_s_at_intake
+        self._last_intake_at, self._busy_s_at_intake = now, busy_s
+        messages = sum(len(span.message_ends) for span in spans)
+        size = sum(span.ends[-1] - span.begin for span in spans)
+        self._is_fast = messages > 2 and (
+            messages > FAST_MESSAGES_PER_S * interval_s or size > FAST_BYTES_PER_S * interval_s
+        )
+        if self._may_spin and not self._is_fast and interval_s < AWAKE_S:
+            self._awake_until = now + AWAKE_S
+        if self._is_fast and not is_behind and 4 * ring.slots_in_use <= 3 * ring.slot_count:
+            self.next_intake_at = now + min(MAX_GATHER_S, GATHER_FACTOR * worked_s)
+
+    def for_batch(self, now: float, submitted_at: float) -> Wait:
+        age_s = now - submitted_at
+        if self._may_spin and not self._is_fast and age_s < SPIN_S:
+            return Wait(Manner.SPIN, SPIN_S - age_s)
+        shortest_s = MAX_POLL_S / 2 if self._is_fast else MIN_POLL_S
+        return self.for_at_most(now, min(MAX_POLL_S, max(shortest_s, age_s / 4)))
+
+    def for_input(self, now: float, timeout_s: float) -> Wait:
+        if now < self._awake_until:
+            return Wait(Manner.SPIN, self._awake_until - now)
+        return self.for_at_most(now, timeout_s)
+
+    def for_at_most(self, now: float, timeout_s: float) -> Wait:
+        if now < self.next_intake_at:
+            return Wait(Manner.SLEEP, min(timeout_s, MAX_POLL_S, self.next_intake_at - now))
+        return Wait(Manner.LISTEN, timeout_s)

@@ -1,0 +1,1 @@
+"""The Processor: frames in, results out, with no sockets."""

@@ -1,0 +1,139 @@
+"""The settings and calibration data that decide what results are, read once and given a name."""
+
+import contextlib
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from ingestd.analyses.base import Analysis
+from ingestd.analyses.preview import PREVIEW, RECALL, Preview, Recall
+from ingestd.analyses.registry import analysis_class
+from ingestd.calibration.corrections import MAX_FLAG_VALUES, Calibration, Shape, check_shape, load_calibration
+from ingestd.config.fields import split_dataset
+from ingestd.config.schema import Config
+from ingestd.errors import ConfigError, UserError
+
+# Stands for every channel that no setting names, so that they can share what is prepared.
+OTHER_CHANNELS = ""
+_WHOLE_FILE_HASH_BYTES = 1 << 30
+
+logger = logging.getLogger(__name__)
+
+
+def nodes_of(value: Any) -> Iterator[Any]:
+    """Everything in a tree of settings, in the order of its declaration."""
+    yield value
+    if isinstance(value, BaseModel):
+        children = [getattr(value, name) for name in type(value).model_fields]
+    elif isinstance(value, dict):
+        children = list(value.values())
+    else:
+        children = list(value) if isinstance(value, list | tuple) else []
+    for child in children:
+        yield from nodes_of(child)
+
+
+def _file_digest(path: Path) -> str:
+    file, dataset = split_dataset(path)
+    try:
+        facts = file.stat()
+        # A mask may lie inside a data file of many gigabytes.
+        if facts.st_size > _WHOLE_FILE_HASH_BYTES:
+            return f"{facts.st_size} {facts.st_mtime_ns} {dataset}"
+        with file.open("rb") as stream:
+            return f"{hashlib.file_digest(stream, 'sha256').hexdigest()} {dataset}"
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}") from error
+
+
+class ProcessingConfig:
+    """Raises ConfigError for a file that cannot be used."""
+
+    def __init__(self, config: Config) -> None:
+        self.corrections = config.corrections
+        self.field_names = list(config.input.frame_fields)
+        self.settings = config.model_dump(mode="json", exclude={"input": {"curve"}})
+        if len(self.corrections.invalid_values) > MAX_FLAG_VALUES:
+            raise ConfigError(f"corrections.invalid_values takes at most {MAX_FLAG_VALUES}; use valid_range")
+
+        nodes = list(nodes_of([config.corrections, *config.analyses.values()]))
+        self.files = [node for node in nodes if isinstance(node, Path)]
+        maps = [node for node in nodes if isinstance(node, dict)]
+        listed = {channel for settings in config.analyses.values() for channel in settings.channels or ()}
+        self._mentioned = listed.union(*maps)
+        file_maps = [node for node in maps if any(isinstance(value, Path | list) for value in node.values())]
+        self.channels = sorted(listed.union(*file_maps)) or [OTHER_CHANNELS]
+        """The channels to be ready for."""
+
+        self.analyses: dict[str, Analysis[Any]] = {}
+        for name, settings in config.analyses.items():
+            try:
+                self.analyses[name] = analysis_class(settings.type)(settings)
+            except UserError as error:
+                raise ConfigError(f"analyses.{name}: {error}") from error
+        referenced = [file for analysis in self.analyses.values() for file in analysis._referenced_files()]
+        self.files += referenced
+        self.name = self._hash(config, referenced)
+        self.preview = Preview() if config.http else None
+        # The dashboard's. They change no result, so they are in neither the name nor the settings.
+        self._unlisted = {PREVIEW: self.preview, RECALL: Recall()} if self.preview else {}
+        self._calibrated_apart = {
+            key for node in nodes_of(self.corrections) if isinstance(node, dict) for key in node
+        }
+        self._calibrations: dict[str, Calibration] = {}
+        self.shapes = {channel: self._common_shape(channel) for channel in self.channels}
+        """The frame shape that each channel's files imply, if they do."""
+        # Now, while the files are what the name says. A JUNGFRAU map has nothing for other channels.
+        with contextlib.suppress(ConfigError):
+            self.calibration(OTHER_CHANNELS)
+
+    def channel_class(self, channel: str) -> str:
+        return channel if channel in self._mentioned else OTHER_CHANNELS
+
+    def analyses_for(self, channel: str) -> dict[str, Analysis[Any]]:
+        return {
+            name: analysis
+            for name, analysis in (self.analyses | self._unlisted).items()
+            if analysis.settings.channels is None or channel in analysis.settings.channels
+        }
+
+    def calibration(self, channel: str) -> Calibration:
+        key = channel if channel in self._calibrated_apart else OTHER_CHANNELS
+        if key not in self._calibrations:
+            self._calibrations[key] = load_calibration(self.corrections, key)
+        return self._calibrations[key]
+
+    def omissions(self, channel: str) -> list[str]:
+        """The corrections that have files for other channels and none for this one."""
+        given = {key: getattr(self.corrections, key) for key in ("mask", "dark", "flat")}
+        return [key for key, value in given.items() if isinstance(value, dict) and channel not in value]
+
+    def _common_shape(self, channel: str) -> Shape | None:
+        where = f"channel {channel}: " if channel else ""
+        try:
+            shape = self.calibration(channel).shape
+            for name, analysis in self.analyses_for(channel).items():
+                if (implied := analysis.frame_shape(channel)) is not None:
+                    check_shape(f"analyses.{name}", implied, shape or implied)
+                    shape = implied
+        except UserError as error:
+            raise ConfigError(where + str(error).replace("the frames are", "the other files are")) from error
+        return shape
+
+    def _hash(self, config: Config, referenced: list[Path]) -> str:
+        """Files count by their content, so that a copy of the configuration elsewhere has the same name."""
+        relevant = [
+            config.corrections.model_dump(),
+            {name: settings.model_dump() for name, settings in config.analyses.items()},
+            config.input.frame_fields,
+            referenced,
+        ]
+        text = json.dumps(
+            relevant, default=lambda value: _file_digest(value) if isinstance(value, Path) else str(value)
+        )
+        return hashlib.sha256(text.encode()).hexdigest()[:12]

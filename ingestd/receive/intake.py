@@ -1,0 +1,119 @@
+"""What both transports share: a connection's way into the ring, and the signal to stop."""
+
+import asyncio
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ingestd.config.endpoint import Endpoint
+from ingestd.config.schema import Config
+from ingestd.receive.reader import MAX_PARTS
+from ingestd.receive.ring import Claim, Ring, Slot
+from ingestd.receive.span import Connection, Span
+from ingestd.util.logs import RateLimitedLog
+
+# How often a thread that waits looks up: for heartbeats, and for the signal to stop.
+TICK_S = 0.1
+RECONNECT_AFTER_REFUSAL_S = 1.0
+# A ring holds millions of tiny messages, which could not all be accounted for when it is time to stop.
+MAX_UNPARSED_MESSAGES = 24576
+
+logger = logging.getLogger("ingestd.receive")
+
+
+class Stopped(Exception):
+    """The daemon is stopping, and this connection's time is up."""
+
+
+@dataclass
+class Intake:
+    """The input side of a daemon."""
+
+    config: Config
+    ring: Ring
+    deliver: Callable[[Span], None]
+    """Called on the connection's thread, which holds the slot until the call returns."""
+    all_endpoints: list[Endpoint]
+    """Those of every worker of a cluster, so that a channel has one name whoever reads it."""
+    connections: list[Connection] = field(default_factory=list)
+    stop_at: float = math.inf
+    """Once set, a connection ends when it falls silent, and at this time at the latest."""
+    log: RateLimitedLog = field(default_factory=lambda: RateLimitedLog(logger))
+    stop_requested: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def stop(self, at_the_latest: float) -> None:
+        self.stop_at = at_the_latest
+        self.stop_requested.set()
+
+    @property
+    def stopping(self) -> bool:
+        return self.stop_at != math.inf
+
+    def add_connection(self, endpoint: Endpoint) -> Connection:
+        position = self.all_endpoints.index(endpoint)
+        port = str(endpoint.port if endpoint.scheme == "tcp" else position)
+        self.connections.append(Connection(len(self.connections), str(endpoint), port))
+        return self.connections[-1]
+
+
+class RingSink:
+    """Takes slots for one connection, waiting while the ring is full, and passes its spans on."""
+
+    def __init__(self, intake: Intake, connection: Connection, claim: Claim) -> None:
+        self._intake = intake
+        self._connection = connection
+        self._claim = claim
+
+    def pin_thread(self) -> None:
+        if cpus := self._intake.config.input.cpus:
+            cpu = cpus[self._connection.number % len(cpus)]
+            try:
+                os.sched_setaffinity(0, {cpu})
+            except OSError as error:
+                self._intake.log.warn("affinity", f"input.cpus: cannot run on CPU {cpu}: {error.strerror}")
+
+    def take_slot(self) -> Slot:
+        return self._wait_for(self._claim.take)
+
+    def take_overflow(self, size_bytes: int) -> Slot:
+        return self._wait_for(lambda timeout_s: self._claim.take_overflow(size_bytes, timeout_s))
+
+    def has_spare_slot(self) -> bool:
+        return self._claim.has_spare
+
+    def deliver(self, span: Span) -> None:
+        self._connection.messages += len(span.message_ends)
+        self._intake.deliver(span)
+        connection = self._connection
+        while connection.messages - connection.messages_parsed > MAX_UNPARSED_MESSAGES:
+            self.while_held_back()
+            if (began := time.monotonic()) >= self._intake.stop_at:
+                return
+            time.sleep(0.002)
+            connection.held_back_s += time.monotonic() - began
+
+    def on_oversized(self) -> None:
+        self._connection.oversized += 1
+        self._intake.log.warn(
+            "oversized",
+            f"{self._connection.endpoint}: skipped a message over input.max_message_size "
+            f"({self._intake.config.input.max_message_size} bytes) or of more than {MAX_PARTS} parts",
+        )
+
+    def while_held_back(self) -> None:
+        """Called at least every TICK_S while the connection is not being read."""
+
+    def _wait_for(self, take: Callable[[float], Slot | None]) -> Slot:
+        slot = take(0)
+        while slot is None:
+            self.while_held_back()
+            began = time.monotonic()
+            if began >= self._intake.stop_at:
+                self._claim.waiting = False
+                raise Stopped
+            slot = take(TICK_S)
+            self._connection.held_back_s += time.monotonic() - began
+        return slot

@@ -1,0 +1,161 @@
+"""Connecting, listening and shaking hands on the event loop. What follows runs on threads."""
+
+import asyncio
+import contextlib
+import errno
+import fcntl
+import logging
+import socket
+import struct
+import sys
+import termios
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+from ingestd.config.endpoint import Endpoint
+from ingestd.errors import UserError
+from ingestd.receive import zmtp
+
+HANDSHAKE_TIMEOUT_S = 10.0
+CONNECT_TIMEOUT_S = 3.0
+
+logger = logging.getLogger(__name__)
+
+
+def _tune(sock: socket.socket) -> None:
+    if sock.family == socket.AF_UNIX:
+        return
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Finds a dead link to a peer that does not know PING.
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 10)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 4)
+
+
+def set_receive_timeout(sock: socket.socket, timeout_s: float) -> None:
+    """The kernel's timeout: Python's own would add a poll to every read."""
+    seconds, microseconds = divmod(int(timeout_s * 1e6), 1_000_000)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, microseconds))
+
+
+def limit_unsent_bytes(sock: socket.socket, size_bytes: int) -> None:
+    if sock.family != socket.AF_UNIX:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, size_bytes)
+
+
+def unread_bytes(sock: socket.socket) -> int:
+    return int.from_bytes(fcntl.ioctl(sock, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
+def unsent_bytes(sock: socket.socket) -> int:
+    return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+
+
+async def connect(endpoint: Endpoint) -> socket.socket:
+    loop = asyncio.get_running_loop()
+    candidates: list[tuple[int, Any]]
+    if endpoint.scheme == "ipc":
+        candidates = [(socket.AF_UNIX, endpoint.unix_address)]
+    else:
+        found = await loop.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)
+        candidates = [(family, address) for family, _, _, _, address in found]
+    failure = OSError("no address")
+    for family, address in candidates:
+        with contextlib.ExitStack() as unless_connected:
+            try:
+                sock = unless_connected.enter_context(socket.socket(family, socket.SOCK_STREAM))
+                sock.setblocking(False)
+                async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                    await loop.sock_connect(sock, address)
+                # Retrying a local port in the ephemeral range can end in TCP's self-connection.
+                if family != socket.AF_UNIX and sock.getsockname() == sock.getpeername():
+                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                    raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
+                _tune(sock)
+            except OSError as error:
+                failure = error
+                continue
+            unless_connected.pop_all()
+            return sock
+    raise failure
+
+
+async def shake_hands(sock: socket.socket, socket_type: str) -> bool:
+    """Returns whether the peer knows PING. Reads no byte beyond the peer's READY."""
+    loop = asyncio.get_running_loop()
+    steps = zmtp.read_handshake(socket_type)
+    try:
+        async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
+            await loop.sock_sendall(sock, zmtp.GREETING)
+            wanted, total = next(steps), 0
+            while True:
+                data = b""
+                while len(data) < wanted:
+                    piece = await loop.sock_recv(sock, wanted - len(data))
+                    if not piece:
+                        raise zmtp.ProtocolError(
+                            "the peer hung up during the handshake; are the socket types a pair?"
+                        )
+                    data += piece
+                total += wanted
+                wanted = steps.send(data)
+                # Only now: libzmq hangs up on a READY of the wrong type before it has named its own.
+                if total == len(zmtp.GREETING):
+                    await loop.sock_sendall(sock, zmtp.ready(socket_type))
+    except StopIteration as finished:
+        return bool(finished.value)
+    except TimeoutError:
+        raise zmtp.ProtocolError(f"no ZeroMQ handshake within {HANDSHAKE_TIMEOUT_S:.0f} s") from None
+
+
+class Listener:
+    """A bound socket. Binding happens in the constructor, so that an address in use fails the start."""
+
+    def __init__(self, endpoint: Endpoint, key: str) -> None:
+        self.endpoint = endpoint
+        self._file: Path | None = None
+        try:
+            self._socket = self._bind_unix() if endpoint.scheme == "ipc" else self._bind_tcp()
+        except OSError as error:
+            remedy = "stop what uses it, or choose another" if error.errno == errno.EADDRINUSE else "check it"
+            cause = "address already in use" if error.errno == errno.EADDRINUSE else error.strerror or error
+            raise UserError(f"{key}: cannot bind {endpoint}: {cause}; {remedy}") from error
+        self._socket.setblocking(False)
+
+    def _bind_tcp(self) -> socket.socket:
+        found = socket.getaddrinfo(self.endpoint.host, self.endpoint.port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address, family=family, backlog=128)
+
+    def _bind_unix(self) -> socket.socket:
+        address = self.endpoint.unix_address
+        if not address.startswith("\0") and Path(address).is_socket():
+            with socket.socket(socket.AF_UNIX) as probe:
+                if probe.connect_ex(address) == errno.ECONNREFUSED:
+                    Path(address).unlink()
+        sock = socket.create_server(address, family=socket.AF_UNIX, backlog=128)
+        self._file = None if address.startswith("\0") else Path(address)
+        return sock
+
+    async def serve(self, handle: Callable[[socket.socket], Coroutine[Any, Any, None]]) -> None:
+        """Run `handle` for each peer, until cancelled. It owns the socket."""
+        loop = asyncio.get_running_loop()
+        async with asyncio.TaskGroup() as peers:
+            while True:
+                try:
+                    sock, _ = await loop.sock_accept(self._socket)
+                    sock.setblocking(False)
+                    _tune(sock)
+                except OSError as error:
+                    logger.warning("%s: cannot accept a peer: %s", self.endpoint, error)
+                    await asyncio.sleep(1)
+                    continue
+                peers.create_task(handle(sock))
+
+    def close(self) -> None:
+        self._socket.close()
+        if self._file is not None:
+            self._file.unlink(missing_ok=True)
+            self._file = None

@@ -1,0 +1,103 @@
+"""What a transport hands on: whole messages that lie in one slot."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingestd.receive import zmtp
+from ingestd.receive.ring import Slot
+
+# A list where there are few, which Python makes sooner, and an array where there are many.
+Positions = list[int] | NDArray[np.int64]
+
+
+@dataclass(eq=False)
+class Connection:
+    """One input connection. An outgoing one keeps its identity when it reconnects."""
+
+    number: int
+    endpoint: str
+    port: str
+    """Names the channel in formats that have one channel a socket."""
+    peers: int = 0
+    """0 or 1, except where libzmq accepts several senders on one socket."""
+    connected_at: float = 0.0
+    connects: int = 0
+    bytes_received: int = 0
+    messages: int = 0
+    messages_parsed: int = 0
+    oversized: int = 0
+    held_back_s: float = 0.0
+
+    def mark_connected(self) -> None:
+        self.connected_at = time.monotonic()
+        self.peers += 1
+        self.connects += 1
+
+    def describe(self) -> dict[str, object]:
+        shown = ("endpoint", "connects", "messages", "bytes_received", "held_back_s")
+        return {name: getattr(self, name) for name in shown} | {"connected": self.peers > 0}
+
+
+def count_senders(connections: Iterable[Connection]) -> int:
+    """How many there are, or are waited for."""
+    return sum(max(1, connection.peers) for connection in connections)
+
+
+@dataclass(slots=True)
+class Span:
+    """Part `i` is `slot.view[starts[i]:ends[i]]`; message `m` ends before part `message_ends[m]`."""
+
+    connection: Connection
+    slot: Slot
+    begin: int
+    starts: Positions
+    ends: Positions
+    message_ends: Positions
+    contiguous: bool = True
+    """Whether the bytes from `begin` on are these messages in wire form, with no command among them."""
+    copied_end: int = 0
+    """The host copied the bytes before this into the slot. The others came straight from the socket."""
+    more_follows: bool = False
+    """The connection is about to deliver again, and an engine woken now would keep the GIL from it."""
+    arrived_at: float = field(default_factory=time.monotonic)
+
+    def wire_messages(self) -> list[list[bytes | memoryview]]:
+        view = self.slot.view
+        parts = [view[start:end] for start, end in zip(self.starts, self.ends, strict=True)]
+        firsts = [0, *self.message_ends]
+        return [
+            zmtp.encode_parts(parts[first:stop])
+            for first, stop in zip(firsts, self.message_ends, strict=False)
+        ]
+
+
+def merge_spans(spans: list[Span]) -> list[Span]:
+    """One span for each slot, for parsing. Each connection's order is kept."""
+    by_slot: dict[Slot, list[Span]] = {}
+    for span in spans:
+        by_slot.setdefault(span.slot, []).append(span)
+    return [_merge(group) for group in by_slot.values()]
+
+
+def _merge(spans: list[Span]) -> Span:
+    first = spans[0]
+    if len(spans) == 1:
+        return first
+    starts, ends = (
+        np.concatenate([span.starts for span in spans]),
+        np.concatenate([span.ends for span in spans]),
+    )
+    parts_before = itertools.accumulate((len(span.ends) for span in spans), initial=0)
+    message_ends = np.concatenate(
+        [np.add(span.message_ends, count) for span, count in zip(spans, parts_before, strict=False)]
+    )
+    merged = Span(first.connection, first.slot, first.begin, starts, ends, message_ends, contiguous=False)
+    merged.copied_end, merged.arrived_at = spans[-1].copied_end, first.arrived_at
+    return merged

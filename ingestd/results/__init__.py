@@ -1,0 +1,1 @@
+"""The result format, and the classes with which a program reads it."""

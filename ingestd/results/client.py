@@ -1,0 +1,144 @@
+"""Read a daemon's results from Python."""
+
+import asyncio
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import Self
+
+import zmq
+
+from ingestd.errors import UserError
+from ingestd.results.messages import Message, decode
+from ingestd.util.zmq_sockets import attach
+
+_SOCKET_TYPES = {"sub": zmq.SUB, "pull": zmq.PULL}
+# A message can hold a batch of images: libzmq's default of 1000 would let a slow reader fill its memory.
+_QUEUED_MESSAGES = 100
+
+
+class Client:
+    """Iterate over a daemon's messages, with `for` or `async for`.
+
+    The daemon need not be running yet, and the client reconnects by itself. Use it from one thread.
+
+    Parameters
+    ----------
+    endpoint
+        The daemon's `output.publish`, or its `output.push` with `socket="pull"`.
+    topics
+        Prefixes of the topics to give, such as `"result/iq/"` or `["summary/", "end"]`. Left out: all.
+
+    Attributes
+    ----------
+    lost
+        How many messages of those topics have been missed so far.
+    """
+
+    def __init__(self, endpoint: str, socket: str = "sub", topics: str | Iterable[str] | None = None) -> None:
+        if socket not in _SOCKET_TYPES:
+            raise UserError(f"unknown socket {socket!r}: use sub for output.publish, or pull for output.push")
+        if topics is None:
+            topics = ""
+        self._prefixes = (topics,) if isinstance(topics, str) else tuple(topics)
+        self.lost = 0
+        self._instance: str | None = None
+        self._heard_from_start = False
+        self._next_seq: dict[str, int] = {}
+        self._wake_waiter: Callable[[], None] | None = None
+
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(_SOCKET_TYPES[socket])
+        self._socket.set(zmq.LINGER, 0)
+        self._socket.set(zmq.RCVHWM, _QUEUED_MESSAGES)
+        if socket == "sub":
+            for prefix in self._prefixes:
+                self._socket.subscribe(prefix)
+        attach(self._socket, endpoint, bind=False)
+
+    def receive(self, timeout: float | None = None) -> Message:
+        """Give the next message, or raise `TimeoutError` after `timeout` seconds without one."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            wait_ms = None if deadline is None else max(0, math.ceil(1000 * (deadline - time.monotonic())))
+            if self._socket.poll(wait_ms) and (message := self._take()):
+                return message
+            if wait_ms == 0:
+                raise TimeoutError(f"no message within {timeout} s")
+
+    def close(self) -> None:
+        """Disconnect, and end any iteration."""
+        if self._wake_waiter:
+            self._wake_waiter()
+        self._socket.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Message:
+        if self._socket.closed:
+            raise StopIteration
+        return self.receive()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Message:
+        while True:
+            # Yield first: a busy stream must not starve other tasks, nor a cancellation lose a message.
+            await asyncio.sleep(0)
+            if self._socket.closed:
+                raise StopAsyncIteration
+            if not self._socket.poll(0):
+                await self._activity()
+            elif message := self._take():
+                return message
+
+    async def _activity(self) -> None:
+        """Wait until libzmq has news, which need not be a message, or the client is closed."""
+        if self._wake_waiter:
+            raise RuntimeError("another task is already waiting on this client")
+        loop, descriptor, woken = asyncio.get_running_loop(), self._socket.fileno(), asyncio.Event()
+
+        def wake() -> None:
+            if not woken.is_set():  # afterwards the descriptor may be closed, and its number another's
+                loop.remove_reader(descriptor)
+                woken.set()
+
+        loop.add_reader(descriptor, wake)
+        self._wake_waiter = wake
+        try:
+            await woken.wait()
+        finally:
+            wake()
+            self._wake_waiter = None
+
+    def _take(self) -> Message | None:
+        """Read the message that is ready. A PULL socket gets every topic, so it may be unwanted."""
+        message = decode([part.buffer for part in self._socket.recv_multipart(copy=False)])
+        if not message.topic.startswith(self._prefixes):
+            return None
+        instance, seq = message.header["instance"], message.header["seq"]
+        restarted = self._instance not in (None, instance)
+        if restarted:
+            self._next_seq.clear()
+            self._heard_from_start = True
+        self._instance = instance
+        # What a daemon sent before this client existed is no loss.
+        expected_seq = self._next_seq.get(message.topic, 0 if self._heard_from_start else seq)
+        self._next_seq[message.topic] = seq + 1
+        lost = max(0, seq - expected_seq)
+        self.lost += lost
+        return dataclasses.replace(message, lost=lost, restarted=restarted) if lost or restarted else message

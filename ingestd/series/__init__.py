@@ -1,0 +1,1 @@
+"""Which series a frame belongs to, and what became of it."""

@@ -1,0 +1,227 @@
+"""One acquisition: its start, its ledgers, and the counters that all series add to."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingestd.formats.events import (
+    DEFAULT_CHANNEL,
+    MAX_CHANNELS,
+    UNNUMBERED,
+    BadFrame,
+    Frames,
+    Mask,
+    SeriesKey,
+    Start,
+)
+from ingestd.receive.ring import Slot
+from ingestd.series.ledger import ChannelLedger, combine
+from ingestd.util.logs import RateLimitedLog
+
+log = RateLimitedLog(logging.getLogger(__name__))
+
+
+@dataclass(slots=True)
+class Counters:
+    """Totals since the daemon started. docs/results.md defines them."""
+
+    received: int = 0
+    processed: int = 0
+    dropped: int = 0
+    corrupt: int = 0
+    duplicate: int = 0
+    late: int = 0
+    unreadable: int = 0
+    series: int = 0
+    batches: int = 0
+    decoded_on_host: int = 0
+    payload_bytes: int = 0
+    payload_bytes_copied: int = 0
+
+
+@dataclass(slots=True)
+class Run:
+    """Frames on their way to the device, with one hold on the slot that they lie in."""
+
+    frames: Frames
+    slot: Slot
+    arrived_at: float = 0.0
+    """When its first frame was complete in the ring, on the monotonic clock."""
+    order: int = 0
+
+    def split(self, count: int) -> Run:
+        """Take the first `count` frames off as a run of their own."""
+        self.slot.hold()
+        head = Run(self.frames.cut(0, count), self.slot, self.arrived_at, self.order)
+        self.frames = self.frames.cut(count)
+        return head
+
+
+class Series:
+    def __init__(self, key: SeriesKey, start: Start | None, counters: Counters, now: float) -> None:
+        self.key = key
+        self.start = start
+        self.uid = uuid.uuid4().hex
+        self.expected = start.expected if start else None
+        self.ledgers: dict[str, ChannelLedger] = {}
+        self.end_missed = False
+        self.superseded = False
+        self.may_lack_frames = False
+        """A cluster's worker was down. Without `expected`, what that has cost at the ends cannot be told."""
+        self.reason: str | None = None
+        """Set when it closes. It then takes no more frames."""
+        self.opened_at = self.active_at = now
+        self.heard_at = time.monotonic()
+        """Like `active_at`, on the clock that times connections."""
+        self.is_disorderly = False
+        """Its frames have repeated or gone backwards, and no new series was the cause."""
+        self.start_connections: set[int] = set()
+        self.heard_on: set[int] = set()
+        """Connections that have carried its frames or its end."""
+        self.ended_on: set[int] = set()
+        self.left_by: set[int] = set()
+        """Connections that have moved on to a later series."""
+        self.lanes_of: Counter[str] = Counter()
+        """How often each channel was set up: again after a reload, or a change of shape or type."""
+        self._counters = counters
+        self._last_frame_on: dict[tuple[int, str], int] = {}
+
+    def __str__(self) -> str:
+        return f"series {self.uid[:8] if self.key.number is None else self.key.number}"
+
+    @property
+    def started(self) -> bool:
+        """False if the start message, or the mask in it, was missed."""
+        return self.start.mask_fault is None if self.start else not self.key.family.has_start
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.ended_on)
+
+    @property
+    def has_all_expected(self) -> bool:
+        if not self.ledgers:
+            return self.expected == 0
+        return all(ledger.has_all_expected for ledger in self.ledgers.values())
+
+    @property
+    def may_have_successor(self) -> bool:
+        """Whether a message with its key could be from a new series whose start is still under way."""
+        if self.key.unique_id is not None and not self.has_all_expected:
+            return False
+        return self.ended or not self.is_disorderly
+
+    def join(self, start: Start, connection: int) -> bool:
+        """Take a start with its key if that is its own, repeated or overdue, and not a new series'."""
+        is_unique = self.key.unique_id is not None
+        if connection in self.start_connections or (not is_unique and connection in self.heard_on):
+            return False
+        if self.start is None:
+            if self.superseded and not is_unique:
+                return False
+            self.expected = start.expected
+            for ledger in self.ledgers.values():
+                ledger.learn_expected(start.expected)
+        # A sender with several sockets may tell each something of its own in the metadata.
+        elif self.start != (replace(start, metadata=self.start.metadata) if is_unique else start):
+            return False
+        self.start_connections.add(connection)
+        return True
+
+    def count_continuing(self, channel: str, numbers: NDArray[np.int64], connection: int) -> int:
+        """How many of these frames go on where the series left off, before one that begins again."""
+        if numbers.item(0) == UNNUMBERED:
+            return len(numbers)
+        if numbers.item(0) <= self._last_frame_on.get((connection, channel), -1):
+            return 0
+        if len(backwards := np.flatnonzero(numbers[1:] <= numbers[:-1])):
+            numbers = numbers[: backwards[0] + 1]
+        if self.expected:
+            numbers = numbers[: numbers.searchsorted(self.expected)]
+        return self.ledgers[channel].count_unseen(numbers) if channel in self.ledgers else len(numbers)
+
+    def is_continued_by(self, bad: BadFrame, connection: int) -> bool:
+        numbers = np.array([UNNUMBERED if bad.number is None else bad.number])
+        return all(self.count_continuing(name, numbers, connection) for name in self._channels_of(bad))
+
+    def mask_for(self, channel: str) -> Mask | None:
+        return self.start.mask_for(channel) if self.start else None
+
+    def admit(self, frames: Frames, connection: int) -> bool:
+        """Enter frames in the ledger and take the duplicates out. Returns whether any are left to process."""
+        ledger = self._ledger(frames.channel, len(frames))
+        if ledger is None:
+            return False
+        if (numbers := frames.numbers).min() == UNNUMBERED:
+            numbers[:] = np.where(numbers == UNNUMBERED, ledger.arrivals + np.arange(len(frames)), numbers)
+        self._last_frame_on[connection, frames.channel] = numbers.item(-1)
+        clock_known = self.start.clock_known if self.start else None
+        if clock_known is False or (clock_known is None and frames.clock_doubtful):
+            frames.rows["time"] = math.nan
+        if duplicates := self._enter(ledger, frames.numbers):
+            frames.rows = np.delete(frames.rows, duplicates)
+        return len(frames) > 0
+
+    def admit_bad(self, bad: BadFrame) -> None:
+        for channel in self._channels_of(bad):
+            if (ledger := self._ledger(channel, 1)) is not None:
+                number = ledger.arrivals if bad.number is None else bad.number
+                if not self._enter(ledger, np.array([number])):
+                    self.mark_corrupt(channel, number, bad.cause)
+
+    def settle(self, channel: str, frames: NDArray[np.int64], corrupt: dict[int, str]) -> None:
+        """A batch is done. `corrupt` has causes, by position in it."""
+        self.mark_processed(channel, len(frames) - len(corrupt))
+        for position, cause in sorted(corrupt.items()):
+            self.mark_corrupt(channel, frames.item(position), cause)
+
+    def mark_processed(self, channel: str, count: int) -> None:
+        self.ledgers[channel].processed += count
+        self._counters.processed += count
+
+    def mark_corrupt(self, channel: str, frame: int, cause: str) -> None:
+        self.ledgers[channel].fail([frame], corrupt=True)
+        self._counters.corrupt += 1
+        log.warn("corrupt", f"{self}, channel {channel}, frame {frame} is corrupt: {cause}")
+
+    def mark_dropped(self, channel: str, frames: Sequence[int]) -> None:
+        self.ledgers[channel].fail(frames, corrupt=False)
+        self._counters.dropped += len(frames)
+
+    def report(self) -> dict[str, Any]:
+        has_its_end = (self.ended and not self.end_missed) or not self.key.family.has_end
+        is_in_doubt = self.may_lack_frames and self.expected is None
+        ledger = combine(self.ledgers, self.expected, whole=self.started and has_its_end and not is_in_doubt)
+        return ledger | {"started": self.started, "reason": self.reason}
+
+    def _channels_of(self, bad: BadFrame) -> list[str]:
+        if bad.channel is not None:
+            return [bad.channel]
+        return list(self.ledgers or (self.start.channels if self.start else [DEFAULT_CHANNEL]))
+
+    def _ledger(self, channel: str, frame_count: int) -> ChannelLedger | None:
+        if channel not in self.ledgers:
+            if len(self.ledgers) == MAX_CHANNELS:
+                self._counters.unreadable += frame_count
+                log.warn("channels", f"{self} has more than {MAX_CHANNELS} channels; '{channel}' is left out")
+                return None
+            self.ledgers[channel] = ChannelLedger(self.expected)
+        return self.ledgers[channel]
+
+    def _enter(self, ledger: ChannelLedger, numbers: NDArray[np.int64]) -> list[int]:
+        duplicates = ledger.admit(numbers)
+        self._counters.received += len(numbers)
+        if duplicates:
+            self._counters.duplicate += len(duplicates)
+            log.warn("duplicate", f"{self}: frame {numbers[duplicates[0]]} came before, and is left out")
+        return duplicates

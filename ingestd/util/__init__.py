@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of detectors: threads, logs, clocks and limits."""

@@ -1,0 +1,53 @@
+"""`ingestd save` behind the real daemon."""
+
+import h5py
+import numpy as np
+from silx.io import nxdata
+
+from ingestd.simulator.streams import make_stream
+from tests.commands import Command
+from tests.harness import random_frames, valid_pixels
+
+REGIONS = {
+    "top": {"rect": {"rows": [0, 10], "columns": [0, 47]}},
+    "all": {"annulus": {"center": [16, 23], "outer": 100}},
+}
+ANALYSES = {
+    "virtual": {"type": "regions", "regions": REGIONS, "center_of_mass": True, "scan": [3, 4]},
+    "total": {"type": "accumulate"},
+    "preview": {"type": "image", "every": 5},
+}
+
+
+def test_a_scan_with_a_missing_frame_becomes_a_complete_file(start_daemon, tmp_path):
+    daemon = start_daemon(analyses=ANALYSES, input={"end_wait": 0.1}, read_results=False)
+    frames = random_frames((33, 47), "uint16", 12)
+    messages = list(make_stream("dectris-v2", frames, "bslz4", series=3).messages())
+    del messages[1 + 7]
+    with Command("save", daemon.output["push"], tmp_path / "saved", "--socket=pull", "--series=1") as save:
+        daemon.send(messages)
+        assert "lacks" not in save.finish()[1]
+
+    arrived = np.arange(12) != 7
+    valid = valid_pixels(frames) & arrived[:, None, None]
+    values = np.where(valid, frames, 0).astype(np.int64)
+    sums = np.array([values[:, :10].sum(axis=(1, 2)), values.sum(axis=(1, 2))])
+    with h5py.File(tmp_path / "saved/series_000003.nxs") as file:
+        entry = file["entry"]
+        assert entry["saving/complete"][()]
+        assert entry["ledger/missing"][()].tolist() == [[7, 7]]
+
+        results, maps = entry["results/virtual/threshold_1"], entry["summaries/virtual/threshold_1"]
+        np.testing.assert_array_equal(results["frame"], np.flatnonzero(arrived))
+        np.testing.assert_array_equal(results["sum"], sums.T[arrived])
+        assert list(maps["regions"].asstr()) == list(REGIONS)
+        np.testing.assert_array_equal(nxdata.get_default(file).signal, sums.reshape(2, 3, 4))
+        np.testing.assert_array_equal(maps["measured"], arrived.reshape(3, 4))
+        assert np.isnan(maps["center_of_mass"][:, 1, 3]).all()
+        assert maps["beyond_scan"][()] == 0
+
+        total = entry["summaries/total/threshold_1"]
+        np.testing.assert_array_equal(total["sum"], values.sum(axis=0))
+        np.testing.assert_array_equal(total["max"], values.max(axis=0))
+        np.testing.assert_array_equal(nxdata.NXdata(total).signal, values.sum(axis=0) / valid.sum(axis=0))
+        np.testing.assert_array_equal(entry["results/preview/threshold_1/image"], frames[::5])

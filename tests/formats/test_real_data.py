@@ -1,0 +1,172 @@
+"""Captures of real detectors, and an independent simulator, sent by plain pyzmq."""
+
+import hashlib
+import json
+import os
+import struct
+import subprocess
+import urllib.request
+from pathlib import Path
+
+import cbor2
+import numpy as np
+import pytest
+import yaml
+import zmq
+
+from tests.commands import sample
+from tests.harness import Daemon, free_address, wait_until
+
+EIGER_4M_HASHES = [
+    "fa504f12f9042b142374ba82fe7579b96544c2fadb4c1a7ef16f6b332b4cb142",
+    "685636ee73380e3a340175ec8bb341509efd9378e2bd2d39b5506be907f47bba",
+    "6d03204b2b134ec40a6b5e0ad7a17c54edb59afe64e40431af22056afab7d11a",
+]
+EIGER_16M_HASH = "cf12323dbcdb88976a6e32f27a352d8a55b8561fc43409d87dab725dc98c0387"
+# tickit connects each PUSH socket to its own address too, and at times sends every other message there.
+TICKIT_THAT_ONLY_BINDS = """
+import runpy, sys, aiozmq
+create = aiozmq.create_zmq_stream
+aiozmq.create_zmq_stream = lambda kind, bind, connect: create(kind, bind=bind)
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+@pytest.fixture(scope="module", params=["direct", "libzmq"])
+def daemon(request, tmp_path_factory):
+    sample(".")
+    settings = {"input": {"transport": request.param, "end_wait": 0.2}, "ring": {"slot_size": "16 MiB"}}
+    with Daemon(tmp_path_factory.mktemp("real"), **settings) as running:
+        yield running
+
+
+def hashes(outcome):
+    return [hashlib.sha256(image).hexdigest() for image in outcome.result("image")["image"]]
+
+
+def stats(outcome):
+    result = outcome.result("stats")
+    return list(zip(*(result[name].tolist() for name in ("sum", "max", "valid")), strict=True))
+
+
+def test_eiger_4m_in_stream_v1(daemon):
+    bitshuffle = pytest.importorskip("bitshuffle")
+    parts = {n: sample(f"v1_eiger1_4m/streamfile_{n}") for n in range(1, 23)}
+    parts = {n: path.read_bytes() for n, path in parts.items() if n not in (4, 6)}
+    first = bitshuffle.decompress_lz4(
+        np.frombuffer(parts[12], np.uint8, offset=12), (2167, 2070), np.dtype("u2")
+    )
+    parts[4], parts[6] = np.ones(first.shape, "<f4").tobytes(), (first == 65535).astype("<u4").tobytes()
+    spans = [(1, 10), (10, 14), (14, 18), (18, 22), (22, 23)]
+    outcome = daemon.run([[parts[n] for n in range(*span)] for span in spans])
+
+    assert hashes(outcome) == EIGER_4M_HASHES
+    assert stats(outcome) == [(4609824, 12322, 2167 * 2070 - 251297)] * 3
+    assert outcome.counts("series", "expected", "processed", "missing", "started") == (
+        6,
+        10,
+        3,
+        [[3, 9]],
+        True,
+    )
+    assert outcome.start["metadata"]["appendix"] == {"acqID": "test_1"}
+    assert np.isnan(outcome.result("stats")["time"]).all(), "this firmware's clock has no stated unit"
+
+
+def test_eiger2_16m_in_stream_v2(daemon):
+    outcome = daemon.run(
+        [[sample(f"v2_eiger2_16m/{name}.cbor").read_bytes()] for name in ("start", "image", "end")]
+    )
+    assert hashes(outcome) == [EIGER_16M_HASH]
+    assert stats(outcome) == [(13712, 6504, 4362 * 4148 - 1253075)]
+    assert outcome.counts("series", "expected", "complete") == (15614, 1, True)
+    assert list(outcome.ledger["channels"]) == ["threshold_1"]
+    assert outcome.start["metadata"]["arm_date"] == "2023-10-03T17:47:48.329000+02:00"
+
+
+def test_a_real_series_with_every_binary_part_cut_short(daemon):
+    with sample("v1_eiger2_maxiv/eiger-small.cbors").open("rb") as file:
+        decoder = cbor2.CBORDecoder(file)
+        outcome = daemon.run([decoder.decode() for _ in range(5)])
+    assert outcome.counts("received", "corrupt", "failed", "started") == (3, 3, [[0, 2]], False)
+    assert not outcome.results
+    assert "mask, which is unreadable" in daemon.log
+
+
+def test_the_ansto_simulator(daemon):
+    with sample("captures/ansto_v2_u16.zmqcap").open("rb") as file:
+        while count := file.read(4):
+            daemon.send(
+                [[file.read(*struct.unpack("<Q", file.read(8))) for _ in range(*struct.unpack("<I", count))]]
+            )
+    outcome = daemon.next_outcome()
+    assert outcome.result("stats")["sum"].tolist() == [132945, 132950, 132955, 132949]
+    assert outcome.result("image")["image"].shape == (4, 130, 203)
+    assert outcome.ledger["complete"]
+
+
+@pytest.fixture
+def eiger(tmp_path):
+    """tickit-devices' EIGER: a function that PUTs to its REST API, and its stream addresses."""
+    if not (program := os.environ.get("INGESTD_TICKIT")):
+        pytest.skip("INGESTD_TICKIT does not name the tickit program")
+    addresses = {name: free_address() for name in ("port", "stream_legacy_port", "stream_cbor_port")}
+    ports = {name: int(address.rpartition(":")[2]) for name, address in addresses.items()}
+    device = {"type": "tickit_devices.eiger.Eiger", "name": "eiger", "inputs": {}, **ports}
+    (tmp_path / "eiger.yaml").write_text(
+        yaml.safe_dump([device | {"host": "127.0.0.1", "stream_host": "127.0.0.1"}])
+    )
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def put(path, value=None):
+        module, _, rest = path.partition("/")
+        url = f"http://127.0.0.1:{ports['port']}/{module}/api/1.8.0/{rest}"
+        opener.open(
+            urllib.request.Request(
+                url, b"" if value is None else json.dumps({"value": value}).encode(), method="PUT"
+            ),
+            timeout=60,
+        ).close()
+
+    def initialize():
+        try:
+            put("detector/command/initialize")
+        except OSError:
+            return False
+        return True
+
+    tickit = [Path(program).resolve().with_name("python"), "-c", TICKIT_THAT_ONLY_BINDS, program]
+    with subprocess.Popen([*tickit, "all", tmp_path / "eiger.yaml"], stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_until(initialize, "the simulator's REST API")
+            yield put, addresses
+        finally:
+            process.kill()
+
+
+def test_the_tickit_eiger_simulator_in_both_formats(eiger, start_daemon):
+    bitshuffle = pytest.importorskip("bitshuffle")
+    put, addresses = eiger
+    daemon = start_daemon(
+        input={"endpoints": [addresses["stream_legacy_port"], addresses["stream_cbor_port"]]},
+        output={"forward": (forward := free_address())},
+    )
+    writer = daemon.connect(zmq.PULL, forward)
+    put("detector/config/trigger_mode", "ints")
+    put("detector/config/nimages", 3)
+    for format in ("legacy", "cbor"):
+        put("stream/config/format", format)
+        put("detector/command/arm")
+        put("detector/command/trigger")
+        outcome = daemon.next_outcome()
+        assert outcome.counts("expected", "processed", "complete") == (3, 3, True), format
+        if format == "legacy":
+            while len(chunk := max(writer.recv_multipart(), key=len)) < 100_000:
+                pass
+            pixels = np.frombuffer(chunk, np.uint8, offset=12)
+            expected = hashlib.sha256(
+                bitshuffle.decompress_lz4(pixels, (4362, 4148), np.dtype("u2"))
+            ).hexdigest()
+        else:
+            expected = EIGER_16M_HASH
+        assert hashes(outcome) == [expected] * 3

@@ -1,0 +1,53 @@
+"""How the engine waits, for streams of several rates."""
+
+import numpy as np
+import pytest
+
+from ingestd.live.pacing import AWAKE_S, MAX_GATHER_S, SPIN_S, Manner, Pacing
+from ingestd.receive.ring import Ring
+from ingestd.receive.span import Span
+
+WORK_S = 0.001
+
+
+def after_a_stream(interval_s, messages, *, may_spin=True, slots_held=0, is_behind=False):
+    """Returns the pacing, and when its last intake was."""
+    ring = Ring([np.zeros(1, np.uint8)] * 8)
+    claim = ring.join()
+    assert all(claim.take(0) for _ in range(slots_held))
+    pacing = Pacing(ring, may_spin=may_spin)
+    counted = list(range(1, messages + 1))
+    for turn in range(1, 5):
+        spans = [Span(None, None, 0, counted, counted, counted)]
+        pacing.note_intake(spans, now := 100 + turn * interval_s, turn * WORK_S, is_behind=is_behind)
+    return pacing, now
+
+
+def test_close_frames_keep_the_engine_awake_but_not_once_they_stop():
+    pacing, now = after_a_stream(0.002, 1)
+    assert pacing.for_input(now + WORK_S, 1) == (Manner.SPIN, pytest.approx(AWAKE_S - WORK_S))
+    assert pacing.for_input(now + AWAKE_S, 1) == (Manner.LISTEN, 1)
+
+
+def test_rare_frames_are_spun_for_only_while_the_device_should_be_done_soon():
+    pacing, now = after_a_stream(0.1, 1)
+    assert pacing.for_input(now, 1) == (Manner.LISTEN, 1)
+    assert pacing.for_batch(now, now).manner is Manner.SPIN
+    assert pacing.for_batch(now + 2 * SPIN_S, now).manner is Manner.LISTEN
+
+
+def test_nothing_spins_beside_a_device_that_needs_the_cores():
+    pacing, now = after_a_stream(0.002, 1, may_spin=False)
+    assert pacing.for_input(now, 1).manner is pacing.for_batch(now, now).manner is Manner.LISTEN
+
+
+def test_a_fast_stream_gathers_while_the_engine_sleeps():
+    pacing, now = after_a_stream(0.002, 100)
+    assert now + WORK_S < pacing.next_intake_at <= now + MAX_GATHER_S
+    assert pacing.for_input(now, 1).manner is pacing.for_batch(now, now).manner is Manner.SLEEP
+
+
+@pytest.mark.parametrize("pressure", [{"slots_held": 7}, {"is_behind": True}])
+def test_nothing_gathers_under_pressure(pressure):
+    pacing, now = after_a_stream(0.002, 100, **pressure)
+    assert pacing.next_intake_at <= now

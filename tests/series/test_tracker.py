@@ -1,0 +1,297 @@
+"""The series rules in this process, where the test owns the clock and the order of everything."""
+
+from collections import defaultdict, deque
+from random import Random
+
+import numpy as np
+import pytest
+
+from ingestd.config.schema import Input
+from ingestd.formats import array, dectris_v1, dectris_v2, sls
+from ingestd.formats.events import BadFrame, Codec, End, Frames, Kind, SeriesKey, Start, make_layout
+from ingestd.receive.span import Connection
+from ingestd.series.series import Counters, Run
+from ingestd.series.tracker import Tracker
+from ingestd.util.limits import MAX_OPEN_SERIES
+
+LAYOUT = make_layout([2, 2], np.dtype("u1"), Codec.RAW)
+START_WAIT, END_WAIT, IDLE_TIMEOUT = 2, 1, 5
+A, B, C = range(3)
+
+
+def v1(number):
+    return SeriesKey(dectris_v1.FAMILY, number)
+
+
+def v2(number, unique_id=None):
+    return SeriesKey(dectris_v2.FAMILY, number, unique_id or f"id {number}")
+
+
+class Bench:
+    """Listener and slot in one. A start and each frame carry a label that says whose they truly are."""
+
+    def __init__(self, connection_count):
+        self.connections = [Connection(number, "", "") for number in range(connection_count)]
+        for connection in self.connections:
+            connection.mark_connected()
+        self.counters, self.closed, self.holds = Counters(), [], 0
+        self._taken = defaultdict(list)
+        settings = Input.model_construct(start_wait=START_WAIT, end_wait=END_WAIT, idle_timeout=IDLE_TIMEOUT)
+        self.tracker = Tracker(settings, self.counters, self, lambda: connection_count)
+
+    def hold(self):
+        self.holds += 1
+
+    def release(self):
+        self.holds -= 1
+
+    def on_open(self, series):
+        assert len(self.tracker.open) <= MAX_OPEN_SERIES
+
+    def on_frames(self, series, run):
+        assert series.reason is None
+        if series.started and series.start:
+            assert set(run.frames.offsets.tolist()) == {series.start.metadata["label"]}, "another's mask"
+        self._taken[series] += run.frames.numbers.tolist()
+        series.mark_processed(run.frames.channel, len(run.frames))
+        run.slot.release()
+
+    def on_close(self, series):
+        self.closed.append(
+            series.report() | {"series": series.key.number, "frames": sorted(self._taken[series])}
+        )
+
+    def start(self, on, key, expected, label=0, **metadata):
+        self.tracker.start(Start(key, expected, {"label": label, **metadata}), self.connections[on])
+        self.wait(0)
+
+    def frames(self, on, key, numbers, label=0, channels=("0",)):
+        for channel in channels:
+            self.hold()
+            frames = Frames.of_columns(Kind(key, channel, LAYOUT), numbers, 0, [label] * len(numbers), 4)
+            self.tracker.add(Run(frames, self), self.connections[on])
+        self.wait(0)
+
+    def end(self, on, key):
+        self.tracker.add(End(key), self.connections[on])
+        self.wait(0)
+
+    def wait(self, seconds):
+        self.tracker.now += seconds
+        self.tracker.tick()
+
+    def ledgers(self, *names):
+        return [tuple(ledger[name] for name in names) for ledger in self.closed]
+
+
+def deal(bench, series, random):
+    """What a PUSH socket does: each message to the next connection. `series` has (key, count) pairs."""
+    queues, turn = [deque() for _ in bench.connections], 0
+    for label, (key, count) in enumerate(series):
+        sends = [(bench.frames, key, [frame], label) for frame in range(count)]
+        for send in [(bench.start, key, count, label), *sends, (bench.end, key)]:
+            queues[turn % len(queues)].append(send)
+            turn += 1 + (random.random() < 0.05)
+    return queues
+
+
+@pytest.mark.parametrize("key_of", [v1, v2, lambda label: v2(1, f"id {label}")])
+@pytest.mark.parametrize("longest_lead", [3, 40, 1000])
+@pytest.mark.parametrize("seed", range(2))
+def test_short_series_however_far_one_connection_leads(key_of, longest_lead, seed):
+    random, bench = Random(seed), Bench(3)
+    counts = [random.randrange(7) for _ in range(300)]
+    queues = deal(bench, [(key_of(label), count) for label, count in enumerate(counts)], random)
+    while any(queues):
+        on = random.randrange(3)
+        for _ in range(min(len(queues[on]), random.randint(1, longest_lead))):
+            send, *arguments = queues[on].popleft()
+            send(on, *arguments)
+    for _ in counts:
+        bench.wait(0)
+    assert sorted(bench.ledgers("processed", "complete", "reason")) == [
+        (n, True, "end") for n in sorted(counts)
+    ]
+    assert (bench.holds, bench.counters.late) == (0, 0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_series_with_one_number_back_to_back(seed):
+    """Each connection carries frames of every series, and none leads by a whole series."""
+    random, bench = Random(seed), Bench(3)
+    queues = deal(bench, [(v1(1), 30)] * 10, random)
+    while any(queues):
+        for on in random.sample(range(3), 3):
+            while queues[on] and len(queues[on]) + 4 > max(map(len, queues)) and random.random() < 0.7:
+                send, *arguments = queues[on].popleft()
+                send(on, *arguments)
+    assert bench.ledgers("frames", "complete") == [(list(range(30)), True)] * 10
+
+
+@pytest.mark.parametrize("connection_count", [1, 3])
+@pytest.mark.parametrize("seed", range(15))
+def test_every_frame_is_counted_once_whatever_comes(connection_count, seed):
+    random, bench, sent = Random(seed), Bench(connection_count), 0
+    keys = [v1(1), v1(2), v1(None), v2(1), v2(2), array.STINS, array.PLAIN, SeriesKey(sls.FAMILY, 1)]
+    keys = random.sample(keys, 3) + [v1(number) for number in range(3, 200) if seed % 5 == 0]
+    for _ in range(600):
+        on, key, choice = random.randrange(connection_count), random.choice(keys), random.random()
+        if choice < 0.2 and key.family.has_start:
+            bench.start(on, key, random.choice([None, 0, 3, 8]))
+        elif choice < 0.3 and key.family.has_end:
+            bench.end(on, key)
+        elif choice < 0.35:
+            bench.tracker.add(BadFrame(key, "0", random.choice([None, 2]), ""), bench.connections[on])
+            sent += 1
+        elif choice < 0.4:
+            bench.wait(random.choice([0.1, 1, 2]) * (seed % 5))
+        elif choice < 0.42:
+            bench.connections[on].mark_connected()
+        else:
+            bench.frames(on, key, numbers := random.choices(range(-1, 9), k=random.randint(1, 4)))
+            sent += len(numbers)
+    bench.tracker.close_all()
+    assert (bench.holds, bench.tracker.open, len(bench.closed)) == (0, [], bench.counters.series)
+    assert sum(ledger["received"] for ledger in bench.closed) + bench.counters.late == sent
+    for received, *handled in bench.ledgers("received", "processed", "corrupt", "duplicate"):
+        assert received == sum(handled)
+
+
+def test_hours_between_triggers():
+    bench = Bench(3)
+    bench.start(A, v1(1), 2)
+    for on in (B, C):
+        bench.wait(10 * 3600)
+        bench.frames(on, v1(1), [on - 1])
+    bench.wait(10 * 3600)
+    bench.end(A, v1(1))
+    assert bench.ledgers("complete") == [(True,)]
+
+
+def test_each_timer_runs_out_when_it_should():
+    bench = Bench(3)
+    bench.frames(A, v1(1), [4])
+    bench.end(B, v1(1))
+    bench.frames(C, array.PLAIN, [0])
+    seen = []
+    for _ in range(10):
+        bench.wait(0.5)
+        seen.append((bench.counters.series, len(bench.closed)))
+    assert seen == [(1, 0)] * 3 + [(2, 0)] * 2 + [(2, 1)] * 4 + [(2, 2)]
+    assert bench.ledgers("reason", "started") == [("end", False), ("timeout", True)]
+
+
+def test_the_next_start_overtakes_the_end():
+    bench = Bench(3)
+    bench.start(A, v2(1), 1)
+    bench.frames(B, v2(1), [0])
+    bench.start(A, v2(2), 1)
+    bench.end(C, v2(1))
+    assert bench.ledgers("series", "reason", "complete") == [(1, "end", True)]
+
+
+def test_an_end_overtakes_its_start_while_a_namesake_is_open():
+    bench = Bench(3)
+    bench.start(A, v1(1), 5)
+    bench.end(B, v1(1))
+    bench.end(C, v1(1))
+    bench.start(A, v1(1), 1, label=1)
+    bench.frames(B, v1(1), [0], label=1)
+    assert bench.ledgers("frames", "complete") == [([0], True)]
+
+
+def test_frames_before_a_start_on_its_own_connection_are_not_its_own():
+    bench = Bench(3)
+    bench.frames(A, v1(1), [7], label=0)
+    bench.frames(B, v1(1), [8], label=0)
+    bench.start(A, v1(1), 2, label=1)
+    bench.frames(B, v1(1), [0, 1], label=1)
+    bench.wait(START_WAIT)
+    bench.tracker.close_all()
+    assert bench.ledgers("frames", "started") == [([7, 8], False), ([0, 1], True)]
+
+
+def test_after_a_reboot_frames_overtake_a_start_with_the_open_series_number():
+    bench = Bench(3)
+    bench.start(A, v1(1), 10)
+    bench.frames(B, v1(1), [0])
+    bench.wait(60)
+    for connection in bench.connections:
+        connection.mark_connected()
+    bench.frames(C, v1(1), [1], label=1)
+    bench.start(A, v1(1), 10, label=1)
+    bench.tracker.close_all()
+    assert bench.ledgers("frames", "reason") == [([0], "superseded"), ([1], "shutdown")]
+
+
+def test_disorder_costs_a_series_one_wait_only():
+    bench = Bench(3)
+    bench.start(A, v1(1), 9)
+    bench.frames(B, v1(1), [1, 0])
+    assert bench.counters.received == 1
+    bench.wait(START_WAIT)
+    bench.frames(B, v1(1), [3, 2, 2])
+    assert (bench.counters.processed, bench.counters.duplicate) == (4, 1)
+
+
+def test_channels_of_one_image_do_not_look_like_a_new_series():
+    bench, key = Bench(3), SeriesKey(dectris_v2.FAMILY, 1)
+    bench.start(A, key, 2)
+    bench.end(C, key)
+    bench.frames(B, key, [0, 1], channels="ab")
+    assert bench.ledgers("processed", "complete") == [(4, True)]
+
+
+def test_a_capture_played_twice_overtakes_its_second_start():
+    bench = Bench(3)
+    for _ in range(2):
+        bench.frames(B, v2(1), [0])
+        bench.start(A, v2(1), 1)
+        bench.end(C, v2(1))
+    assert bench.ledgers("complete") == [(True,)] * 2
+
+
+@pytest.mark.parametrize("key", [v1(1), v2(1)])
+def test_start_and_end_on_every_connection(key):
+    bench = Bench(3)
+    for on in (A, B, C):
+        bench.start(on, key, 3, socket=on if key.unique_id else None)
+        bench.frames(on, key, [on])
+        bench.end(on, key)
+    bench.tracker.close_all()
+    assert bench.ledgers("frames", "complete") == [([0, 1, 2], True)]
+
+
+def test_an_overdue_start_gives_the_count_but_not_the_mask():
+    bench = Bench(3)
+    bench.frames(B, v2(1), [0])
+    bench.wait(START_WAIT)
+    bench.start(A, v2(1), 3)
+    bench.tracker.close_all()
+    assert bench.ledgers("started", "expected", "missing") == [(False, 3, [[1, 2]])]
+
+
+def test_one_sls_port_begins_again_before_the_other_has_ended():
+    bench, key = Bench(2), SeriesKey(sls.FAMILY, 0)
+    bench.frames(A, key, [0, 1], channels="a")
+    bench.frames(B, key, [0, 1], channels="b")
+    bench.end(A, key)
+    bench.frames(A, key, [0], channels="a")
+    bench.end(B, key)
+    assert bench.ledgers("frames", "complete") == [([0, 0, 1, 1], True)]
+    bench.frames(B, key, [0], channels="b")
+    bench.wait(3600)
+    bench.end(A, key)
+    bench.end(B, key)
+    assert bench.ledgers("frames", "complete")[1:] == [([0, 0], True)]
+
+
+def test_garbled_series_numbers_do_not_push_the_real_series_out():
+    bench = Bench(1)
+    bench.start(A, v1(1), 1)
+    for number in range(2, 3 * MAX_OPEN_SERIES):
+        bench.wait(0.1)
+        bench.frames(A, v1(number), [0])
+    bench.frames(A, v1(1), [0])
+    bench.end(A, v1(1))
+    assert bench.ledgers("series", "complete")[-1] == (1, True)
