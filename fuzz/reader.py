@@ -15,7 +15,7 @@ from ingestd.receive.ring import Ring
 from ingestd.receive.span import Connection
 
 _RINGS = [Ring([np.zeros(size, np.uint8) for _ in range(2)]) for size in (64 << 10, 256 << 10)]
-_CLAIMS = [ring.join() for ring in _RINGS]
+_CLAIMS = [ring.join("receive") for ring in _RINGS]
 
 
 def seeds():

@@ -4,8 +4,13 @@
 // which the host merges. Large frames are bound by memory, so an image is touched only where it changes:
 // hence the count of invalid values, which are rare, and not of valid ones.
 //
+// A frame's slice follows from how many frames came before it in the series, and a float sum takes its frames
+// one by one. The result is therefore the same, to the bit, wherever the batches are cut.
+//
 // Build constants:
-//   SPAN  pixels for each work-item: 1 on a GPU; many on a CPU, whose compiler vectorises along them
+//   SPAN        pixels for each work-item: 1 on a GPU; many on a CPU, whose compiler vectorises along them
+//   SLICES      how many sets of running images there are
+//   FOLD_EVERY  after how many frames of a slice a float sum takes its residue back in
 
 #if !EXACT
 
@@ -19,11 +24,20 @@ static inline BatchSum add_value(BatchSum sum, Value value)
     return add_compensated(sum, value);
 }
 
-static inline void add_batch(global Sum *sum, BatchSum batch_sum)
+static inline BatchSum begin_batch(global const Sum *sum)
 {
-    const float2 merged = merge_compensated(*sum, batch_sum);
-    // Fold the residue back in. Over millions of frames it would grow, and have rounding errors of its own.
-    *sum = isfinite(merged.x) ? add_compensated((float2)(merged.x, 0.0f), merged.y) : (float2)(merged.x, 0.0f);
+    return *sum;
+}
+
+// Over millions of frames the residue would grow, and have rounding errors of its own.
+static inline BatchSum fold_residue(BatchSum sum)
+{
+    return isfinite(sum.x) ? add_compensated((float2)(sum.x, 0.0f), sum.y) : (float2)(sum.x, 0.0f);
+}
+
+static inline void end_batch(global Sum *sum, BatchSum batch_sum)
+{
+    *sum = batch_sum;
 }
 
 #else
@@ -43,7 +57,12 @@ static inline BatchSum add_value(BatchSum sum, Value value)
     return sum + value;
 }
 
-static inline void add_batch(global Sum *sum, BatchSum batch_sum)
+static inline BatchSum begin_batch(global const Sum *sum)
+{
+    return 0;
+}
+
+static inline void end_batch(global Sum *sum, BatchSum batch_sum)
 {
     if (batch_sum != 0)
         *sum += batch_sum;
@@ -52,20 +71,21 @@ static inline void add_batch(global Sum *sum, BatchSum batch_sum)
 #endif
 
 kernel void accumulate(BATCH, global Sum *restrict sums, global Value *restrict maxima,
-                       global long *restrict invalid_counts, global long *restrict frame_counts)
+                       global long *restrict invalid_counts, global long *restrict frame_counts,
+                       uint frames_before)
 {
     const Batch batch = OPEN_BATCH;
     const size_t first = get_global_id(0) * SPAN;
     if (first >= batch.pixels)
         return;
-    const uint slice = get_global_id(1), slices = get_global_size(1);
+    const uint first_frame = get_global_id(1), slice = (frames_before + first_frame) % SLICES;
     const uint width = SPAN == 1 ? 1 : min((size_t)SPAN, batch.pixels - first);
 
     BatchSum sum[SPAN];
     Value largest[SPAN];
     ushort valid[SPAN];
     for (uint i = 0; i < width; i++) {
-        sum[i] = 0;
+        sum[i] = begin_batch(sums + (size_t)slice * batch.pixels + first + i);
         largest[i] = LOWEST;
         valid[i] = 0;
     }
@@ -73,7 +93,7 @@ kernel void accumulate(BATCH, global Sum *restrict sums, global Value *restrict 
 #if SPAN == 1
 #pragma unroll 4
 #endif
-    for (uint frame = slice; frame < batch.count; frame += slices) {
+    for (uint frame = first_frame; frame < batch.count; frame += SLICES) {
         // Not a branch, so that a GPU can have the reads of several frames under way.
         const bool sound = frame_is_sound(&batch, frame);
         sound_frames += sound;
@@ -85,13 +105,18 @@ kernel void accumulate(BATCH, global Sum *restrict sums, global Value *restrict 
             largest[i] = candidate > largest[i] ? candidate : largest[i];
             valid[i] += taken;
         }
+#if !EXACT
+        if ((frames_before + frame) / SLICES % FOLD_EVERY == FOLD_EVERY - 1)
+            for (uint i = 0; i < width; i++)
+                sum[i] = fold_residue(sum[i]);
+#endif
     }
 
     for (uint i = 0; i < width; i++) {
         const size_t place = (size_t)slice * batch.pixels + first + i;
         if (largest[i] > maxima[place])
             maxima[place] = largest[i];
-        add_batch(sums + place, sum[i]);
+        end_batch(sums + place, sum[i]);
         if (valid[i] != sound_frames)
             invalid_counts[place] += sound_frames - valid[i];
     }

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _MAX_BATCH_FRAMES = 32768
 _WORK_ITEMS_TO_FILL_A_GPU = 1 << 18
 _MAX_SLICES = 32
+_FOLD_EVERY = 256
 _CPU_SPAN_PIXELS = 1024
 
 
@@ -50,7 +51,14 @@ class _AccumulatePlan(Plan):
         wanted = _WORK_ITEMS_TO_FILL_A_GPU // feed.pixel_count if parallel else 1
         self.slices = max(1, min(wanted, _MAX_SLICES))
         self._span = 1 if parallel else _CPU_SPAN_PIXELS
-        self._kernel = feed.kernel("accumulate.cl", "accumulate", SPAN=self._span)
+        self._kernel = feed.kernel(
+            "accumulate.cl",
+            "accumulate",
+            arguments=[*[None] * 4, np.uint32],
+            SPAN=self._span,
+            SLICES=self.slices,
+            FOLD_EVERY=_FOLD_EVERY,
+        )
 
     def enqueue(self, batch: Batch, outputs: Mapping[str, cl.Buffer]) -> None:
         """There is no result for a frame: the summary does all the work."""
@@ -58,12 +66,12 @@ class _AccumulatePlan(Plan):
     def begin_series(self) -> Summary:
         return _RunningImages(self)
 
-    def add_to(self, batch: Batch, *images: cl.Buffer) -> None:
+    def add_to(self, batch: Batch, *arguments: cl.Buffer | int) -> None:
         width, slices = -(-self.feed.pixel_count // self._span), min(self.slices, batch.count)
         if self._span == 1:
-            self._kernel.over(batch, width, slices, *images)
+            self._kernel.over(batch, width, slices, *arguments)
         else:
-            self._kernel(batch, (width, slices), (1, 1), *images)
+            self._kernel(batch, (width, slices), (1, 1), *arguments)
 
 
 class _RunningImages(Summary):
@@ -82,9 +90,12 @@ class _RunningImages(Summary):
         )
         self._invalid_counts = device.allocate(8 * size)
         self._frame_counts = device.allocate(8 * plan.slices)
+        self._frames_before = 0
 
     def enqueue(self, batch: Batch) -> None:
-        self._plan.add_to(batch, self._sums, self._maxima, self._invalid_counts, self._frame_counts)
+        images = self._sums, self._maxima, self._invalid_counts, self._frame_counts
+        self._plan.add_to(batch, *images, self._frames_before % (self._plan.slices * _FOLD_EVERY))
+        self._frames_before += batch.count
 
     def finish(self) -> list[Array]:
         feed, download = self._plan.feed, self._plan.feed.device.download
@@ -96,7 +107,8 @@ class _RunningImages(Summary):
                 total = _merged(np.add, download(self._sums, np.int64, self._shape))
             else:
                 pairs = download(self._sums, np.float32, (*self._shape, 2))
-                total = _merged(np.add, np.add(pairs[..., 0], pairs[..., 1], dtype=np.float64))
+                sums = pairs[..., 0].astype(np.float64)
+                total = _merged(np.add, np.add(sums, pairs[..., 1], out=sums, where=np.isfinite(sums)))
             mean = total / count
         largest = _merged(np.maximum, download(self._maxima, self._max_dtype, self._shape)).astype(
             total.dtype

@@ -86,6 +86,7 @@ class Plan(ABC):
 
     @property
     def summarises(self) -> bool:
+        """Whether `begin_series` may return a summary."""
         return type(self).begin_series is not Plan.begin_series
 
 

@@ -5,6 +5,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from ingestd.analyses.base import Analysis
+from ingestd.analyses.preview import PREVIEW, RECALL
 from ingestd.config.fields import AnalysisSettings
 from ingestd.errors import ConfigError
 
@@ -38,7 +39,7 @@ SETTINGS_BY_TYPE = _SettingsByType()
 
 
 def is_plug_in(type_name: str) -> bool:
-    return type_name not in _BUILT_IN
+    return type_name not in _BUILT_IN and type_name not in (PREVIEW, RECALL)
 
 
 def runs_users_code(type_name: str) -> bool:

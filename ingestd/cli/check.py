@@ -21,20 +21,20 @@ def check(config: Annotated[Path, typer.Argument(help="The YAML configuration.")
     from ingestd.util.limits import UPLINK_BYTES
 
     settings = load_config(config, SETTINGS_BY_TYPE)
-    recipe = ProcessingConfig(settings)
+    processing = ProcessingConfig(settings)
     for warning in settings.warnings():
         print(f"warning: {warning}", file=sys.stderr)
     # The built-in analyses are checked without a device, so that any machine can do it.
     if any(runs_users_code(analysis.type) for analysis in settings.analyses.values()):
-        print(f"The kernels compile on {_prepare_on_device(settings, recipe)}")
-    channels = max(len(recipe.channels), len(settings.input.endpoints))
+        print(f"The kernels compile on {_prepare_on_device(settings, processing)}")
+    channels = max(len(processing.channels), len(settings.input.endpoints))
     if settings.cluster:
         uplink = {"results for the coordinator": 2 * UPLINK_BYTES}
         _print_memory_bound(output_bound(settings, channels), " of the coordinator")
         _print_memory_bound(data_path_bound(settings.for_worker(0)) | uplink, " of each worker")
     else:
         _print_memory_bound(memory_bound(settings, channels))
-    print(f"{config} is valid (config {recipe.name})")
+    print(f"{config} is valid (config {processing.name})")
 
 
 def _print_memory_bound(terms: dict[str, int], whose: str = "") -> None:
@@ -43,16 +43,16 @@ def _print_memory_bound(terms: dict[str, int], whose: str = "") -> None:
         print(f"  {math.ceil(size_bytes / 2**20):>9,} MiB  {purpose}")
 
 
-def _prepare_on_device(settings: "Config", recipe: "ProcessingConfig") -> str:
+def _prepare_on_device(settings: "Config", processing: "ProcessingConfig") -> str:
     """Do what `run` does at its start, and give the device's name."""
     from ingestd.device.loader import prepare_opencl_environment
 
     prepare_opencl_environment()
     from ingestd.device.choice import choose_device
     from ingestd.device.context import Device
-    from ingestd.pipeline.chains import Preparer
+    from ingestd.pipeline.chains import ChainCache
 
     device = Device(choose_device(settings.device), settings.device_timeout)
     # Batches of one frame: a daemon may be using the device's memory.
-    Preparer(device, recipe, batch_bytes=1).warm_up()
+    ChainCache(device, processing, batch_bytes=1, steps={}, reserve=lambda *_: None).warm_up()
     return device.name

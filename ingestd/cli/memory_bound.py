@@ -6,11 +6,11 @@ from ingestd.util.limits import (
     HOST_DECODE_BYTES,
     LIBZMQ_QUEUED_MESSAGES,
     MAX_CLOSING_SERIES,
-    MAX_OPEN_SERIES,
     PIPELINE_DEPTH,
     PUSH_SPARE_BYTES,
     RESULT_BYTES,
     SLOTS_PER_CONNECTION,
+    open_series_limit,
 )
 
 DASHBOARD_BYTES = 96 << 20
@@ -47,6 +47,11 @@ def output_bound(config: Config, channels: int) -> dict[str, int]:
     if config.http:
         terms["the dashboard"] = DASHBOARD_BYTES + batch_results + channels * PREVIEW_BYTES
     terms["ledgers"] = (
-        (MAX_OPEN_SERIES + MAX_CLOSING_SERIES) * channels * (MAX_PAGES * PAGE_FRAMES + 32 * MAX_RANGES)
+        (
+            open_series_limit(config.connection_count * (config.cluster.workers if config.cluster else 1))
+            + MAX_CLOSING_SERIES
+        )
+        * channels
+        * (MAX_PAGES * PAGE_FRAMES + 32 * MAX_RANGES)
     )
     return terms

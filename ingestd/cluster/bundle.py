@@ -1,7 +1,6 @@
 """A configuration with the files that it names, for workers that cannot see those files."""
 
 import io
-import itertools
 import os
 import re
 import tempfile
@@ -21,24 +20,23 @@ from ingestd.errors import ConfigError
 from ingestd.pipeline.processing_config import ProcessingConfig, nodes_of
 
 _FOLDER_PREFIX = "ingestd-files-"
-_generations = itertools.count()
 
 
 class Bundle(NamedTuple):
-    generation: int
-    """Rises with each reading of the configuration."""
     config: Config
     files: dict[Path, bytes]
     """By the path as a setting has it, with any `::`."""
     referenced: set[Path]
     """Those that only another file names."""
+    identity: tuple[int, dict[str, str], dict[str, int]]
+    """The coordinator's `serial`, `analysis_hashes` and `unchanged_since`, which all workers must share."""
 
 
 class PackedConfig(ProcessingConfig):
-    """The coordinator's."""
+    """The coordinator's settings, with the bundle that carries them to its workers."""
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
+    def __init__(self, config: Config, previous: ProcessingConfig | None = None) -> None:
+        super().__init__(config, previous)
         files = {_plain(path): _needed_part(path) for path in _paths_in(config.corrections)}
         referenced = set()
         for analysis in self.analyses.values():
@@ -59,17 +57,14 @@ class PackedConfig(ProcessingConfig):
             name: settings.model_copy(update={"scan": None}) if settings.type == "regions" else settings
             for name, settings in config.analyses.items()
         }
-        self.generation = next(_generations)
-        self.bundle = Bundle(
-            self.generation, config.model_copy(update={"analyses": analyses}), files, referenced
-        )
+        identity = self.serial, self.analysis_hashes, self.unchanged_since
+        self.bundle = Bundle(config.model_copy(update={"analyses": analyses}), files, referenced, identity)
 
 
 class UnpackedConfig(ProcessingConfig):
-    """A worker's. A recipe reads its files at once, so they are on this host's disk only for that long."""
+    """A worker's settings. Their files are on this host's disk only while this constructor reads them."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self.generation = bundle.generation
         with tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX) as root:
             places = {}
             for number, (path, content) in enumerate(bundle.files.items(), 1):
@@ -83,6 +78,7 @@ class UnpackedConfig(ProcessingConfig):
                 for key in RELOADABLE
             }
             super().__init__(bundle.config.model_copy(update=moved))
+            self.serial, self.analysis_hashes, self.unchanged_since = bundle.identity
             wanted = [bundle.files[file] for file in bundle.referenced]
             for analysis in self.analyses.values():
                 for file in analysis._referenced_files():

@@ -1,30 +1,39 @@
-"""The cluster's one tracker, fed with the headers that workers report, and the results that follow.
+"""Joins the workers to the cluster's one set of ledgers.
 
 To the tracker, the workers' connections are those of a single daemon, so the rules of docs/series.md hold
-unchanged. The caller keeps threads apart, and calls `flush` before it lets the next one in.
+unchanged. The caller lets in one thread at a time, and calls `flush` before it lets the next one in.
 """
 
 import dataclasses
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any, cast
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NamedTuple
 
 from ingestd.cluster import protocol
 from ingestd.cluster.account import Account
-from ingestd.cluster.bundle import PackedConfig
 from ingestd.cluster.gathering import Gathering
 from ingestd.cluster.member import Member
 from ingestd.config.schema import Input
-from ingestd.formats.events import Frames, Start
-from ingestd.output.conclusions import Conclusion, publish_finished
+from ingestd.live.accounting import InputReport, new_accounts
 from ingestd.output.publisher import Publisher
-from ingestd.pipeline.outcomes import Source
-from ingestd.receive.ring import Slot
-from ingestd.receive.span import Connection, count_senders
-from ingestd.series.series import Counters, Run, Series
-from ingestd.series.tracker import Tracker
-from ingestd.util.limits import MAX_CLOSING_SERIES, MAX_CONCLUDING
+from ingestd.pipeline.accounts import Command
+from ingestd.pipeline.outcomes import (
+    Dropped,
+    Finished,
+    Label,
+    Outcome,
+    Processed,
+    Retired,
+    Source,
+    Summarised,
+)
+from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.pipeline.series_work import SummaryKey, is_unchanged
+from ingestd.series.decisions import Assigned, Closed, ConnectionState, Opened, Released, Table
+from ingestd.util.limits import MAX_SUMMARISING_SERIES
 from ingestd.util.threads import Worker
 
 # How far one worker's clock may be ahead of the slowest and still count.
@@ -34,249 +43,276 @@ _MAX_LEAD_S = 0.5
 @dataclasses.dataclass(eq=False)
 class _WorkerState:
     member: Member
-    orders: list[protocol.Order] = dataclasses.field(default_factory=list)
-    hold: protocol.Hold | None = None
+    report: InputReport
+    """Its latest."""
+    events_reported: Counter[int] = dataclasses.field(default_factory=Counter)
+    """By its own numbers for its connections."""
+    commands: list[Command] = dataclasses.field(default_factory=list)
+    last_orders: protocol.Orders | None = None
     lead_s: float = 0.0
     is_drained: bool = False
 
 
-class _Ticket:
-    """Stands for a slot in a worker's ring."""
+class ClusterStatistics(NamedTuple):
+    """The state at the last `flush`. Other threads read this, and never the tracker's own objects."""
 
-    def __init__(self, staff: _WorkerState, number: int) -> None:
-        self.staff, self.number, self._holds = staff, number, 1
-
-    def hold(self) -> None:
-        self._holds += 1
-
-    def release(self) -> None:
-        self._holds -= 1
-        if not self._holds:
-            self.staff.orders.append(protocol.Release(self.number))
+    counters: dict[str, int]
+    open_series: int
+    processed_by: Counter[int]
+    lost_by: Counter[int]
+    """Both by worker."""
+    latency_s: float
+    undrained: tuple[Member, ...]
+    """The workers that may still report input."""
+    is_settled: bool
 
 
 class ClusterTracker:
-    def __init__(self, settings: Input, workers: int, results: Publisher, wake: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        settings: Input,
+        config: ProcessingConfig,
+        workers: int,
+        publisher: Publisher,
+        wake: Callable[[], None],
+    ) -> None:
         """`wake` asks for a `flush`, from any thread."""
-        self.counters = Counters()
-        self.processed_by: Counter[int] = Counter()
-        self.lost_by: Counter[int] = Counter()
-        self.latency_s = 0.0
-        self.tracker = Tracker(
-            settings, self.counters, self, lambda: count_senders(self._connections.values())
-        )
-        self.hold = protocol.Hold(is_full=False, is_overfull=False)
-        self._results = results
-        self._workers_needed = workers if settings.is_dealt_out else 0
-        """For every frame to be read."""
-        self._is_dismissed = False
+        self.accounts = new_accounts(settings, config)
+        self.is_holding_back = False
+        """Workers are waiting for something that no message will announce, such as a reader catching up."""
+        self._tracker = self.accounts.tracker
+        self._publisher = publisher
         self._wake = wake
-        self._recipe = cast(PackedConfig, results.recipe)
-        self._recipes = {self._recipe.generation: self._recipe}
-        self._staff: dict[Member, _WorkerState] = {}
-        self._connections: dict[tuple[int, int], Connection] = {}
-        self._accounts: dict[str, Account] = {}
-        self._closing: list[Account] = []
-        self._concluding: deque[Conclusion] = deque()
+        # Where each endpoint has one worker, frames go unread while any worker is down.
+        self._workers_needed = workers if settings.is_dealt_out else 0
+        self._workers: dict[Member, _WorkerState] = {}
+        self._connection_numbers: dict[tuple[int, int], int] = {}
+        self._by_uid: dict[str, Account] = {}
+        self._closing: dict[Account, None] = {}
+        self._closing_with_shares: set[Account] = set()
+        self._to_review: dict[Account, None] = {}
+        self._conclusions: deque[tuple[Future[list[Outcome]], list[Outcome]]] = deque()
         self._merger = Worker("merge")
-        self._clock_read_at = time.monotonic()
-
-    @property
-    def is_drained(self) -> bool:
-        return all(staff.is_drained for staff in self._staff.values())
-
-    @property
-    def is_settled(self) -> bool:
-        return not self._accounts and not self._concluding
+        self._elapsed_s = self._latency_s = 0.0
+        self._flushed_at = time.monotonic()
+        self._batches = 0
+        self._processed_by: Counter[int] = Counter()
+        self._lost_by: Counter[int] = Counter()
+        self._is_closed = False
+        self.statistics = self._take_statistics()
 
     def admit(self, member: Member, connection_count: int) -> None:
-        staff = self._staff[member] = _WorkerState(member)
-        for number in range(connection_count):
-            self._connection(member, number).connects = 0
-        for series in self.tracker.open:
-            self._involve(staff, self._accounts[series.uid])
+        states = [ConnectionState(connects=0)] * connection_count
+        worker = self._workers[member] = _WorkerState(member, InputReport(0, states, []))
+        self._track(worker, worker.report)
+        for series in self._tracker.open:
+            self._involve(worker, self._by_uid[series.uid])
 
     def lose(self, member: Member) -> int:
-        """Returns how many frames it held."""
-        if self._staff.pop(member, None) is None:
+        """Returns how many frames went with it."""
+        if (worker := self._workers.pop(member, None)) is None:
             return 0
-        count = sum(account.write_off(member) for account in self._accounts.values())
-        self.lost_by[member.index] += count
-        for series in self.tracker.open:
+        for number, state in enumerate(worker.report.connections):
+            self._tracker.update(self._number(member, number), state._replace(has_more=False, has_ended=True))
+        count = sum(account.write_off(member) for account in self._by_uid.values())
+        self._to_review |= dict.fromkeys(self._by_uid.values())
+        self._lost_by[member.index] += count
+        for series in self._tracker.open:
             series.may_lack_frames = True
-            self._accounts[series.uid].end_may_be_with.add(member.index)
+            self._by_uid[series.uid].end_may_be_with.add(member.index)
         return count
 
-    def switch_to(self, recipe: PackedConfig) -> None:
-        self._results.recipe = self._recipe = self._recipes[recipe.generation] = recipe
-        self._order_all(protocol.Switch(recipe.generation))
-
     def close_all(self) -> None:
-        self._is_dismissed = True
-        self.tracker.close_all()
-        self._order_all(protocol.Dismiss())
+        self._is_closed = True
+        self.accounts.close_all()
 
     def hear(self, member: Member, message: Any) -> None:
-        if (staff := self._staff.get(member)) is None:
+        if (worker := self._workers.get(member)) is None:
             return
-        match message:
-            case protocol.Report():
-                self._track(staff, message)
-            case protocol.Batch():
-                self._publish(member, message)
-            case protocol.Dropped(uid, channel, frames):
-                self._accounts[uid].held[member][channel].settle(frames)
-                self._accounts[uid].series.mark_dropped(channel, frames.tolist())
-            case protocol.Share(uid, generation, summary):
-                self._gathering(self._accounts[uid], generation, summary.source).add_share(summary)
-            case protocol.Done(uid):
-                self.lost_by[member.index] += self._accounts[uid].write_off(member)
-            case protocol.Retired(generation):
-                member.generation = generation
-            case protocol.Drained():
-                staff.is_drained = True
-                if self._is_dismissed:
-                    self.close_all()
+        if isinstance(message, InputReport):
+            self._track(worker, message)
+        elif isinstance(message, protocol.Drained):
+            worker.is_drained = True
+            if self._is_closed:
+                self.accounts.close_all()
+        else:
+            self._record(member, message)
 
     def flush(self) -> None:
-        """Publish what has fallen due, and send the workers their orders."""
-        now = time.monotonic()
-        if not self._staff:
-            self.tracker.now += now - self._clock_read_at
-            self._tick()
-        self._clock_read_at = now
-        self._conclude()
-        results = self._results
-        self.hold = protocol.Hold(
-            results.is_full or len(self._concluding) >= MAX_CONCLUDING,
-            results.is_overfull or len(self._closing) + len(self._concluding) > MAX_CLOSING_SERIES,
+        """Place what the workers have reported, send them their orders, and publish what has fallen due."""
+        now, accounts, reports = (
+            time.monotonic(),
+            self.accounts,
+            [one.report for one in self._workers.values()],
         )
-        # Shares pile up while one worker lags. Those that are ahead then wait; the one that lags must not.
-        is_piling_up = sum(account.holds_shares for account in self._closing) >= MAX_CONCLUDING
-        for member, staff in self._staff.items():
-            is_ahead = is_piling_up and member not in self._closing[0].held
-            if (hold := self.hold._replace(is_full=True) if is_ahead else self.hold) != staff.hold:
-                staff.hold = hold
-                staff.orders.append(hold)
-            if staff.orders:
-                member.link.send(staff.orders)
-                staff.orders = []
+        elapsed_s = self._elapsed_s if reports else now - self._flushed_at
+        self._elapsed_s, self._flushed_at = 0.0, now
+        # First, since each series that finishes makes room for another.
+        self._conclude()
+        may_place = self._publisher.has_room_for_series or any(report.is_abandoned for report in reports)
+        accounts.advance(elapsed_s, may_place=may_place, may_shed=any(report.may_shed for report in reports))
+        for series in self._tracker.open[:]:
+            if (account := self._by_uid.get(series.uid)) and account.end_may_be_with:
+                accounts.give_up_end(series)
+        for command in accounts.take_commands():
+            self._pass_on(command)
+        self._conclude()
+        self.statistics = self._take_statistics()
+        self._publisher.publish_reports(accounts.take_reports())
+        self._send_orders()
 
-    def on_open(self, series: Series) -> None:
-        account = self._accounts[series.uid] = Account(series)
-        series.may_lack_frames = len(self._staff) < self._workers_needed
-        self._results.start(series)
-        for staff in self._staff.values():
-            self._involve(staff, account)
+    def _number(self, member: Member, own_number: int) -> int:
+        """The tracker's number for a worker's connection. A restarted worker takes over the old numbers."""
+        return self._connection_numbers.setdefault((member.index, own_number), len(self._connection_numbers))
 
-    def on_frames(self, series: Series, run: Run) -> None:
-        ticket, account, frames = cast(_Ticket, run.slot), self._accounts[series.uid], run.frames
-        member = ticket.staff.member
-        if member in self._staff:
-            account.end_may_be_with.discard(member.index)
-            account.held[member][frames.channel].grant(frames.numbers)
-            account.lanes[frames.channel].add((self._recipe.generation, *frames.layout[:2]))
-            ticket.staff.orders.append(protocol.Grant(series.uid, ticket.number, frames.rows))
-        else:  # they waited for their start, and their worker has died meanwhile
-            series.ledgers[frames.channel].forget(frames.numbers)
-            self.lost_by[member.index] += len(frames)
-        ticket.release()
-
-    def on_close(self, series: Series) -> None:
-        assert series.reason
-        self._closing.append(self._accounts[series.uid])
-        self._order_all(protocol.Close(series.uid, series.reason))
-
-    def _order_all(self, order: protocol.Order) -> None:
-        for staff in self._staff.values():
-            staff.orders.append(order)
-
-    def _involve(self, staff: _WorkerState, account: Account) -> None:
-        account.involve(staff.member)
-        staff.orders.append(protocol.Open(account.series.uid, account.series.key, account.series.start))
-
-    def _connection(self, member: Member, number: int) -> Connection:
-        """A worker that is restarted takes over those of the one before."""
-        if (key := (member.index, number)) not in self._connections:
-            self._connections[key] = Connection(len(self._connections), str(member), "")
-        return self._connections[key]
-
-    def _track(self, staff: _WorkerState, report: protocol.Report) -> None:
-        self._advance_clock(staff, report.elapsed_s)
-        connections = [self._connection(staff.member, number) for number in range(len(report.connections))]
-        for connection, (peers, connects) in zip(connections, report.connections, strict=True):
-            if connects != connection.connects:
-                connection.connected_at = time.monotonic()
-            connection.peers, connection.connects = peers, connects
-        for number, event in report.events:
-            if isinstance(event, protocol.Table):
-                ticket = cast(Slot, _Ticket(staff, event.ticket))
-                self.tracker.add(Run(Frames(event.kind, event.rows), ticket), connections[number])
-            elif isinstance(event, Start):
-                self.tracker.start(event, connections[number])
-            else:
-                self.tracker.add(event, connections[number])
-        self._tick()
-
-    def _tick(self) -> None:
-        self.tracker.tick()
-        for series in self.tracker.open[:]:
-            if self._accounts[series.uid].end_may_be_with:
-                self.tracker.stop_waiting_for_end(series)
-
-    def _advance_clock(self, staff: _WorkerState, elapsed_s: float) -> None:
-        """Time passes as far as it has for all, so that no timer runs out on frames that one holds back."""
-        staff.lead_s = min(_MAX_LEAD_S, staff.lead_s + elapsed_s)
-        step_s = min(other.lead_s for other in self._staff.values())
-        self.tracker.now += step_s
-        for other in self._staff.values():
+    def _track(self, worker: _WorkerState, report: InputReport) -> None:
+        worker.report = report._replace(events=[])
+        # Time passes only as far as it has for all workers, so no timer runs out on frames that one holds.
+        worker.lead_s = min(_MAX_LEAD_S, worker.lead_s + report.elapsed_s)
+        step_s = min(other.lead_s for other in self._workers.values())
+        self._elapsed_s += step_s
+        for other in self._workers.values():
             other.lead_s -= step_s
-
-    def _publish(self, member: Member, message: protocol.Batch) -> None:
-        account, batch = self._accounts[message.series_uid], message.batch
-        batch = batch._replace(origin=batch.origin._replace(worker=member.index))
-        account.held[member][batch.source.channel].settle(batch.frames)
-        account.series.settle(batch.source.channel, batch.frames, batch.corrupt)
-        self.processed_by[member.index] += len(batch.frames) - len(batch.corrupt)
-        self.counters.batches += 1
-        self.latency_s += batch.latency_s
-        gathering = self._gathering(account, message.generation, batch.source)
-        gathering.add_batch(batch)
-        self._results.batch(account.series, gathering.recipe, batch, gathering.maps)
-
-    def _gathering(self, account: Account, generation: int, source: Source) -> Gathering:
-        if (generation, source) not in account.gatherings:
-            account.gatherings[generation, source] = Gathering(
-                self._recipes[generation], source, self._merger
+        for number, state in enumerate(report.connections):
+            self._tracker.update(self._number(worker.member, number), state)
+        for number, events in report.events:
+            worker.events_reported[number] += len(events)
+            tagged = (
+                one._replace(token=(worker, one.token)) if isinstance(one, Table) else one for one in events
             )
-        return account.gatherings[generation, source]
+            self._tracker.put(self._number(worker.member, number), tagged)
+
+    def _involve(self, worker: _WorkerState, account: Account) -> None:
+        account.involve(worker.member, self.accounts.config.serial)
+        worker.commands.append(Opened(account.series.info))
+
+    def _pass_on(self, command: Command) -> None:
+        match command:
+            case Opened(info):
+                account = self._by_uid[info.uid] = Account(self._tracker.series[info.uid])
+                account.series.may_lack_frames = len(self._workers) < self._workers_needed
+                for worker in self._workers.values():
+                    self._involve(worker, account)
+            case Assigned(uid, (worker, token), channel, rows):
+                account, member = self._by_uid[uid], worker.member
+                if member in self._workers:
+                    account.end_may_be_with.discard(member.index)
+                    account.outstanding[member][channel].assign(rows["number"])
+                    worker.commands.append(command._replace(token=token))
+                else:
+                    # Their worker died while they waited to be placed.
+                    account.series.ledgers[channel].forget(rows["number"])
+                    self._lost_by[member.index] += len(rows)
+            case Released((worker, token)):
+                worker.commands.append(Released(token))
+            case _:
+                if isinstance(command, Closed):
+                    account = self._by_uid[command.series_uid]
+                    self._closing[account] = self._to_review[account] = None
+                for worker in self._workers.values():
+                    worker.commands.append(command)
+
+    def _record(self, member: Member, outcome: Outcome) -> None:
+        account = self._by_uid[outcome.series_uid]
+        match outcome:
+            case Processed():
+                self._record_batch(member, account, outcome)
+            case Summarised():
+                self._gathering(account, outcome.config, outcome.source, outcome.label).add_share(outcome)
+                if account in self._closing:
+                    self._closing_with_shares.add(account)
+            case Retired():
+                account.oldest_config[member], self._to_review[account] = outcome.config, None
+            case Finished():
+                self._lost_by[member.index] += account.write_off(member)
+                self._to_review[account] = None
+            case _:
+                if isinstance(outcome, Dropped):
+                    account.outstanding[member][outcome.channel].settle(outcome.frames)
+                self.accounts.record(outcome)
+
+    def _record_batch(self, member: Member, account: Account, batch: Processed) -> None:
+        account.outstanding[member][batch.source.channel].settle(batch.frames)
+        self._processed_by[member.index] += batch.sound_count
+        if not batch.origin.position:
+            self._batches += 1
+            self._latency_s += batch.latency_s
+        for label in batch.summarised_by:
+            self._gathering(account, batch.config, batch.source, label).add_batch(batch)
+        analyses = self.accounts.config_of(batch.series_uid, batch.config).analyses
+        for rows in batch.results:
+            if rows.label.type_name == "regions" and analyses[rows.label.name].settings.scan:
+                self._gathering(account, batch.config, batch.source, rows.label).add_batch(batch, rows)
+        self.accounts.record(batch._replace(origin=batch.origin._replace(worker=member.index)))
+
+    def _gathering(self, account: Account, serial: int, source: Source, label: Label) -> Gathering:
+        config = self.accounts.config_of(account.series.uid, serial)
+        key = source, label.name, config.unchanged_since[label.name]
+        if key not in account.gatherings:
+            account.gatherings[key] = Gathering(
+                account.series.uid, label, source, config.analyses[label.name], self._merger
+            )
+        return account.gatherings[key]
 
     def _conclude(self) -> None:
-        if len(self._recipes) > 1:
-            oldest = min((member.generation for member in self._staff), default=self._recipe.generation)
-            if min(self._recipes) < oldest:
-                self._recipes = {key: recipe for key, recipe in self._recipes.items() if key >= oldest}
-                for account in self._accounts.values():
-                    self._summarise(
-                        account, [key for key in account.gatherings if key[0] < oldest], ends=False
-                    )
-        for account in [account for account in self._closing if not account.held]:
-            self._closing.remove(account)
-            del self._accounts[account.series.uid]
-            self._summarise(account, sorted(account.gatherings), ends=True)
-        publish_finished(self._concluding, self._results.summary, self._results.end)
+        """Merge the summaries that no worker will add to, and finish the series that all workers have."""
+        for account in self._to_review:
+            uid = account.series.uid
+            if account in self._closing and not account.outstanding:
+                del self._closing[account], self._by_uid[uid]
+                self._closing_with_shares.discard(account)
+                self._summarise(account, list(account.gatherings), [Finished(uid)])
+            elif account.gatherings and account.oldest_config:
+                since = self.accounts.config_of(uid, min(account.oldest_config.values())).unchanged_since
+                self._summarise(
+                    account, [key for key in account.gatherings if not is_unchanged(key, since)], []
+                )
+        self._to_review.clear()
+        while self._conclusions and self._conclusions[0][0].done():
+            work, last = self._conclusions.popleft()
+            for outcome in work.result() + last:
+                self.accounts.record(outcome)
 
-    def _summarise(self, account: Account, keys: list[tuple[int, Source]], *, ends: bool) -> None:
-        is_open = account.series.reason is None
+    def _summarise(self, account: Account, keys: list[SummaryKey], last: list[Outcome]) -> None:
+        series = account.series
         due = [
-            (account.gatherings.pop(key), is_open or len(account.lanes[key[1].channel]) > 1) for key in keys
-        ]
-        work = None
-        if not all(gathering.is_empty for gathering, _ in due):
-            work = self._merger.submit(
-                lambda: [
-                    (one.recipe, summary) for one, is_partial in due for summary in one.finish(is_partial)
-                ]
+            partial(
+                account.gatherings.pop(key).finish,
+                series.ledgers[key[0].channel].processed if last else None,
+                has_failed=key[1] in series.failed_analyses,
             )
+            for key in keys
+        ]
+        if due or (last and self._conclusions):
+            work = self._merger.submit(lambda: [outcome for finish in due for outcome in finish()])
             work.add_done_callback(lambda _: self._wake())
-        self._concluding.append(Conclusion(account.series, work, ends))
+            self._conclusions.append((work, last))
+        elif last:
+            self.accounts.record(last[0])
+
+    def _send_orders(self) -> None:
+        is_full = self._publisher.fullness >= 1 or len(self._conclusions) >= MAX_SUMMARISING_SERIES
+        self.is_holding_back = is_full or self._tracker.is_behind
+        # Shares pile up while one worker lags. Those that are ahead then wait, but never the one that lags.
+        is_piling_up = len(self._closing_with_shares) >= MAX_SUMMARISING_SERIES
+        for member, worker in self._workers.items():
+            is_ahead = is_piling_up and member not in next(iter(self._closing)).outstanding
+            placed = {
+                number: max(0, count - self._tracker.queued(self._number(member, number)))
+                for number, count in worker.events_reported.items()
+            }
+            orders = protocol.Orders([], placed, is_full or is_ahead, self._is_closed and worker.is_drained)
+            if worker.commands or orders != worker.last_orders:
+                member.tell(orders._replace(commands=worker.commands))
+                worker.commands, worker.last_orders = [], orders
+
+    def _take_statistics(self) -> ClusterStatistics:
+        return ClusterStatistics(
+            vars(self.accounts.counters) | {"batches": self._batches},
+            len(self._tracker.open),
+            self._processed_by.copy(),
+            self._lost_by.copy(),
+            self._latency_s,
+            tuple(member for member, worker in self._workers.items() if not worker.is_drained),
+            not self._tracker.series,
+        )

@@ -24,26 +24,27 @@ from ingestd.live.load import Reading
 from ingestd.output.publisher import Publisher
 from ingestd.pipeline.outcomes import Origin
 from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.util.clock import wait_while_progressing
 from ingestd.util.limits import ACCOUNTING_GRACE_S, LEDGER_GRACE_S
 from ingestd.util.supervisor import Supervisor
 from ingestd.util.threads import Doorbell, in_thread
 
 _SLOW_START_S = 30.0
 _IDLE_WAIT_S, _HOLDING_WAIT_S = 0.2, 0.002
-_POLL_S = 0.005
+_SILENT_S = 4 * protocol.HEARTBEAT_S
 
 logger = logging.getLogger(__name__)
 
 
 async def start_cluster(
     config: Config, supervisor: Supervisor, cleanup: contextlib.AsyncExitStack
-) -> tuple[ProcessingConfig, Callable[[Publisher], "Coordinator"]]:
+) -> Callable[[Publisher], "Coordinator"]:
     """Returns once every worker is ready to read."""
     assert config.cluster
-    recipe = await in_thread("start", lambda: PackedConfig(config))
+    processing = await in_thread("start", lambda: PackedConfig(config))
     placement = Placement(config.cluster, wants_gpu=config.device != "cpu")
     cleanup.push_async_callback(placement.close)
-    roster = Roster(await placement.open(), recipe, supervisor)
+    roster = Roster(await placement.open(), processing, supervisor)
     supervisor.watch(roster.serve())
     placing = asyncio.create_task(placement.place(roster.address, roster.token))
     cleanup.callback(placing.cancel)
@@ -53,153 +54,163 @@ async def start_cluster(
     await roster.wait_for(workers := config.cluster.workers)
     supervisor.watch(roster.watch_for_silence(config.device_timeout, placement.restart))
     supervisor.watch(placement.watch_node(lambda: len(roster.ready) < workers and not roster.is_closed))
-    return recipe, lambda results: Coordinator(config, roster, results, supervisor)
+    return lambda publisher: Coordinator(config, roster, publisher, supervisor)
 
 
 class Coordinator:
     """Each worker's thread does the work that its messages cause, so one that sends too much is held back."""
 
-    def __init__(self, config: Config, roster: Roster, results: Publisher, supervisor: Supervisor) -> None:
+    def __init__(self, config: Config, roster: Roster, publisher: Publisher, supervisor: Supervisor) -> None:
         self._roster = roster
-        self._results = results
+        self._publisher = publisher
         self._supervisor = supervisor
         self._lock = threading.Lock()
         self._doorbell = Doorbell()
-        self._books = ClusterTracker(config.input, len(roster.latest), results, self._doorbell.ring)
+        self._tracker = ClusterTracker(
+            config.input, roster.processing, len(roster.latest), publisher, self._doorbell.ring
+        )
         self._busy_s = 0.0
-        self._staffed_at = time.monotonic()
-        self._seats = [
+        self._had_workers_at = time.monotonic()
+        self._workers = [
             WorkerStatus(member, list(map(str, config.for_worker(index).output.forward)))
             for index, member in sorted(roster.latest.items())
         ]
 
     @property
     def description(self) -> str:
-        hosts = dict.fromkeys(seat.member.host for seat in self._seats)
-        return f"{len(self._seats)} worker(s): {self.status()['device']}, on {', '.join(hosts)}"
+        hosts = dict.fromkeys(worker.member.host for worker in self._workers)
+        return f"{len(self._workers)} worker(s): {self.status()['device']}, on {', '.join(hosts)}"
+
+    @property
+    def processing(self) -> ProcessingConfig:
+        return self._tracker.accounts.config
 
     @property
     def stalled_s(self) -> float:
-        """One worker is enough. A worker that hangs is restarted by itself."""
-        return time.monotonic() - self._staffed_at
+        """For how long no worker has been running. A single worker that hangs is simply restarted."""
+        return time.monotonic() - self._had_workers_at
 
     @property
     def forward_queued_bytes(self) -> int:
-        return sum(seat.heartbeat.forward_queued_bytes for seat in self._seats if not seat.member.is_gone)
+        return sum(
+            worker.heartbeat.forward_queued_bytes for worker in self._workers if not worker.member.is_gone
+        )
 
     def start(self) -> None:
         self._roster.hand_over(self)
         self._supervisor.watch(in_thread("coordinator", self._keep_flushing))
 
     async def stop(self, timeout_s: float) -> None:
-        roster, books = self._roster, self._books
+        roster, tracker = self._roster, self._tracker
         deadline = time.monotonic() + timeout_s
+
+        async def until(is_done: Callable[[], bool], patience_s: float) -> bool:
+            return await wait_while_progressing(
+                is_done, lambda: tracker.statistics.counters, deadline, patience_s
+            )
+
+        def is_input_reported() -> bool:
+            # A worker that has fallen silent must leave the others time to finish.
+            return all(time.monotonic() - one.heard_at > _SILENT_S for one in tracker.statistics.undrained)
+
         roster.is_closed = True
         for member in roster.ready.values():
             member.tell(protocol.Stop(timeout_s))
-        # Their inputs have ended by then, and one that is silent must leave the others time to finish.
-        await self._until(lambda: books.is_drained, deadline - 0.75 * timeout_s + 2 * LEDGER_GRACE_S)
+        await until(is_input_reported, 2 * LEDGER_GRACE_S)
         with self._working():
-            books.close_all()
-        await self._until(lambda: not roster.ready, deadline + ACCOUNTING_GRACE_S / 2)
+            tracker.close_all()
+        await until(lambda: not roster.ready, ACCOUNTING_GRACE_S / 2)
         for member in list(roster.ready.values()):
             logger.error("%s did not stop in time", member)
             self.lose(member)
         with self._working():
-            books.close_all()
-        await self._until(lambda: books.is_settled, deadline + ACCOUNTING_GRACE_S)
-        if not books.is_settled:
+            tracker.close_all()
+        if not await until(lambda: tracker.statistics.is_settled, ACCOUNTING_GRACE_S / 2):
             self._supervisor.fail(
                 UserError("the summaries were not merged in time, so the last ledgers are missing")
             )
 
     def status(self) -> dict[str, Any]:
-        return cluster_status(self._seats, self._books)
+        return cluster_status(self._workers, self._tracker.statistics)
 
     def reading(self) -> Reading:
-        status, counters = self.status(), self._books.counters
+        status = self.status()
+        counters = status["counters"]
         return Reading(
             at=time.monotonic(),
-            processed=counters.processed,
-            dropped=counters.dropped,
-            bytes_received=status["counters"]["bytes_received"],
-            batches=counters.batches,
-            latency_s=self._books.latency_s,
+            processed=counters["processed"],
+            dropped=counters["dropped"],
+            bytes_received=counters["bytes_received"],
+            batches=counters["batches"],
+            latency_s=self._tracker.statistics.latency_s,
             busy_s={"coordinator": self._busy_s} | status["busy_s"],
             ring_share=status["ring"]["slots_in_use"] / status["ring"]["slots"],
-            push_share=self._results.fullness,
-            workers=[seat.load for seat in self._seats],
+            push_share=self._publisher.fullness,
+            workers=[worker.load for worker in self._workers],
         )
 
-    def make_recipe(self, config: Config) -> ProcessingConfig:
-        return PackedConfig(config)
+    def read_settings(self, config: Config) -> ProcessingConfig:
+        return PackedConfig(config, self.processing)
 
-    async def adopt(self, recipe: ProcessingConfig) -> None:
+    async def adopt(self, processing: ProcessingConfig) -> None:
         """All workers take it, between the same two frames of the ledger, or none does."""
-        assert isinstance(recipe, PackedConfig)
+        assert isinstance(processing, PackedConfig)
         roster = self._roster
         async with roster.changing:
             if not (members := list(roster.ready.values())):
                 raise UserError("no worker is running that could try it out")
-            asked = [member.ask(protocol.Prepare(recipe.bundle)) for member in members]
+            asked = [member.ask(protocol.Prepare(processing.bundle)) for member in members]
             for refusal in filter(None, await asyncio.gather(*asked, return_exceptions=True)):
                 for member in members:
-                    member.tell(protocol.Discard(recipe.generation))
+                    member.tell(protocol.Discard(processing.serial))
                 raise refusal
-            roster.recipe = recipe
+            roster.processing = processing
             with self._working():
-                self._books.switch_to(recipe)
+                self._tracker.accounts.reconfigure(processing)
 
     def want_previews(self, count: int) -> None:
-        for seat in self._seats:
-            seat.member.tell(protocol.WantPreviews(count))
+        for worker in self._workers:
+            worker.member.tell(protocol.WantPreviews(count))
 
     async def recall(self, origin: Origin, position: int) -> NDArray[np.float32] | None:
-        if (member := self._seats[origin.worker].member).is_gone:
+        if (member := self._workers[origin.worker].member).is_gone:
             return None
         image: NDArray[np.float32] | None = await member.ask(protocol.Recall(origin, position))
         return image
 
     def admit(self, member: Member) -> None:
-        if (seat := self._seats[member.index]).member is not member:
-            seat.pass_to(member)
+        if (worker := self._workers[member.index]).member is not member:
+            worker.pass_to(member)
             logger.info("%s has joined again, on %s", member, member.host)
         with self._working():
-            self._books.admit(member, len(seat.heartbeat.status["connections"]))
+            self._tracker.admit(member, len(worker.heartbeat.status["connections"]))
         member.tell(protocol.Go())
 
     def hear(self, member: Member, messages: Sequence[Any]) -> None:
         with self._working():
             for message in messages:
-                self._books.hear(member, message)
+                self._tracker.hear(member, message)
 
     def lose(self, member: Member) -> None:
         with self._working():
-            count = self._books.lose(member)
+            count = self._tracker.lose(member)
         if count or not self._roster.is_closed:
             logger.error("%s, on %s, has gone; frames that it held: %d", member, member.host, count)
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
         with self._lock:
-            began, was_holding = time.monotonic(), any(self._books.hold)
+            began, was_holding = time.monotonic(), self._tracker.is_holding_back
             yield
-            self._books.flush()
+            self._tracker.flush()
             self._busy_s += time.monotonic() - began
-            if any(self._books.hold) and not was_holding:
+            if self._tracker.is_holding_back and not was_holding:
                 self._doorbell.ring()
 
     def _keep_flushing(self) -> None:
-        """For what no message sets off, such as a reader that catches up or a merge that ends."""
+        """Act on what no message announces, such as a reader that catches up or a merge that ends."""
         while True:
-            self._doorbell.wait(_HOLDING_WAIT_S if any(self._books.hold) else _IDLE_WAIT_S)
+            self._doorbell.wait(_HOLDING_WAIT_S if self._tracker.is_holding_back else _IDLE_WAIT_S)
             with self._working():
                 if self._roster.ready:
-                    self._staffed_at = time.monotonic()
-
-    async def _until(self, condition: Callable[[], bool], deadline: float) -> None:
-        while time.monotonic() < deadline:
-            with self._lock:
-                if condition():
-                    return
-            await asyncio.sleep(_POLL_S)
+                    self._had_workers_at = time.monotonic()

@@ -1,14 +1,15 @@
-"""One set of summaries for a series, from the shares of all workers."""
+"""One summary of a series, made from the shares of all workers."""
 
 import logging
-from collections import Counter
 from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
-from ingestd.analyses.base import Summary
+from ingestd.analyses.base import Analysis
 from ingestd.analyses.scan_maps import ScanMaps
-from ingestd.pipeline.outcomes import Label, Processed, Source, Summarised
-from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.pipeline.failures import failure_cause
+from ingestd.pipeline.outcomes import AnalysisFailed, Label, Outcome, Processed, Rows, Source, Summarised
+from ingestd.results.encoding import check_arrays
 from ingestd.util.logs import RateLimitedLog
 from ingestd.util.threads import Worker
 
@@ -16,66 +17,59 @@ log = RateLimitedLog(logging.getLogger(__name__), interval_s=600, burst=1)
 
 
 class Gathering:
-    """For the frames of one source under one recipe. Shares are merged as they come, on `merger`."""
+    """For one analysis and one kind of frame. Shares are merged as they come, on the thread `merger`."""
 
-    def __init__(self, recipe: ProcessingConfig, source: Source, merger: Worker) -> None:
-        self.recipe = recipe
-        self.maps: dict[str, Summary] = {}
-        self._source = source
+    def __init__(
+        self, series_uid: str, label: Label, source: Source, analysis: Analysis[Any], merger: Worker
+    ) -> None:
+        self._empty = Summarised(series_uid, 0, label, source, [], 0, partial=True)
+        self._analysis = analysis
         self._merger = merger
-        self._processed = 0
-        self._labels: dict[str, Label] = {}
-        self._frames_shared: Counter[str] = Counter()
-        self._shares: dict[str, list[Summarised]] = {}
+        self._config = self._processed = self._frames_shared = 0
+        self._maps: ScanMaps | None = None
+        self._shares: list[Summarised] = []
         self._merges: list[Future[None]] = []
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._labels
-
-    @property
-    def has_shares(self) -> bool:
-        return bool(self._merges)
-
-    def add_batch(self, batch: Processed) -> None:
-        self._processed += len(batch.frames) - len(batch.corrupt)
-        self._labels |= {label.name: label for label in batch.gathered}
-        for label, columns, arrays in batch.results:
-            if label.type_name == "regions" and (scan := self.recipe.analyses[label.name].settings.scan):
-                if label.name not in self.maps:
-                    self.maps[label.name], self._labels[label.name] = ScanMaps(scan, arrays), label
-                self.maps[label.name].add(columns[0].values, arrays)
+    def add_batch(self, batch: Processed, rows: Rows | None = None) -> None:
+        """`rows` is given for a scan, whose maps are filled here, so that none can be lost with a worker."""
+        self._processed += batch.sound_count
+        self._config = max(self._config, batch.config)
+        if rows:
+            self._maps = self._maps or ScanMaps(self._analysis.settings.scan, rows.arrays)
+            self._maps.add(rows.columns[0].values, rows.arrays)
 
     def add_share(self, share: Summarised) -> None:
-        self._labels[share.label.name] = share.label
-        self._frames_shared[share.label.name] += share.frames
+        self._frames_shared += share.frames
         self._merges.append(self._merger.submit(partial(self._merge, share)))
 
-    def finish(self, is_partial: bool) -> list[Summarised]:
-        """On `merger`, once no more can come."""
-        for merge in self._merges:
-            merge.result()
-        summaries = []
-        for name in filter(self._labels.__contains__, self.recipe.analyses):
-            label = self._labels[name]
-            if maps := self.maps.get(name):
-                summaries.append(Summarised(label, self._source, maps.finish(), self._processed, is_partial))
-                continue
-            lost = self._processed - self._frames_shared[name]
-            shares = self._shares.get(name) or [Summarised(label, self._source, [], 0, True)]
-            is_whole = not (is_partial or lost or len(shares) > 1)
-            summaries += [share._replace(partial=not is_whole, lost_frames=lost) for share in shares]
-        return summaries
+    def finish(self, channel_frames: int | None, *, has_failed: bool) -> list[Outcome]:
+        """On `merger`, once no more can come.
+
+        `channel_frames` is how many frames the channel has had processed, or None if the series goes on.
+        `has_failed` says that the analysis has raised an exception on some worker.
+        """
+        blank = self._empty._replace(config=self._config, partial=self._processed != channel_frames)
+        try:
+            for merge in self._merges:
+                merge.result()
+        except Exception as error:
+            return [AnalysisFailed(blank.series_uid, blank.label.name, failure_cause(error))]
+        if self._maps:
+            return [blank._replace(arrays=self._maps.finish(), frames=self._processed)]
+        if (lost := self._processed - self._frames_shared) and has_failed:
+            return []
+        is_partial = blank.partial or lost > 0 or len(self._shares) > 1
+        return [
+            blank._replace(arrays=share.arrays, frames=share.frames, partial=is_partial, lost_frames=lost)
+            for share in self._shares or [blank]
+        ]
 
     def _merge(self, share: Summarised) -> None:
-        name = share.label.name
-        shares = self._shares.setdefault(name, [])
+        shares, name = self._shares, share.label.name
         if shares:
             frames = shares[0].frames, share.frames
-            if (
-                merged := self.recipe.analyses[name].merge(shares[0].arrays, share.arrays, frames)
-            ) is not None:
-                shares[0] = share._replace(arrays=merged, frames=sum(frames))
+            if (merged := self._analysis.merge(shares[0].arrays, share.arrays, frames)) is not None:
+                shares[0] = share._replace(arrays=check_arrays(merged), frames=sum(frames))
                 return
             log.warn(name, f"analyses.{name} has no `merge`, so each worker publishes a summary of its own")
         shares.append(share)

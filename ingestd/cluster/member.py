@@ -20,8 +20,6 @@ class Member:
         self.link = link
         self.heard_at = time.monotonic()
         self.heartbeat: protocol.Heartbeat | None = None
-        self.generation = 0
-        """No recipe before this one is in use there."""
         self.is_gone = False
         self._numbers = itertools.count()
         self._answers: dict[int, Future[Any]] = {}

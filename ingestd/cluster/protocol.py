@@ -2,19 +2,16 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ingestd.cluster.bundle import Bundle
 from ingestd.errors import UserError
-from ingestd.formats.events import BadFrame, End, Kind, SeriesKey, Start
 from ingestd.live.load import Load
-from ingestd.pipeline.outcomes import Origin, Processed, Summarised
+from ingestd.pipeline.accounts import Command
+from ingestd.pipeline.outcomes import Origin
 
 HEARTBEAT_S = 0.25
 
 
-# From a worker.
+# From a worker, which also sends its `InputReport`s and its Processor's outcomes as they are.
 
 
 class Hello(NamedTuple):
@@ -40,103 +37,21 @@ class Answer(NamedTuple):
     error: UserError | None
 
 
-class Table(NamedTuple):
-    """The headers of frames that wait in the ring under a ticket."""
-
-    ticket: int
-    kind: Kind
-    rows: NDArray[np.void]
-
-
-class Report(NamedTuple):
-    elapsed_s: float
-    """Since the last report, without the time for which the input was held back."""
-    connections: list[tuple[int, int]]
-    """The `peers` and `connects` of each."""
-    events: list[tuple[int, Start | Table | BadFrame | End]]
-    """With the number of the connection that each came on."""
-
-
-class Batch(NamedTuple):
-    series_uid: str
-    generation: int
-    batch: Processed
-
-
-class Dropped(NamedTuple):
-    series_uid: str
-    channel: str
-    frames: NDArray[np.int64]
-
-
-class Share(NamedTuple):
-    series_uid: str
-    generation: int
-    summary: Summarised
-
-
-class Done(NamedTuple):
-    """Nothing more will come for this series."""
-
-    series_uid: str
-
-
-class Retired(NamedTuple):
-    """Nothing more will come of the recipes before this one."""
-
-    generation: int
-
-
 class Drained(NamedTuple):
     """The input has ended, and all of it is reported."""
 
 
-# To a worker's engine, in order.
+# To a worker's engine.
 
 
-class Open(NamedTuple):
-    series_uid: str
-    key: SeriesKey
-    start: Start | None
-
-
-class Grant(NamedTuple):
-    """These frames of a ticket are in a series' ledger, and are to be processed."""
-
-    series_uid: str
-    ticket: int
-    rows: NDArray[np.void]
-
-
-class Release(NamedTuple):
-    """No more of the ticket's frames will be granted."""
-
-    ticket: int
-
-
-class Close(NamedTuple):
-    series_uid: str
-    reason: str
-
-
-class Switch(NamedTuple):
-    """Use this prepared recipe from now on."""
-
-    generation: int
-
-
-class Hold(NamedTuple):
-    """As `Publisher.is_full` and `is_overfull`."""
-
-    is_full: bool
-    is_overfull: bool
-
-
-class Dismiss(NamedTuple):
-    """No more series will open."""
-
-
-Order = Open | Grant | Release | Close | Switch | Hold | Dismiss
+class Orders(NamedTuple):
+    commands: list[Command]
+    placed: dict[int, int]
+    """For each of its connections, how many of the reported events have left the tracker's queue."""
+    is_full: bool = False
+    """No batch may start."""
+    is_dismissed: bool = False
+    """All its input is placed, and no more series will open."""
 
 
 # To a worker's event loop.
@@ -161,9 +76,9 @@ class Ask(NamedTuple):
 
 
 class Discard(NamedTuple):
-    """A recipe was refused."""
+    """Prepared settings were refused."""
 
-    generation: int
+    serial: int
 
 
 class Go(NamedTuple):

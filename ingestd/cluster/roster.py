@@ -13,6 +13,7 @@ from ingestd.cluster.bundle import PackedConfig
 from ingestd.cluster.link import TOKEN_BYTES, Link, LinkClosedError
 from ingestd.cluster.member import Member
 from ingestd.errors import UserError
+from ingestd.pipeline.accounts import Reconfigured
 from ingestd.util.logs import RateLimitedLog
 from ingestd.util.supervisor import Supervisor
 from ingestd.util.threads import in_thread
@@ -32,10 +33,10 @@ class MembershipListener(Protocol):
 
 
 class Roster:
-    def __init__(self, host: str, recipe: PackedConfig, supervisor: Supervisor) -> None:
-        self.recipe = recipe
+    def __init__(self, host: str, processing: PackedConfig, supervisor: Supervisor) -> None:
+        self.processing = processing
         self.changing = asyncio.Lock()
-        """Held while the recipe changes, and while a worker catches up with it."""
+        """Held while the settings change, and while a worker catches up with them."""
         self.ready: dict[int, Member] = {}
         self.latest: dict[int, Member] = {}
         """Each worker's last run that became ready, even if it has gone since."""
@@ -65,11 +66,11 @@ class Roster:
             self._joined.clear()
             await self._joined.wait()
 
-    def hand_over(self, employer: MembershipListener) -> None:
+    def hand_over(self, membership: MembershipListener) -> None:
         """The workers that are ready, and all later ones."""
-        self._membership = employer
+        self._membership = membership
         for _, member in sorted(self.ready.items()):
-            employer.admit(member)
+            membership.admit(member)
 
     async def watch_for_silence(self, limit_s: float, restart: Callable[[int], None]) -> None:
         while True:
@@ -109,18 +110,17 @@ class Roster:
         self._remove(member)
 
     async def _bring_in(self, member: Member) -> None:
-        assigned = self.recipe
+        assigned = self.processing
         member.heartbeat = await member.ask(protocol.Assemble(assigned.bundle))
         async with self.changing:
-            if self.recipe is not assigned:
-                await member.ask(protocol.Prepare(self.recipe.bundle))
-                member.tell(protocol.Switch(self.recipe.generation))
+            if self.processing is not assigned:
+                await member.ask(protocol.Prepare(self.processing.bundle))
+                member.tell(protocol.Orders([Reconfigured(self.processing.serial)], {}))
             if self.is_closed:
                 member.tell(protocol.Stop(0))
                 return
             if earlier := self.ready.get(member.index):
                 self._remove(earlier)
-            member.generation = self.recipe.generation
             self.ready[member.index] = self.latest[member.index] = member
             self._joined.set()
             if self._membership:

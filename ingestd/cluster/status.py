@@ -1,10 +1,9 @@
 """The status of a cluster: a line for each worker, which outlasts its restarts, and their totals."""
 
-import dataclasses
 from collections import Counter
 from typing import Any
 
-from ingestd.cluster.cluster_tracker import ClusterTracker
+from ingestd.cluster.cluster_tracker import ClusterStatistics
 from ingestd.cluster.member import Member
 from ingestd.cluster.protocol import Heartbeat
 from ingestd.live.load import Load
@@ -20,6 +19,7 @@ _COUNTED_BY_WORKERS = (
     "decoded_on_host",
     "payload_bytes",
     "payload_bytes_copied",
+    "uploaded_bytes",
 )
 
 
@@ -56,9 +56,12 @@ class WorkerStatus:
         self.member = member
         self.restarts += 1
 
-    def describe(self, books: ClusterTracker) -> dict[str, Any]:
+    def describe(self, statistics: ClusterStatistics) -> dict[str, Any]:
         member, status = self.member, self.heartbeat.status
-        counted = {"processed": books.processed_by[member.index], "lost": books.lost_by[member.index]}
+        counted = {
+            "processed": statistics.processed_by[member.index],
+            "lost": statistics.lost_by[member.index],
+        }
         return {
             "worker": member.index,
             "state": "down" if member.is_gone else "running",
@@ -74,18 +77,18 @@ class WorkerStatus:
         }
 
 
-def cluster_status(seats: list[WorkerStatus], books: ClusterTracker) -> dict[str, Any]:
-    workers = [seat.describe(books) for seat in seats]
-    counters = Counter(dataclasses.asdict(books.counters))
+def cluster_status(lines: list[WorkerStatus], statistics: ClusterStatistics) -> dict[str, Any]:
+    workers = [line.describe(statistics) for line in lines]
+    counters = Counter(statistics.counters)
     for worker in workers:
         counters.update({name: worker["counters"][name] for name in (*_COUNTED_BY_WORKERS, "lost")})
     readers: Counter[str] = Counter()
     connections = []
-    for seat in seats:
-        is_up, status = not seat.member.is_gone, seat.heartbeat.status
+    for line in lines:
+        is_up, status = not line.member.is_gone, line.heartbeat.status
         readers.update({name: count * is_up for name, count in status["readers"].items()})
         connections += [
-            one | {"worker": seat.member.index, "connected": is_up and one["connected"]}
+            one | {"worker": line.member.index, "connected": is_up and one["connected"]}
             for one in status["connections"]
         ]
     rings, devices = [worker["ring"] for worker in workers], Counter(worker["device"] for worker in workers)
@@ -99,8 +102,8 @@ def cluster_status(seats: list[WorkerStatus], books: ClusterTracker) -> dict[str
             "slots_in_use": sum(ring["slots_in_use"] for ring in rings),
             "holding_back": any(ring["holding_back"] for ring in rings),
         },
-        "busy_s": {stage: sum(seat.busy_s[stage] for seat in seats) for stage in seats[0].busy_s},
-        "open_series": len(books.tracker.open),
+        "busy_s": {stage: sum(line.busy_s[stage] for line in lines) for stage in lines[0].busy_s},
+        "open_series": statistics.open_series,
         "counters": dict(counters),
         "workers": workers,
     }

@@ -4,21 +4,18 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from ingestd.cluster import protocol
 from ingestd.cluster.bundle import Bundle, UnpackedConfig, with_original_paths
 from ingestd.cluster.link import Link, LinkClosedError
-from ingestd.cluster.uplink import RemoteTracker, Uplink
+from ingestd.cluster.uplink import Uplink
 from ingestd.errors import ConfigError, DeviceError, UserError
 from ingestd.live.data_path import DataPath
-from ingestd.live.engine import Engine
 from ingestd.live.load import LoadMeter
 from ingestd.pipeline.assembly import assemble
-from ingestd.pipeline.chains import Preparer
-from ingestd.service.reload import is_fatal, refusal_cause
+from ingestd.pipeline.failures import is_fatal, refusal_cause
 from ingestd.util.limits import ACCOUNTING_GRACE_S
 from ingestd.util.supervisor import Supervisor
 from ingestd.util.threads import in_thread
@@ -57,8 +54,7 @@ class _Worker:
         self._loop = asyncio.get_running_loop()
         self._is_running = self._was_told_to_stop = False
         self._stop_timeout_s = 0.0
-        self._prepared: dict[int, Preparer] = {}
-        self._retiring: int | None = None
+        self._uplink = Uplink(link)
 
     async def run(self) -> float:
         supervisor = self._supervisor
@@ -67,6 +63,7 @@ class _Worker:
         if (failure := supervisor.failure) and not isinstance(failure, LinkClosedError):
             logger.error("%s", failure, exc_info=None if isinstance(failure, UserError) else failure)
         if self._is_running and not isinstance(failure, LinkClosedError):
+            self._uplink.is_leaving = not self._was_told_to_stop
             await self._path.stop(self._stop_timeout_s)
             self._link.send([self._heartbeat()])
         await in_thread("flush", partial(self._link.flush, self._stop_timeout_s + ACCOUNTING_GRACE_S))
@@ -75,28 +72,12 @@ class _Worker:
 
     def _listen(self) -> None:
         while True:
-            messages = self._link.receive()
-            if isinstance(messages[0], protocol.Order):
-                self._path.engine.call(partial(self._obey, messages))
+            [message] = self._link.receive()
+            if isinstance(message, protocol.Orders):
+                self._uplink.orders.append(message)
+                self._path.engine.wake()
             else:
-                self._loop.call_soon_threadsafe(self._hear, *messages)
-
-    def _obey(self, orders: Sequence[protocol.Order]) -> None:
-        """On the engine's thread."""
-        for order in orders:
-            if isinstance(order, protocol.Hold):
-                self._uplink.hold = order
-            elif isinstance(order, protocol.Switch):
-                self._path.switch_to(self._prepared.pop(order.generation))
-                self._retiring = order.generation
-            else:
-                self._tracker.obey(order)
-
-    def _note_retirement(self) -> None:
-        """On the engine's thread, so that it follows the last of the old summaries."""
-        if self._retiring is not None and not self._path.engine.has_old_summaries:
-            self._link.send([protocol.Retired(self._retiring)])
-            self._retiring = None
+                self._loop.call_soon_threadsafe(self._hear, message)
 
     def _hear(self, message: Any) -> None:
         match message:
@@ -107,8 +88,8 @@ class _Worker:
                 self._path.start()
             case protocol.WantPreviews(wanted):
                 self._path.want_previews(wanted)
-            case protocol.Discard(generation):
-                self._prepared.pop(generation, None)
+            case protocol.Discard(serial):
+                self._path.discard(serial)
             case protocol.Stop(timeout_s):
                 self._stop_timeout_s, self._was_told_to_stop = timeout_s, True
                 self._supervisor.stop.set()
@@ -137,30 +118,18 @@ class _Worker:
     async def _assemble(self, bundle: Bundle) -> protocol.Heartbeat:
         config = bundle.config.for_worker(self._index)
         self._stop_timeout_s = config.shutdown_timeout
-        recipe = await in_thread("start", lambda: UnpackedConfig(bundle))
-        assembly = await in_thread("start", lambda: assemble(config, recipe))
+        processing = await in_thread("start", lambda: UnpackedConfig(bundle))
+        assembly = await in_thread("start", lambda: assemble(config, processing))
         tune_interpreter()
-        self._uplink = Uplink(self._link, recipe)
-        self._path = DataPath(
-            config,
-            assembly,
-            self._uplink,
-            self._supervisor,
-            make_tracker=self._make_tracker,
-            all_endpoints=bundle.config.input.endpoints,
-        )
+        self._path = DataPath(config, assembly, self._uplink, self._supervisor, bundle.config.input.endpoints)
         self._meter = LoadMeter(self._path.reading)
         self._supervisor.watch(self._meter.keep_measuring())
         self._supervisor.watch(self._keep_reporting())
         return self._heartbeat()
 
     async def _prepare(self, bundle: Bundle) -> None:
-        recipe = await in_thread("reload", lambda: UnpackedConfig(bundle))
-        self._prepared[bundle.generation] = await in_thread("reload", lambda: self._path.prepare(recipe))
-
-    def _make_tracker(self, engine: Engine) -> RemoteTracker:
-        self._tracker = RemoteTracker(self._link, engine)
-        return self._tracker
+        processing = await in_thread("reload", lambda: UnpackedConfig(bundle))
+        await self._path.prepare(processing, is_running=self._is_running)
 
     def _heartbeat(self) -> protocol.Heartbeat:
         return protocol.Heartbeat(self._path.status(), self._meter.load, self._path.forward_queued_bytes)
@@ -169,5 +138,3 @@ class _Worker:
         while True:
             await asyncio.sleep(protocol.HEARTBEAT_S)
             self._link.send([self._heartbeat()])
-            if self._retiring is not None:
-                self._path.engine.call(self._note_retirement)

@@ -106,12 +106,16 @@ def cpu_remedy() -> str:
     return f"For a CPU device, run pip install '.[cpu]' in ingestd's source folder, or {from_distribution}."
 
 
-def _rank(device: cl.Device) -> tuple[int, bool]:
+def has_unified_memory(device: cl.Device) -> bool:
+    """Whether it computes in the host's own memory, as a CPU or an integrated GPU does."""
     try:
-        integrated = bool(device.host_unified_memory)
+        return bool(device.host_unified_memory)
     except cl.Error:  # deprecated since OpenCL 2.0
-        integrated = False
-    return ("gpu", "accelerator", "cpu").index(device_kind(device)), integrated
+        return False
+
+
+def _rank(device: cl.Device) -> tuple[int, bool]:
+    return ("gpu", "accelerator", "cpu").index(device_kind(device)), has_unified_memory(device)
 
 
 def _matches(device: cl.Device, word: str) -> bool:

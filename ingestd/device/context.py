@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 import pyopencl as cl
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from ingestd.errors import DeviceError
+from ingestd.util.clock import Stopwatch
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package once installed; beside it in a checkout.
@@ -73,12 +75,14 @@ class Device:
         )
         """Work-items to share a reduction. A CPU does best with one, whose loop its compiler vectorises."""
         self.timeout_s = timeout_s
+        self.progress = 0
+        """Rises whenever a batch is seen to get on."""
         self.context = cl.Context([device])
         timed = cl.command_queue_properties.PROFILING_ENABLE
         self.upload_queue, self.compute_queue, self.download_queue, self.side_queue = (
             cl.CommandQueue(self.context, properties=timed) for _ in range(4)
         )
-        self._programs: dict[tuple[str, tuple[str, ...]], cl.Program] = {}
+        self._programs: LRUCache[tuple[str, tuple[str, ...]], cl.Program] = LRUCache(_MAX_PROGRAMS)
         self._build_lock = threading.Lock()
 
     def build(self, source: str, defines: Mapping[str, Any]) -> cl.Program:
@@ -86,7 +90,7 @@ class Device:
             f"-D{name}={int(v) if isinstance(v, bool) else v}" for name, v in sorted(defines.items())
         )
         with self._build_lock:
-            program = self._programs.pop((source, options), None)
+            program = self._programs.get((source, options))
             if program is None:
                 # NVIDIA's messages ignore #line, so all drivers' are translated alike. Oclgrind needs it
                 # for what it reports while a kernel runs.
@@ -98,9 +102,7 @@ class Device:
                 except cl.RuntimeError as error:
                     report = str(error) if keeps_lines else _with_file_names(str(error), source)
                     raise BuildError(report) from error
-            if len(self._programs) == _MAX_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
-            self._programs[source, options] = program
+                self._programs[source, options] = program
         return program
 
     def allocate(self, size_bytes: int) -> cl.Buffer:
@@ -126,14 +128,19 @@ class Device:
         return array
 
     def wait(self, event: cl.Event) -> None:
-        """Polls: a driver's own wait spins a whole core, and never returns from a hung kernel."""
+        """Wait for an event by polling. A driver's own wait spins a core, and never ends on a hung kernel."""
         event.command_queue.flush()
-        began = time.monotonic()
+        began, stalled, progress = time.monotonic(), Stopwatch(), self.progress
         while not has_finished(event):
-            waited_s = time.monotonic() - began
-            if waited_s > self.timeout_s:
+            # A device that is busy with batches may leave this event waiting for long, and has not hung.
+            if progress != self.progress:
+                progress = self.progress
+                stalled.restart()
+            if stalled.read() > self.timeout_s:
                 raise self.hung()
-            time.sleep(min(0.005, 0.0001 + waited_s / 8))
+            time.sleep(min(0.005, 0.0001 + (time.monotonic() - began) / 8))
 
     def hung(self) -> DeviceError:
-        return DeviceError(f"{self.name} has hung: no answer within {self.timeout_s:g} s (device_timeout)")
+        return DeviceError(
+            f"{self.name} has hung: it has finished nothing for {self.timeout_s:g} s (device_timeout)"
+        )

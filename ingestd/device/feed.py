@@ -39,7 +39,7 @@ def frame_stride(frame_bytes: int) -> int:
 
 @dataclass(slots=True)
 class Batch:
-    """Decoded frames on the device, of one series and channel."""
+    """Decoded frames on the device, of one channel. A plug-in's batch is also of one series."""
 
     queue: cl.CommandQueue
     count: int

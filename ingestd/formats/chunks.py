@@ -23,21 +23,21 @@ def _longest_payload(layout: Layout) -> int:
     return 3 * layout.frame_bytes + 1024
 
 
-def open_chunk(payload: memoryview, layout: Layout) -> tuple[Layout, int]:
-    """The layout with its block size, and how many header bytes to step over."""
+def open_chunk(payload: memoryview, layout: Layout) -> Layout:
+    """The layout with the chunk's block size and header size. Raises FormatError for a wrong size."""
     total, size = layout.frame_bytes, len(payload)
     if layout.codec in (Codec.RAW, Codec.NIBBLES, Codec.BITSHUFFLE):
         needed = -(-total // 2) if layout.codec is Codec.NIBBLES else total
         if size != needed:
             raise FormatError(f"the payload has {size} bytes where its shape and type need {needed}")
-        return layout, 0
+        return layout
     # Refusing what cannot expand that far keeps a lying header from costing memory.
     if size * (_ZSTD_MAX_RATIO if layout.codec is Codec.BSZSTD else _LZ4_MAX_RATIO) < total:
         raise FormatError(f"{size} compressed bytes cannot hold a frame of {total}")
     if size > _longest_payload(layout):
         raise FormatError(f"{size} compressed bytes are too many for a frame of {total}")
     if layout.codec is Codec.LZ4_WHOLE:
-        return layout, 0
+        return layout
 
     shuffled = layout.codec is not Codec.LZ4_BLOCKS
     group_bytes = 8 * layout.element_bytes if shuffled else 1
@@ -47,36 +47,36 @@ def open_chunk(payload: memoryview, layout: Layout) -> tuple[Layout, int]:
     if size < HEADER_BYTES or payload[:4] != bytes(4) or size == total < group_bytes:
         if not shuffled:
             raise FormatError("the lz4 chunk has no header")
-        claimed, block_bytes, skipped = 0, 0, 0
+        claimed, block_bytes, header_bytes = 0, 0, 0
     else:
-        (claimed, block_bytes), skipped = _unpack_header(payload), HEADER_BYTES
+        (claimed, block_bytes), header_bytes = _unpack_header(payload), HEADER_BYTES
     if claimed not in (0, total):
         raise FormatError(f"the chunk holds {claimed} bytes where its shape and type need {total}")
     if block_bytes % group_bytes:
         raise FormatError(f"the block size {block_bytes} is no multiple of 8 elements")
     block_bytes = block_bytes or (default_block_bytes(layout.element_bytes) if shuffled else total)
     # A block size beyond the frame means one block, and should not look too large for the device.
-    return layout._replace(
-        block_bytes=min(block_bytes, max(group_bytes, total - total % group_bytes))
-    ), skipped
+    block_bytes = min(block_bytes, max(group_bytes, total - total % group_bytes))
+    return layout._replace(block_bytes=block_bytes, header_bytes=header_bytes)
 
 
 def open_chunks(frames: Frames, view: memoryview) -> list[Frames | BadFrame]:
-    """Split a table where block sizes change and frames are bad. Offsets then point behind the headers."""
+    """Split a table where block sizes change and frames are bad."""
     if frames.joined is not None:
         view = memoryview(frames.joined)
 
-    def open_row(row: int) -> tuple[Layout, int] | str:
+    def open_row(row: int) -> Layout | str:
         offset = frames.offsets.item(row)
         try:
             return open_chunk(view[offset : offset + frames.sizes.item(row)], frames.layout)
         except FormatError as error:
             return str(error)
 
-    # Where they differ in size alone, the smallest stands for all: none is too large.
+    # If the chunks differ only in size and none is too large, checking the smallest checks them all.
     smallest = int(frames.sizes.argmin()) if len(frames) > 1 else 0
     if _differ_only_in_size(frames, smallest, view) and not isinstance(found := open_row(smallest), str):
-        return [_behind_header(frames, *found)]
+        frames.layout = found
+        return [frames]
 
     opened: list[Frames | BadFrame] = []
     for outcome, group in itertools.groupby(range(len(frames)), open_row):
@@ -86,7 +86,8 @@ def open_chunks(frames: Frames, view: memoryview) -> list[Frames | BadFrame]:
             numbers = (None if number == UNNUMBERED else number for number in run.numbers.tolist())
             opened += (BadFrame(frames.key, frames.channel, number, outcome) for number in numbers)
         else:
-            opened.append(_behind_header(run, *outcome))
+            run.layout = outcome
+            opened.append(run)
     return opened
 
 
@@ -101,11 +102,3 @@ def _differ_only_in_size(frames: Frames, smallest: int, view: memoryview) -> boo
         return False
     headers = gather(view, frames.offsets, f"V{HEADER_BYTES}").tobytes()
     return headers == headers[:HEADER_BYTES] * len(frames)
-
-
-def _behind_header(frames: Frames, layout: Layout, header_bytes: int) -> Frames:
-    frames.layout = layout
-    if header_bytes:
-        frames.rows["offset"] += header_bytes
-        frames.rows["size"] -= header_bytes
-    return frames

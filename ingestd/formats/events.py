@@ -12,8 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_FRAME_BYTES = 512 << 20
-# Memory is set aside on a start message's word alone, so that word counts only for sizes in common use.
-MAX_ANNOUNCED_BYTES = 128 << 20
 MAX_AXES = 8
 MAX_CHANNELS = 256
 MAX_NAME_LENGTH = 256
@@ -48,7 +46,9 @@ class Layout(NamedTuple):
     big_endian: bool = False
     column_major: bool = False
     block_bytes: int = 0
-    """Set once the chunk's own header has been read and stepped over."""
+    """Set once the chunk's own header has been read."""
+    header_bytes: int = 0
+    """The size of that header. A table's offsets and sizes include it."""
 
     @property
     def frame_bytes(self) -> int:
@@ -99,12 +99,11 @@ def dtype_named(name: object) -> np.dtype[Any]:
 
 
 def announced_layout(rows: object, columns: object, type_name: object) -> Layout | None:
-    """What a start message says of its frames, if that is worth preparing for."""
+    """What a start message says of its frames, if that makes sense."""
     try:
-        layout = make_layout([rows, columns], dtype_named(type_name), Codec.RAW)
+        return make_layout([rows, columns], dtype_named(type_name), Codec.RAW)
     except FormatError:
         return None
-    return layout if layout.frame_bytes <= MAX_ANNOUNCED_BYTES else None
 
 
 def whole_number(value: object) -> int | None:

@@ -20,15 +20,15 @@ _CACHED_BYTES = 256 << 10
 
 def decode_chunk(payload: memoryview, layout: Layout) -> NDArray[Any]:
     """The frame that a whole payload holds."""
-    layout, skipped = open_chunk(payload, layout)
+    layout = open_chunk(payload, layout)
     pixels = np.empty(layout.frame_bytes, np.uint8)
-    decode_into(pixels, payload[skipped:], layout)
+    decode_into(pixels, payload, layout)
     return pixels.view(layout.dtype).reshape(layout.shape)
 
 
-def decode_into(out: NDArray[np.uint8], payload: memoryview, layout: Layout) -> None:
-    """Fill `out` with row-major, little-endian pixels. The payload has been through `open_chunk`."""
-    codec = layout.codec
+def decode_into(out: NDArray[np.uint8], chunk: memoryview, layout: Layout) -> None:
+    """Fill `out` with row-major, little-endian pixels. `layout` is what `open_chunk` returned."""
+    codec, payload = layout.codec, chunk[layout.header_bytes :]
     if codec is Codec.NIBBLES:
         packed = np.frombuffer(payload, np.uint8)
         out[0::2], out[1::2] = packed >> 4, (packed & 15)[: out.size // 2]

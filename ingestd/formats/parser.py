@@ -1,5 +1,7 @@
 """Recognises each message's format, and turns one connection's messages into events."""
 
+import math
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,9 +39,15 @@ class Parser:
         self._fast = fast
         self._last: DectrisV1 | DectrisV2 | None = None
 
-    def parse(self, messages: Messages) -> list[Event]:
+    def parse(
+        self, messages: Messages, first: int = 0, deadline: float = math.inf
+    ) -> tuple[list[Event], int]:
+        """Read from message `first` on, until the monotonic clock passes `deadline`.
+
+        Returns the events, and the index of the first message that was not read.
+        """
         events: list[Parsed] = []
-        index, count = 0, len(messages.bounds) - 1
+        index, count = first, len(messages.bounds) - 1
         while index < count:
             if self._fast and self._last and (known := self._last.read_known(messages, index, events)):
                 index += known
@@ -49,10 +57,12 @@ class Parser:
             except FormatError as error:
                 events.append(Unreadable(str(error)))
             index += 1
+            if time.monotonic() > deadline:
+                break
         opened: list[Event] = []
         for event in _tabulate(events):
             opened += open_chunks(event, messages.view) if isinstance(event, Frames) else (event,)
-        return opened
+        return opened, index
 
     def _read(self, messages: Messages, index: int, events: list[Parsed]) -> None:
         first_part = messages.part(messages.parts_of(index)[0])

@@ -1,4 +1,4 @@
-"""What a daemon asks of whatever processes its frames: one data path, or a cluster of them."""
+"""What a daemon asks of whatever processes its frames, and the answer for a single device."""
 
 from typing import Any, Protocol
 
@@ -6,15 +6,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingestd.config.schema import Config
+from ingestd.live.accounting import LocalAccounting
+from ingestd.live.data_path import DataPath
 from ingestd.live.load import Reading
+from ingestd.output.publisher import Publisher
+from ingestd.pipeline.assembly import Assembly
 from ingestd.pipeline.outcomes import Origin
 from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.util.supervisor import Supervisor
 
 
 class Backend(Protocol):
     @property
     def description(self) -> str:
-        """What the daemon is ready on."""
+        """The devices and hosts, for the log line that says that the daemon is ready."""
+
+    @property
+    def processing(self) -> ProcessingConfig:
+        """The settings in force."""
 
     @property
     def stalled_s(self) -> float:
@@ -34,13 +43,35 @@ class Backend(Protocol):
 
     def reading(self) -> Reading: ...
 
-    def make_recipe(self, config: Config) -> ProcessingConfig:
-        """Reads files, so it belongs on a thread."""
+    def read_settings(self, config: Config) -> ProcessingConfig:
+        """Read the files of a configuration that is to replace the one in force. Call it on a thread."""
 
-    async def adopt(self, recipe: ProcessingConfig) -> None:
-        """Prepare for a recipe, and then switch to it. Where this raises, the old one stays in force."""
+    async def adopt(self, processing: ProcessingConfig) -> None:
+        """Prepare for new settings, and then switch to them. If this raises, the old ones stay in force."""
 
     def want_previews(self, count: int) -> None: ...
 
     async def recall(self, origin: Origin, position: int) -> NDArray[np.float32] | None:
         """A binned frame of a batch, if that is still on its device."""
+
+
+class LocalBackend(DataPath):
+    """The `Backend` of a daemon without a cluster: a data path that keeps its own ledgers."""
+
+    def __init__(
+        self, config: Config, assembly: Assembly, publisher: Publisher, supervisor: Supervisor
+    ) -> None:
+        accounting = LocalAccounting(config.input, assembly.processor.config, publisher)
+        super().__init__(config, assembly, accounting, supervisor)
+        self._accounts = accounting.accounts
+
+    @property
+    def processing(self) -> ProcessingConfig:
+        return self._accounts.config
+
+    def read_settings(self, config: Config) -> ProcessingConfig:
+        return ProcessingConfig(config, self.processing)
+
+    async def adopt(self, processing: ProcessingConfig) -> None:
+        await self.prepare(processing)
+        await self.on_engine(lambda: self._accounts.reconfigure(processing))

@@ -5,16 +5,16 @@ import math
 from typing import NamedTuple
 
 from ingestd.receive.ring import Ring
-from ingestd.receive.span import Span
 
 FAST_MESSAGES_PER_S, FAST_BYTES_PER_S = 2000, 1e9
 # Receiving threads need the GIL between reads. On a fast stream the engine therefore lets spans gather
 # for a few times as long as it has just worked, which is also what makes batches grow with the rate.
 GATHER_FACTOR = 4
 MAX_GATHER_S = 0.018
-# On a slow stream a GPU is done sooner than a sleeping thread wakes.
+# On a slow stream the engine spins this long for a batch, since a GPU is done before a sleeping thread wakes.
 SPIN_S = 0.001
-# A core that has idled is slower over the next frame. Frames this close keep it a third busy anyway.
+# A core that has idled is slower over the next frame, so between frames this close the engine spins. Such
+# frames keep the core a third busy anyway.
 AWAKE_S = 0.003
 MIN_POLL_S, MAX_POLL_S = 0.0002, 0.002
 
@@ -33,7 +33,7 @@ class Wait(NamedTuple):
 
 class Pacing:
     def __init__(self, ring: Ring, *, may_spin: bool) -> None:
-        """A device that computes on the host's cores leaves none to spin on."""
+        """`may_spin` is false for a CPU device, which needs the core that spinning would take."""
         self.next_intake_at = 0.0
         self._ring = ring
         self._may_spin = may_spin
@@ -41,13 +41,11 @@ class Pacing:
         self._last_intake_at = self._awake_until = -math.inf
         self._busy_s_at_intake = 0.0
 
-    def note_intake(self, spans: list[Span], now: float, busy_s: float, *, is_behind: bool) -> None:
-        """`busy_s` is all the time that the engine has worked so far."""
+    def note_intake(self, messages: int, size: int, now: float, busy_s: float, *, is_behind: bool) -> None:
+        """So many messages and bytes were parsed. `busy_s` is all the time that the engine has worked."""
         ring = self._ring
         interval_s, worked_s = now - self._last_intake_at, busy_s - self._busy_s_at_intake
         self._last_intake_at, self._busy_s_at_intake = now, busy_s
-        messages = sum(len(span.message_ends) for span in spans)
-        size = sum(span.ends[-1] - span.begin for span in spans)
         self._is_fast = messages > 2 and (
             messages > FAST_MESSAGES_PER_S * interval_s or size > FAST_BYTES_PER_S * interval_s
         )

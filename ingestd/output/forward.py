@@ -8,6 +8,9 @@ from ingestd.config.endpoint import Endpoint
 from ingestd.output.outlet import OutgoingMessages, PushOutlet, without_first_bytes
 from ingestd.receive.span import Span
 
+FORWARD = "forward"
+"""The holder of the leases on messages that are still to be forwarded."""
+
 
 class Forwarder:
     """A slot is not free until its messages are written, so a slow or absent reader holds the input back."""
@@ -24,7 +27,6 @@ class Forwarder:
             return self._accepted - self.forwarded
 
     def put(self, span: Span) -> None:
-        span.slot.hold(forward=True)
         with self._lock:
             self._accepted += len(span.message_ends)
         self.outlets[span.connection.number % len(self.outlets)].put(_ForwardedSpan(self, span))
@@ -35,7 +37,7 @@ class Forwarder:
 
 
 class _ForwardedSpan(OutgoingMessages):
-    __slots__ = ("_forwarder", "_messages_sent", "_span")
+    __slots__ = ("_forwarder", "_lease", "_messages_sent", "_span")
 
     def __init__(self, forwarder: Forwarder, span: Span) -> None:
         if span.contiguous:
@@ -44,11 +46,12 @@ class _ForwardedSpan(OutgoingMessages):
             super().__init__([piece for message in span.wire_messages() for piece in message])
         self._forwarder = forwarder
         self._span = span
+        self._lease = span.slot.lease(FORWARD)
         self._messages_sent = 0
 
     def sent(self) -> None:
         self._forwarder._count(len(self._span.message_ends) - self._messages_sent)
-        self._span.slot.release(forward=True)
+        self._lease.release()
 
     def interrupted(self, written_bytes: int) -> None:
         """Keep the message that was cut off, and those behind it."""

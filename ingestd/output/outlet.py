@@ -15,7 +15,6 @@ import logging
 import socket
 import sys
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -23,6 +22,7 @@ from dataclasses import dataclass, field
 
 from ingestd.config.endpoint import Endpoint
 from ingestd.receive import sockets, zmtp
+from ingestd.util.clock import wait_while_progressing
 from ingestd.util.logs import RateLimitedLog
 from ingestd.util.threads import in_thread
 
@@ -114,15 +114,19 @@ class Outlet(ABC):
         finally:
             self._listener.close()
 
-    async def drain(self, deadline: float) -> None:
-        """Wait until all that is queued has left this host's socket buffers, or until the deadline."""
-        while time.monotonic() < deadline:
+    async def drain(self, deadline: float, patience_s: float = 0.0) -> None:
+        """Wait until all that is queued has left this host's socket buffers.
+
+        Past the deadline, it waits only while the queue shrinks at least once in `patience_s`.
+        """
+
+        def is_empty() -> bool:
             with self._changed:
-                if not self._queue and not any(
+                return not self._queue and not any(
                     r.writing or sockets.unsent_bytes(r.socket) for r in self._readers
-                ):
-                    return
-            await asyncio.sleep(0.005)
+                )
+
+        await wait_while_progressing(is_empty, lambda: patience_s and self.queued_bytes, deadline, patience_s)
 
     @abstractmethod
     def _take(self, reader: _Reader) -> list[OutgoingMessages]:

@@ -1,18 +1,18 @@
-"""Opens the device, and allocates and compiles all that a configuration needs of it."""
+"""Opens the device, and allocates and compiles all that a daemon's configuration needs of it."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyopencl as cl
 
 from ingestd.config.schema import Config
-from ingestd.device.choice import choose_device
+from ingestd.device.choice import choose_device, has_unified_memory
 from ingestd.device.context import Device
 from ingestd.device.memory import RingMemory
-from ingestd.device.queues import Pipeline
+from ingestd.device.queues import DeviceQueues
 from ingestd.device.ring_memory import allocate_ring
 from ingestd.errors import DeviceError
-from ingestd.pipeline.chains import Preparer
 from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.pipeline.processor import Processor
 from ingestd.util.limits import BUFFER_SETS, PIPELINE_DEPTH
 
 # A GPU needs dozens of large frames in a launch to be busy. A CPU gains little beyond a few.
@@ -20,12 +20,9 @@ GPU_BATCH_BYTES = 1 << 30
 CPU_BATCH_BYTES = 80 << 20
 
 
-@dataclass
-class Assembly:
-    device: Device
+class Assembly(NamedTuple):
     memory: RingMemory
-    pipeline: Pipeline
-    preparer: Preparer
+    processor: Processor
 
 
 def usual_batch_bytes(device: Device) -> int:
@@ -33,19 +30,20 @@ def usual_batch_bytes(device: Device) -> int:
     return min(usual, device.cl.max_mem_alloc_size)
 
 
-def assemble(config: Config, recipe: ProcessingConfig) -> Assembly:
+def assemble(config: Config, processing: ProcessingConfig) -> Assembly:
     device = Device(choose_device(config.device), config.device_timeout)
-    # Where a slow device must not hold the input back, no slot may wait for a kernel: neither to be read
-    # in place, nor behind a batch that is queued for a buffer set.
-    never_waits = config.input.when_full == "drop"
-    kind = "pinned" if never_waits and config.ring.memory == "auto" else config.ring.memory
+    kind, depth = config.ring.memory, PIPELINE_DEPTH
+    if config.input.when_full == "drop":
+        # A slow kernel must not hold the input back, so no slot may wait for one. Kernels therefore do not
+        # read the ring in place, and a batch starts only when its upload can begin at once. That takes a
+        # free buffer set and, on a device that has no copy engine, an idle device.
+        kind = "pinned" if kind == "auto" else kind
+        depth = BUFFER_SETS if device.is_gpu and not has_unified_memory(device.cl) else 1
     memory = allocate_ring(device, kind, config.slot_count, config.ring.slot_size)
-    size = config.ring.batch_size or usual_batch_bytes(device)
     try:
-        pipeline = Pipeline(device, memory, size, depth=BUFFER_SETS if never_waits else PIPELINE_DEPTH)
-        preparer = Preparer(device, recipe, size)
-        for prepared in preparer.warm_up():
-            pipeline.reserve(prepared)
+        queues = DeviceQueues(
+            device, memory, config.ring.batch_size or usual_batch_bytes(device), depth=depth
+        )
+        return Assembly(memory, Processor(queues, processing))
     except (cl.MemoryError, MemoryError) as error:
         raise DeviceError(f"{device.name} is out of memory: {error}; lower ring.batch_size") from error
-    return Assembly(device, memory, pipeline, preparer)

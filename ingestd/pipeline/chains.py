@@ -1,38 +1,63 @@
-"""All that is compiled and allocated before frames can be processed, and the caches that keep it."""
+"""The analyses of a configuration, compiled and allocated for each kind of frame, and cached."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+import threading
+from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
-from numpy.typing import NDArray
+from cachetools import LRUCache
 
-from ingestd.analyses.base import Plan, Summary
-from ingestd.analyses.registry import runs_users_code
-from ingestd.calibration.corrections import Calibration, Shape, check_shape, validity_rule
+from ingestd.analyses.base import Analysis, Plan
+from ingestd.analyses.registry import is_plug_in, runs_users_code
+from ingestd.calibration.corrections import Shape, check_shape, validity_rule
 from ingestd.device.context import BuildError, Device
-from ingestd.device.feed import RULE_BYTES, Batch, Feed, frame_stride
+from ingestd.device.feed import RULE_BYTES, Feed, frame_stride
+from ingestd.device.queues import MAX_BATCH_FRAMES, RESULT_ALIGNMENT
 from ingestd.errors import ConfigError, DeviceError, UserError
-from ingestd.formats.events import Mask
+from ingestd.formats.events import Layout, Mask
+from ingestd.pipeline.batch_limit import BatchLimit
+from ingestd.pipeline.failures import failure_cause
+from ingestd.pipeline.outcomes import Label
 from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.series.series import SeriesInfo
 from ingestd.util.limits import BUFFER_SETS, RESULT_BYTES
 
-MAX_BATCH_FRAMES = 4096
-RESULT_ALIGNMENT = 64
-CACHED_FEEDS = 8
+CACHED_CHAINS = 8
 _CACHED_MASKS = 4
+# Kernels are compiled for a pixel type and not for a shape, so any shape will do to compile them early.
 _TRIAL_SHAPE = (64, 64)
 
 
-class Stage:
+class FrameSpec(NamedTuple):
+    """All that decides how frames are processed, apart from the configuration."""
+
+    channel: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    flags_invalid_pixels: bool = True
+    error_value: int | None = None
+    mask: Mask | None = None
+
+    @classmethod
+    def of(cls, series: SeriesInfo, channel: str, layout: Layout) -> FrameSpec:
+        start, flags = series.start, series.key.family.flags_invalid_pixels
+        error_value, mask = (start.error_value, start.mask_for(channel)) if start else (None, None)
+        return cls(channel, layout.shape, layout.dtype, flags, error_value, mask)
+
+
+class Step:
     """One analysis's plan, with its output buffers for each buffer set."""
 
     def __init__(self, name: str, type_name: str, plan: Plan, feed: Feed) -> None:
         self.name = name
-        self.type_name = type_name
+        self.label = Label(name, type_name, plan.header)
+        self.is_plug_in = is_plug_in(type_name)
         self.plan = plan
+        self.downloads = {name: (output.dtype, output.shape) for name, output in plan.outputs.items()}
         row_bytes = sum(output.row_bytes for output in plan.outputs.values())
         self.max_rows = max(
             1, min(plan.max_frames or feed.max_frames, feed.max_frames, RESULT_BYTES // (row_bytes or 1))
@@ -47,174 +72,175 @@ class Stage:
 
 
 @dataclass(eq=False)
-class Prepared:
-    """The analyses of one recipe, ready for one feed."""
+class Chain:
+    """The steps that run on frames of one feed."""
 
-    recipe: ProcessingConfig
     feed: Feed
-    stages: list[Stage]
-    validities: list[tuple[bytes, Mask | None, cl.Buffer]] = field(default_factory=list)
-
-    @property
-    def max_frames(self) -> int:
-        return min(
-            [self.feed.max_frames, *(stage.max_rows for stage in self.stages if not stage.plan.selects)]
-        )
-
-    def frames_that_fit(self, frames: NDArray[np.int64]) -> int:
-        """How many of these can go into one batch, given the rows that selecting plans have room for."""
-        count = len(frames)
-        for stage in self.stages:
-            if stage.plan.selects and count > stage.max_rows:
-                selection = stage.plan.select(frames[:count])
-                count = int(selection[stage.max_rows]) if len(selection) > stage.max_rows else count
-        return count
+    steps: list[Step]
+    failures: dict[str, str]
+    """Why analyses have no step, by their names."""
+    limit: BatchLimit
+    validities: LRUCache[tuple[Any, ...], cl.Buffer]
+    """The buffers that tell kernels which pixels are valid. Series differ in them by their masks."""
 
 
-@dataclass(eq=False)
-class Setup:
-    """What one channel of one series is processed with."""
+class ChainCache:
+    """The chains of one configuration.
 
-    prepared: Prepared
-    validity: cl.Buffer
-    summaries: dict[str, Summary]
+    `get` compiles and waits, and belongs to one thread at a time. `cached` may be called beside it.
+    """
 
-    @classmethod
-    def begin(cls, prepared: Prepared, validity: cl.Buffer) -> Setup:
-        summaries = {stage.name: stage.plan.begin_series() for stage in prepared.stages}
-        return cls(prepared, validity, {name: summary for name, summary in summaries.items() if summary})
+    def __init__(
+        self,
+        device: Device,
+        config: ProcessingConfig,
+        batch_bytes: int,
+        steps: MutableMapping[tuple[Any, ...], Step],
+        reserve: Callable[[int, list[int]], None],
+    ) -> None:
+        """`steps` is shared with other configurations, so that an unchanged analysis keeps its plan.
 
-    def enqueue(self, batch: Batch, buffer_set: int, rows: list[int]) -> None:
-        for stage, count in zip(self.prepared.stages, rows, strict=True):
-            batch.rows = count
-            if count:
-                stage.plan.enqueue(batch, stage.buffers[buffer_set])
-            if summary := self.summaries.get(stage.name):
-                summary.enqueue(batch)
-
-
-@dataclass(frozen=True)
-class Request:
-    """The frames that a setup is wanted for."""
-
-    channel: str
-    shape: Shape
-    dtype: np.dtype[Any]
-    flags_invalid_pixels: bool = True
-    error_value: int | None = None
-    mask: Mask | None = None
-    made_up: bool = False
-
-
-class Preparer:
-    """Prepares for one recipe. It waits and compiles, so it belongs to one worker thread."""
-
-    def __init__(self, device: Device, recipe: ProcessingConfig, batch_bytes: int) -> None:
-        self.recipe = recipe
+        `reserve` makes room on the device for a frame's bytes, and for each step's results.
+        """
+        self.config = config
         self._device = device
         self._batch_bytes = batch_bytes
-        self._prepared: dict[tuple[Any, ...], Prepared] = {}
+        self._steps = steps
+        self._reserve = reserve
+        self._lock = threading.Lock()
+        self._chains: LRUCache[tuple[Any, ...], Chain] = LRUCache(CACHED_CHAINS + 2 * len(config.channels))
         self._maps: dict[int, cl.Buffer] = {}
 
-    def setup(self, request: Request) -> Setup:
-        """Raises UserError where the recipe does not suit these frames."""
-        prepared, validity = self.prepare(request)
-        return Setup.begin(prepared, validity)
+    def cached(self, spec: FrameSpec) -> tuple[Chain, cl.Buffer] | None:
+        """What `get` would return, if that needs no work."""
+        key, rule = self._key(spec)
+        with self._lock:
+            chain = self._chains.get(key)
+            validity = chain and chain.validities.get((rule, spec.mask))
+        return (chain, validity) if chain and validity else None
 
-    def prepare(self, request: Request) -> tuple[Prepared, cl.Buffer]:
-        channel = self.recipe.channel_class(request.channel)
-        calibration = self.recipe.calibration(channel)
-        calibration.check_frames(request.shape, request.dtype)
-        if request.mask is not None:
-            check_shape("the detector's own mask", request.mask.shape, request.shape)
-        rule = validity_rule(
-            self.recipe.corrections, request.dtype, request.flags_invalid_pixels, request.error_value
-        )
+    def get(
+        self, spec: FrameSpec, *, strict: bool = False, is_trial: bool = False
+    ) -> tuple[Chain, cl.Buffer]:
+        """The chain and the validity buffer for these frames. Raises UserError if they do not suit.
 
-        key = (channel, request.shape, request.dtype, len(rule))
-        prepared = self._prepared.pop(key, None) or self._plan(channel, request, calibration, rule)
-        if len(self._prepared) >= CACHED_FEEDS + 2 * len(self.recipe.channels):
-            del self._prepared[next(iter(self._prepared))]
-        self._prepared[key] = prepared
-        return prepared, self._validity(prepared, rule, request.mask)
+        An analysis that raises anything else is left out of the chain, unless `strict` is set.
+        """
+        key, rule = self._key(spec)
+        self.config.calibration(spec.channel).check_frames(spec.shape, spec.dtype)
+        if spec.mask is not None:
+            check_shape("the detector's own mask", spec.mask.shape, spec.shape)
+        with self._lock:
+            chain = self._chains.get(key)
+        if chain is None:
+            chain = self._build(key, rule, strict=strict, is_trial=is_trial)
+            with self._lock:
+                self._chains[key] = chain
+        return chain, self._validity(chain, rule, spec.mask)
 
-    def warm_up(self) -> list[Prepared]:
-        """Be ready for the usual pixel types. Without a known shape, that still compiles the kernels."""
-        ready = []
-        for channel, shape in self.recipe.shapes.items():
-            raw_only = self.recipe.calibration(channel).gain is not None
+    def warm_up(self) -> None:
+        """Get ready for the usual pixel types. Where no file gives the shape, that still compiles kernels."""
+        for channel, shape in self.config.shapes.items():
+            raw_only = self.config.calibration(channel).gain is not None
             for dtype in ("uint16",) if raw_only else ("uint16", "uint32"):
+                spec = FrameSpec(channel, shape or _TRIAL_SHAPE, np.dtype(dtype))
                 try:
-                    ready.append(
-                        self.prepare(
-                            Request(channel, shape or _TRIAL_SHAPE, np.dtype(dtype), made_up=not shape)
-                        )[0]
-                    )
+                    self.get(spec, strict=True, is_trial=not shape)
                 except (ConfigError, DeviceError):
                     raise
                 except UserError as error:
                     if shape is not None:
                         raise ConfigError(str(error)) from error
-        return ready
 
-    def _plan(self, channel: str, request: Request, calibration: Calibration, rule: NDArray[Any]) -> Prepared:
-        if id(calibration) not in self._maps:
-            maps = calibration.maps()
-            self._maps[id(calibration)] = self._device.upload(
-                np.zeros(1, np.float32) if maps is None else maps
-            )
-        stride = frame_stride(request.shape[0] * request.shape[1] * request.dtype.itemsize)
-        max_frames = max(1, min(MAX_BATCH_FRAMES, self._batch_bytes // stride))
-        maps_buffer = self._maps[id(calibration)]
-        feed = Feed(
-            self._device,
-            channel,
-            request.shape,
-            request.dtype,
-            max_frames,
-            calibration,
+    def anticipate(self, spec: FrameSpec) -> None:
+        """Get ready for frames that a start message announces.
+
+        Memory is never allocated on that message's word alone. Unless the shape is known from files or from
+        earlier frames, the kernels are only compiled.
+        """
+        with self._lock:
+            is_known = self._key(spec)[0] in self._chains
+        if is_known or spec.shape == self.config.shapes.get(self.config.channel_class(spec.channel)):
+            self.get(spec)
+        else:
+            self.get(spec._replace(shape=_TRIAL_SHAPE, mask=None), is_trial=True)
+
+    def _key(self, spec: FrameSpec) -> tuple[tuple[str, Shape, np.dtype[Any], int], bytes]:
+        """The key of the chain, and the rule for valid values as the kernels read it."""
+        rule = validity_rule(self.config.corrections, spec.dtype, spec.flags_invalid_pixels, spec.error_value)
+        return (
+            self.config.channel_class(spec.channel),
+            spec.shape,
+            spec.dtype,
             len(rule) - 2,
-            maps_buffer,
-        )
-        stages = []
-        for name, analysis in self.recipe.analyses_for(channel).items():
+        ), rule.tobytes()
+
+    def _build(
+        self, key: tuple[str, Shape, np.dtype[Any], int], rule: bytes, *, strict: bool, is_trial: bool
+    ) -> Chain:
+        device, config, feed = self._device, self.config, self._feed(*key)
+        analyses = config.analyses_for(feed.channel)
+        # Nothing is known of the speed of users' code until it has run.
+        is_untimed = any(runs_users_code(analysis.settings.type) for analysis in analyses.values())
+        limit = BatchLimit(device.timeout_s, 1 if is_untimed else feed.max_frames)
+        chain = Chain(feed, [], {}, limit, LRUCache(max(_CACHED_MASKS, len(config.channels))))
+        blank = device.allocate(feed.stride_bytes), device.allocate(4), self._validity(chain, rule, None)
+        for name, analysis in analyses.items():
+            step_key = (name, config.analysis_hashes[name], *key)
             try:
-                stages.append(Stage(name, analysis.settings.type, analysis.prepare(feed), feed))
-            except BuildError:
+                step = self._steps.get(step_key) or self._new_step(name, analysis, feed, blank, is_trial)
+            except (BuildError, MemoryError, cl.MemoryError):
                 raise
             except UserError as error:
                 raise type(error)(f"analyses.{name}: {error}") from error
-        prepared = Prepared(self.recipe, feed, stages)
-        self._try_out(prepared, self._validity(prepared, rule, None), request.made_up)
-        return prepared
+            except Exception as error:
+                if strict:
+                    raise
+                chain.failures[name] = failure_cause(error)
+            else:
+                self._steps[step_key] = step
+                chain.steps.append(step)
+        self._reserve(feed.stride_bytes, [step.result_bytes for step in chain.steps])
+        return chain
 
-    def _try_out(self, prepared: Prepared, validity: cl.Buffer, made_up: bool) -> None:
-        """Run every kernel on a blank frame: drivers leave some compiling and loading to the first launch."""
-        device, feed = self._device, prepared.feed
-        pixels, status = device.allocate(feed.stride_bytes), device.allocate(4)
-        batch = feed.batch(device.side_queue, np.zeros(1, np.int64), pixels, status, validity)
-        setup = Setup.begin(prepared, validity)
+    def _feed(self, channel: str, shape: Shape, dtype: np.dtype[Any], flag_values: int) -> Feed:
+        device, calibration = self._device, self.config.calibration(channel)
+        if id(calibration) not in self._maps:
+            maps = calibration.maps()
+            self._maps[id(calibration)] = device.upload(np.zeros(1, np.float32) if maps is None else maps)
+        stride = frame_stride(shape[0] * shape[1] * dtype.itemsize)
+        max_frames = max(1, min(MAX_BATCH_FRAMES, self._batch_bytes // stride))
+        return Feed(
+            device, channel, shape, dtype, max_frames, calibration, flag_values, self._maps[id(calibration)]
+        )
+
+    def _new_step(
+        self, name: str, analysis: Analysis[Any], feed: Feed, blank: tuple[cl.Buffer, ...], is_trial: bool
+    ) -> Step:
+        """Prepare an analysis, and run it on a blank frame: drivers finish compiling at the first launch."""
+        step = Step(name, analysis.settings.type, analysis.prepare(feed), feed)
+        summary = step.plan.begin_series()
         # Users' code may rely on the shape that their detector has.
-        withheld = {
-            name
-            for name, one in self.recipe.analyses.items()
-            if made_up and runs_users_code(one.settings.type)
-        }
-        setup.summaries = {name: summary for name, summary in setup.summaries.items() if name not in withheld}
-        setup.enqueue(batch, 0, [int(stage.name not in withheld) for stage in prepared.stages])
-        device.wait(cl.enqueue_marker(device.side_queue))
+        if not (is_trial and runs_users_code(analysis.settings.type)):
+            batch = feed.batch(self._device.side_queue, np.zeros(1, np.int64), *blank)
+            batch.rows = 1
+            step.plan.enqueue(batch, step.buffers[0])
+            if summary:
+                summary.enqueue(batch)
+            self._device.wait(cl.enqueue_marker(batch.queue))
+        return step
 
-    def _validity(self, prepared: Prepared, rule: NDArray[Any], mask: Mask | None) -> cl.Buffer:
-        for known_rule, known_mask, buffer in prepared.validities:
-            if known_rule == rule.tobytes() and known_mask == mask:
+    def _validity(self, chain: Chain, rule: bytes, mask: Mask | None) -> cl.Buffer:
+        with self._lock:
+            if buffer := chain.validities.get((rule, mask)):
                 return buffer
-        content = np.zeros(RULE_BYTES + prepared.feed.pixel_count, np.uint8)
-        content[: rule.nbytes] = rule.view(np.uint8)
+        content = np.zeros(RULE_BYTES + chain.feed.pixel_count, np.uint8)
+        content[: len(rule)] = np.frombuffer(rule, np.uint8)
         if mask is not None:
             content[RULE_BYTES:] = mask.unpack()
-        if (masked := prepared.feed.calibration.masked) is not None:
+        if (masked := chain.feed.calibration.masked) is not None:
             content[RULE_BYTES:] |= masked.ravel()
         buffer = self._device.upload(content)
-        kept = max(_CACHED_MASKS, len(self.recipe.channels)) - 1
-        prepared.validities = [(rule.tobytes(), mask, buffer), *prepared.validities[:kept]]
+        with self._lock:
+            chain.validities[rule, mask] = buffer
         return buffer

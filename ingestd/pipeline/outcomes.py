@@ -1,9 +1,9 @@
-"""Finished batches and summaries as plain data, with nothing in them that lives on a device."""
+"""What a `Processor` returns. All of it is plain data that can cross a network.
 
-from __future__ import annotations
+`config` is always the serial number of a `ProcessingConfig`.
+"""
 
-import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,20 +11,18 @@ from numpy.typing import NDArray
 from ingestd.calibration.corrections import Shape
 from ingestd.results.encoding import Array
 
-if TYPE_CHECKING:
-    from ingestd.device.queues import Job
-    from ingestd.pipeline.chains import Setup, Stage
-
 
 class Origin(NamedTuple):
-    """Which batch of which process."""
+    """Where frames were on a device: in which batch, from which position on, and in which worker."""
 
-    serial: int
+    batch: int
+    batch_frames: int
+    position: int = 0
     worker: int = 0
 
 
 class Source(NamedTuple):
-    """The frames of a series that are gathered together, as long as the recipe stays."""
+    """A kind of frame. Each kind in a series has summaries of its own."""
 
     channel: str
     shape: Shape
@@ -40,7 +38,7 @@ class Label(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """An analysis's share of a batch."""
+    """One analysis's results for some frames."""
 
     label: Label
     columns: list[Array]
@@ -49,6 +47,10 @@ class Rows(NamedTuple):
 
 
 class Processed(NamedTuple):
+    """One series' frames in a batch, with their results."""
+
+    series_uid: str
+    config: int
     origin: Origin
     source: Source
     unit: str
@@ -56,12 +58,33 @@ class Processed(NamedTuple):
     corrupt: dict[int, str]
     """Causes, by position in `frames`."""
     results: list[Rows]
-    gathered: list[Label]
-    """The analyses whose summaries it went into."""
+    summarised_by: list[Label]
+    """The analyses whose summaries the frames went into."""
     latency_s: float
+
+    @property
+    def sound_count(self) -> int:
+        return len(self.frames) - len(self.corrupt)
+
+
+class Dropped(NamedTuple):
+    series_uid: str
+    channel: str
+    frames: NDArray[np.int64]
+
+
+class AnalysisFailed(NamedTuple):
+    """An analysis raised an exception. Only its own results and summary are affected."""
+
+    series_uid: str
+    name: str
+    cause: str
 
 
 class Summarised(NamedTuple):
+    series_uid: str
+    config: int
+    """That of its last frames."""
     label: Label
     source: Source
     arrays: list[Array]
@@ -72,44 +95,17 @@ class Summarised(NamedTuple):
     """Frames that were processed, and whose share went with a worker of a cluster."""
 
 
-def label_of(stage: Stage) -> Label:
-    return Label(stage.name, stage.type_name, stage.plan.header)
+class Retired(NamedTuple):
+    """Nothing more will come for this series from the configurations before `config`."""
+
+    series_uid: str
+    config: int
 
 
-def source_of(channel: str, setup: Setup) -> Source:
-    feed = setup.prepared.feed
-    return Source(channel, feed.shape, feed.dtype.str)
+class Finished(NamedTuple):
+    """Nothing more will come for this series."""
+
+    series_uid: str
 
 
-def take_results(job: Job, channel: str, origin: Origin) -> Processed:
-    """Name a finished job's arrays, and add them to the summaries that gather on the host."""
-    setup = job.setup
-    field_names = setup.prepared.recipe.field_names
-    times = np.concatenate([run.frames.rows["time"] for run in job.runs])
-    columns = [Array("frame", job.frames), Array("time", times, unit="s")]
-    if field_names:
-        fields = np.concatenate([run.frames.rows["fields"] for run in job.runs])
-        columns += [Array(name, fields[:, index]) for index, name in enumerate(field_names)]
-    results = []
-    for stage, positions, rows in job.results:
-        own = columns
-        if positions is not None:
-            own = [Array(column.name, column.values[positions], unit=column.unit) for column in columns]
-        arrays = stage.plan.arrays(rows)
-        results.append(Rows(label_of(stage), own, arrays))
-        if summary := setup.summaries.get(stage.name):
-            summary.add(own[0].values, arrays)
-    gathered = [label_of(stage) for stage in setup.prepared.stages if stage.name in setup.summaries]
-    source, unit = source_of(channel, setup), setup.prepared.feed.unit
-    latency_s = time.monotonic() - job.runs[0].arrived_at
-    return Processed(origin, source, unit, job.frames, job.corrupt, results, gathered, latency_s)
-
-
-def summarise(channel: str, setup: Setup, frames: int, partial: bool) -> list[Summarised]:
-    """Waits on the device."""
-    source = source_of(channel, setup)
-    return [
-        Summarised(label_of(stage), source, setup.summaries[stage.name].finish(), frames, partial)
-        for stage in setup.prepared.stages
-        if stage.name in setup.summaries
-    ]
+Outcome = Processed | Dropped | AnalysisFailed | Summarised | Retired | Finished

@@ -1,13 +1,15 @@
-"""The settings and calibration data that decide what results are, read once and given a name."""
+"""The settings and calibration data that decide what results are, read once and hashed."""
 
 import contextlib
+import functools
 import hashlib
+import itertools
 import json
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import BaseModel
 
 from ingestd.analyses.base import Analysis
@@ -21,8 +23,7 @@ from ingestd.errors import ConfigError, UserError
 # Stands for every channel that no setting names, so that they can share what is prepared.
 OTHER_CHANNELS = ""
 _WHOLE_FILE_HASH_BYTES = 1 << 30
-
-logger = logging.getLogger(__name__)
+_serials = itertools.count()
 
 
 def nodes_of(value: Any) -> Iterator[Any]:
@@ -54,7 +55,10 @@ def _file_digest(path: Path) -> str:
 class ProcessingConfig:
     """Raises ConfigError for a file that cannot be used."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, previous: "ProcessingConfig | None" = None) -> None:
+        """`previous` is the one in force, which this one is to replace."""
+        self.serial = next(_serials)
+        """Rises with each reading of the configuration."""
         self.corrections = config.corrections
         self.field_names = list(config.input.frame_fields)
         self.settings = config.model_dump(mode="json", exclude={"input": {"curve"}})
@@ -62,7 +66,6 @@ class ProcessingConfig:
             raise ConfigError(f"corrections.invalid_values takes at most {MAX_FLAG_VALUES}; use valid_range")
 
         nodes = list(nodes_of([config.corrections, *config.analyses.values()]))
-        self.files = [node for node in nodes if isinstance(node, Path)]
         maps = [node for node in nodes if isinstance(node, dict)]
         listed = {channel for settings in config.analyses.values() for channel in settings.channels or ()}
         self._mentioned = listed.union(*maps)
@@ -76,19 +79,28 @@ class ProcessingConfig:
                 self.analyses[name] = analysis_class(settings.type)(settings)
             except UserError as error:
                 raise ConfigError(f"analyses.{name}: {error}") from error
-        referenced = [file for analysis in self.analyses.values() for file in analysis._referenced_files()]
-        self.files += referenced
-        self.name = self._hash(config, referenced)
+        self._file_digest = functools.cache(_file_digest)
+        self.name = self._hash_of(config, list(self.analyses))
+        self.analysis_hashes = {name: self._hash_of(config, [name]) for name in self.analyses}
+        """Each covers all that the results of that one analysis depend on."""
         self.preview = Preview() if config.http else None
-        # The dashboard's. They change no result, so they are in neither the name nor the settings.
+        # These serve the dashboard and change no result, so they are in neither the name nor the settings.
         self._unlisted = {PREVIEW: self.preview, RECALL: Recall()} if self.preview else {}
+        self.analysis_hashes |= dict.fromkeys(self._unlisted, str(self.serial))
+        self.unchanged_since: dict[str, int] = {
+            name: previous.unchanged_since[name]
+            if previous and previous.analysis_hashes.get(name) == own
+            else self.serial
+            for name, own in self.analysis_hashes.items()
+        }
+        """For each analysis, the serial number of the first configuration since which it has not changed."""
         self._calibrated_apart = {
             key for node in nodes_of(self.corrections) if isinstance(node, dict) for key in node
         }
         self._calibrations: dict[str, Calibration] = {}
         self.shapes = {channel: self._common_shape(channel) for channel in self.channels}
         """The frame shape that each channel's files imply, if they do."""
-        # Now, while the files are what the name says. A JUNGFRAU map has nothing for other channels.
+        # Read now, while the files still match the hash. JUNGFRAU maps for named channels have no default.
         with contextlib.suppress(ConfigError):
             self.calibration(OTHER_CHANNELS)
 
@@ -113,6 +125,20 @@ class ProcessingConfig:
         given = {key: getattr(self.corrections, key) for key in ("mask", "dark", "flat")}
         return [key for key, value in given.items() if isinstance(value, dict) and channel not in value]
 
+    def hash_with(self, part: BaseModel) -> str:
+        """A hash of the corrections and a part of an analysis's settings. It reads no file again."""
+        return self._hash([self.corrections.model_dump(), part.model_dump()])
+
+    def misfit(self, channel: str, shape: Shape, dtype: np.dtype[Any]) -> UserError | None:
+        """Why its files do not fit such frames, if they do not. This needs no device."""
+        try:
+            self.calibration(channel).check_frames(shape, dtype)
+            for name, analysis in self.analyses_for(channel).items():
+                check_shape(f"analyses.{name}", analysis.frame_shape(channel) or shape, shape)
+        except UserError as error:
+            return error
+        return None
+
     def _common_shape(self, channel: str) -> Shape | None:
         where = f"channel {channel}: " if channel else ""
         try:
@@ -125,15 +151,15 @@ class ProcessingConfig:
             raise ConfigError(where + str(error).replace("the frames are", "the other files are")) from error
         return shape
 
-    def _hash(self, config: Config, referenced: list[Path]) -> str:
-        """Files count by their content, so that a copy of the configuration elsewhere has the same name."""
-        relevant = [
-            config.corrections.model_dump(),
-            {name: settings.model_dump() for name, settings in config.analyses.items()},
-            config.input.frame_fields,
-            referenced,
-        ]
+    def _hash_of(self, config: Config, names: list[str]) -> str:
+        analyses = {name: config.analyses[name].model_dump() for name in names}
+        referenced = [file for name in names for file in self.analyses[name]._referenced_files()]
+        return self._hash([self.corrections.model_dump(), analyses, config.input.frame_fields, referenced])
+
+    def _hash(self, settings: list[Any]) -> str:
+        """Files count by their content, so that a copy of the configuration elsewhere has the same hashes."""
         text = json.dumps(
-            relevant, default=lambda value: _file_digest(value) if isinstance(value, Path) else str(value)
+            settings,
+            default=lambda value: self._file_digest(value) if isinstance(value, Path) else str(value),
         )
         return hashlib.sha256(text.encode()).hexdigest()[:12]

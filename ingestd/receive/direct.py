@@ -12,7 +12,7 @@ import time
 
 from ingestd.config.endpoint import Endpoint
 from ingestd.receive import sockets, zmtp
-from ingestd.receive.intake import RECONNECT_AFTER_REFUSAL_S, TICK_S, Intake, RingSink, Stopped
+from ingestd.receive.intake import RECEIVE, RECONNECT_AFTER_REFUSAL_S, TICK_S, Intake, RingSink, Stopped
 from ingestd.receive.reader import MessageReader
 from ingestd.receive.ring import Claim
 from ingestd.receive.span import Connection
@@ -194,7 +194,7 @@ class DirectTransport:
                 listener.close()
 
     async def _keep_connected(self, endpoint: Endpoint, connection: Connection) -> None:
-        claim = self._intake.ring.join()
+        claim = self._intake.ring.join(RECEIVE)
         assert claim is not None, "the configuration guarantees slots for outgoing connections"
         last_failure = None
         while not self._intake.stopping:
@@ -221,7 +221,7 @@ class DirectTransport:
         async def handle(sock: socket.socket) -> None:
             with sock:
                 # Refuse before the handshake: after it, the peer would have sent messages that are then lost.
-                claim = None if intake.stopping else intake.ring.join()
+                claim = None if intake.stopping else intake.ring.join(RECEIVE)
                 if claim is None:
                     if not intake.stopping:
                         intake.log.warn(

@@ -11,11 +11,13 @@ from dataclasses import dataclass, field
 from ingestd.config.endpoint import Endpoint
 from ingestd.config.schema import Config
 from ingestd.receive.reader import MAX_PARTS
-from ingestd.receive.ring import Claim, Ring, Slot
+from ingestd.receive.ring import Claim, Lease, Ring
 from ingestd.receive.span import Connection, Span
 from ingestd.util.logs import RateLimitedLog
 
-# How often a thread that waits looks up: for heartbeats, and for the signal to stop.
+RECEIVE = "receive"
+"""The holder of the lease on a slot that a connection is filling."""
+# How often a waiting thread wakes, to send heartbeats and to notice the signal to stop.
 TICK_S = 0.1
 RECONNECT_AFTER_REFUSAL_S = 1.0
 # A ring holds millions of tiny messages, which could not all be accounted for when it is time to stop.
@@ -75,10 +77,10 @@ class RingSink:
             except OSError as error:
                 self._intake.log.warn("affinity", f"input.cpus: cannot run on CPU {cpu}: {error.strerror}")
 
-    def take_slot(self) -> Slot:
+    def take_slot(self) -> Lease:
         return self._wait_for(self._claim.take)
 
-    def take_overflow(self, size_bytes: int) -> Slot:
+    def take_overflow(self, size_bytes: int) -> Lease:
         return self._wait_for(lambda timeout_s: self._claim.take_overflow(size_bytes, timeout_s))
 
     def has_spare_slot(self) -> bool:
@@ -106,14 +108,14 @@ class RingSink:
     def while_held_back(self) -> None:
         """Called at least every TICK_S while the connection is not being read."""
 
-    def _wait_for(self, take: Callable[[float], Slot | None]) -> Slot:
-        slot = take(0)
-        while slot is None:
+    def _wait_for(self, take: Callable[[float], Lease | None]) -> Lease:
+        lease = take(0)
+        while lease is None:
             self.while_held_back()
             began = time.monotonic()
             if began >= self._intake.stop_at:
-                self._claim.waiting = False
+                self._claim.stop_waiting()
                 raise Stopped
-            slot = take(TICK_S)
+            lease = take(TICK_S)
             self._connection.held_back_s += time.monotonic() - began
-        return slot
+        return lease

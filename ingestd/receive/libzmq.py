@@ -13,9 +13,9 @@ from zmq.utils.monitor import recv_monitor_message
 from ingestd.config.endpoint import Endpoint
 from ingestd.errors import UserError
 from ingestd.receive import zmtp
-from ingestd.receive.intake import RECONNECT_AFTER_REFUSAL_S, TICK_S, Intake, RingSink, Stopped
+from ingestd.receive.intake import RECEIVE, RECONNECT_AFTER_REFUSAL_S, TICK_S, Intake, RingSink, Stopped
 from ingestd.receive.reader import MAX_PARTS, READ_AHEAD_BYTES, WARM_BYTES
-from ingestd.receive.ring import Slot
+from ingestd.receive.ring import Lease
 from ingestd.receive.span import Span
 from ingestd.util.limits import LIBZMQ_QUEUED_MESSAGES
 from ingestd.util.threads import in_thread
@@ -34,10 +34,10 @@ class _Receiver(RingSink):
     """One libzmq socket, read by one thread."""
 
     def __init__(self, intake: Intake, context: zmq.Context[zmq.Socket[bytes]], endpoint: Endpoint) -> None:
-        claim = intake.ring.join()
+        claim = intake.ring.join(RECEIVE)
         assert claim is not None, "the configuration guarantees slots for each socket"
         super().__init__(intake, intake.add_connection(endpoint), claim)
-        self._slot: Slot | None = None
+        self._lease: Lease | None = None
         self._reconnect_at = math.inf
         self._begin = self._filled = 0
         self._starts: list[int] = []
@@ -141,11 +141,11 @@ class _Receiver(RingSink):
             else:
                 self._store(parts, wire_bytes)
         self._flush()
-        if self._slot is not None and self._slot.index is None:
+        if self._lease is not None and self._lease.slot.index is None:
             self._leave_slot()
 
     def _store(self, parts: list[zmq.Frame], wire_bytes: int) -> None:
-        slot = self._slot
+        slot = self._lease.slot if self._lease else None
         if (
             slot is None
             or self._filled + wire_bytes > len(slot.view)
@@ -153,7 +153,8 @@ class _Receiver(RingSink):
         ):
             self._leave_slot()
             fits = wire_bytes <= self._intake.ring.slot_bytes
-            self._slot = slot = self.take_slot() if fits else self.take_overflow(wire_bytes)
+            self._lease = self.take_slot() if fits else self.take_overflow(wire_bytes)
+            slot = self._lease.slot
         end = self._filled
         for part in parts:
             header = zmtp.part_header(len(part), 0 if part is parts[-1] else zmtp.MORE)
@@ -170,9 +171,9 @@ class _Receiver(RingSink):
         self._filled = end
 
     def _flush(self) -> None:
-        if self._slot is not None and self._ends:
+        if self._lease is not None and self._ends:
             span = Span(
-                self._connection, self._slot, self._begin, self._starts, self._ends, self._message_ends
+                self._connection, self._lease.slot, self._begin, self._starts, self._ends, self._message_ends
             )
             self._begin, self._starts, self._ends, self._message_ends = self._filled, [], [], []
             span.copied_end = self._filled
@@ -180,9 +181,9 @@ class _Receiver(RingSink):
 
     def _leave_slot(self) -> None:
         self._flush()
-        if self._slot is not None:
-            self._slot.release()
-        self._slot, self._begin, self._filled = None, 0, 0
+        if self._lease is not None:
+            self._lease.release()
+        self._lease, self._begin, self._filled = None, 0, 0
 
 
 class LibzmqTransport:

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ingestd.receive.ring import Slot
+from ingestd.receive.ring import Lease, Slot
 from ingestd.receive.span import Connection, Positions, Span
 from ingestd.receive.zmtp import (
     COMMAND,
@@ -44,8 +44,8 @@ _unpack_length = struct.Struct(">Q").unpack_from
 class Sink(Protocol):
     """The reader's surroundings. Taking a slot may block."""
 
-    def take_slot(self) -> Slot: ...
-    def take_overflow(self, size_bytes: int) -> Slot: ...
+    def take_slot(self) -> Lease: ...
+    def take_overflow(self, size_bytes: int) -> Lease: ...
     def has_spare_slot(self) -> bool: ...
     def deliver(self, span: Span) -> None: ...
     def on_command(self, name: bytes, data: bytes) -> None: ...
@@ -58,6 +58,7 @@ class MessageReader:
         self._sink = sink
         self._slot_bytes = slot_bytes
         self._max_message_bytes = max_message_bytes
+        self._lease: Lease | None = None
         self._slot: Slot | None = None
         self._begin = 0  # of what has not been delivered
         self._cursor = 0  # of the first part header that has not been stepped over
@@ -122,9 +123,13 @@ class MessageReader:
 
     def close(self) -> None:
         """Give up the slot, and with it an unfinished message."""
-        if self._slot is not None:
-            self._slot.release()
-            self._slot = None
+        if self._lease is not None:
+            self._lease.release()
+            self._lease = self._slot = None
+
+    def _fill(self, lease: Lease) -> Slot:
+        self._lease, self._slot = lease, lease.slot
+        return lease.slot
 
     def _bulk_scan(self) -> None:
         """Do what `_scan` would for a long stretch of ordinary messages, with less work for each part."""
@@ -278,8 +283,7 @@ class MessageReader:
     def _slot_with_room(self) -> Slot:
         slot = self._slot
         if slot is None:
-            self._slot = slot = self._sink.take_slot()
-            return slot
+            return self._fill(self._sink.take_slot())
         begin = self._begin
         needed = self._part_end or self._cursor + LONG_HEADER_BYTES
         between_messages = self._filled - begin <= LONG_HEADER_BYTES
@@ -307,7 +311,7 @@ class MessageReader:
         carried = old.array[shift : self._filled].copy()
         self.close()
         fits = needed_bytes <= self._slot_bytes
-        self._slot = slot = self._sink.take_slot() if fits else self._sink.take_overflow(overflow_bytes)
+        slot = self._fill(self._sink.take_slot() if fits else self._sink.take_overflow(overflow_bytes))
         slot.array[: carried.size] = carried
         self._begin, self._filled, self._copied_end = 0, carried.size, carried.size
         self._cursor -= shift

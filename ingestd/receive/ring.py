@@ -1,19 +1,43 @@
-"""Who holds which slot. No asyncio and no OpenCL.
+"""The ring's slots, and the leases that keep a slot from being reused. No asyncio and no OpenCL.
 
-A connection takes a free slot and fills it with wire bytes. Each span that it passes on (to be analysed,
-or forwarded) holds the slot too, and the slot is free again when the last hold ends, in any order.
+A connection takes a free slot and fills it with wire bytes. Whoever still needs those bytes (the parser,
+the device, forwarding) takes a lease on the slot. It is free again when its last lease is released.
 """
 
 from __future__ import annotations
 
 import mmap
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ingestd.util.limits import SLOTS_PER_CONNECTION
+
+
+class Lease:
+    """One holder's right to read a slot. Release it exactly once, from any thread."""
+
+    __slots__ = ("_is_released", "holder", "slot")
+
+    def __init__(self, slot: Slot, holder: str) -> None:
+        """Use `Slot.lease` or `Claim.take`, which hold the ring's lock around this."""
+        self.slot = slot
+        self.holder = holder
+        self._is_released = False
+        slot._leases[holder] = slot._leases.get(holder, 0) + 1
+
+    def release(self) -> None:
+        slot = self.slot
+        with slot._ring._lock:
+            if self._is_released:
+                raise RuntimeError(f"{self.holder} has released this lease before")
+            self._is_released = True
+            if count := slot._leases.pop(self.holder) - 1:
+                slot._leases[self.holder] = count
+            elif not slot._leases:
+                slot._ring._take_back(slot)
 
 
 class Slot:
@@ -24,80 +48,73 @@ class Slot:
         self.view = array.data
         self.index = index
         self._ring = ring
-        self._claim: Claim | None = None
-        self._holds = 0
-        self.forward_holds = 0
+        self._leases: dict[str, int] = {}
 
-    def hold(self, *, forward: bool = False) -> None:
+    def lease(self, holder: str) -> Lease:
+        """A further lease. The caller must know that another one is still in force."""
         with self._ring._lock:
-            if self._holds == 0:
-                raise RuntimeError("a free slot cannot be held")
-            self._holds += 1
-            self.forward_holds += forward
-            self._ring._forward_holds += forward
+            if not self._leases:
+                raise RuntimeError("a free slot cannot be leased")
+            return Lease(self, holder)
 
-    def release(self, *, forward: bool = False) -> None:
-        ring = self._ring
-        with ring._lock:
-            if self._claim is None:
-                raise RuntimeError("a free slot cannot be released")
-            self._holds -= 1
-            self.forward_holds -= forward
-            ring._forward_holds -= forward
-            if self._holds:
-                return
-            if self.index is None:
-                self._claim._overflowing = False
-                ring._overflows -= 1
-            else:
-                self._claim.slots_held -= 1
-                ring._free.append(self)
-            self._claim = None
-            ring._freed.notify_all()
+    @property
+    def holders(self) -> set[str]:
+        with self._ring._lock:
+            return set(self._leases)
 
 
 class Claim:
     """One connection's right to take slots."""
 
-    def __init__(self, ring: Ring) -> None:
+    def __init__(self, ring: Ring, holder: str) -> None:
         self._ring = ring
+        self._holder = holder
         self._overflowing = False
-        self.slots_held = 0
-        self.waiting = False
+        self._slots_held = 0
+        self._waits_for: Callable[[], bool] | None = None
 
-    def take(self, timeout_s: float) -> Slot | None:
-        """A slot with one hold on it. After None, the claim counts as waiting until a later call succeeds."""
-        ring = self._ring
-        with ring._lock:
-            if not self._may_take():
-                self.waiting = True
-                if not ring._freed.wait_for(self._may_take, timeout_s):
-                    return None
-            self.slots_held += 1
+    def take(self, timeout_s: float) -> Lease | None:
+        """A lease on a free slot. After None, the claim counts as waiting until a later call succeeds."""
+        with self._ring._lock:
+            if not self._wait(self._may_take, timeout_s):
+                return None
+            self._slots_held += 1
             # The slot freed last is the one most likely to be in the processor's cache.
-            return self._hand_over(ring._free.pop())
+            return self._lease(self._ring._free.pop())
 
-    def take_overflow(self, size_bytes: int, timeout_s: float) -> Slot | None:
+    def take_overflow(self, size_bytes: int, timeout_s: float) -> Lease | None:
         """Ordinary memory, one message at a time. Only the pages that are written take up memory."""
         with self._ring._lock:
-            self.waiting = not self._may_overflow()
-            if not self._ring._freed.wait_for(self._may_overflow, timeout_s):
+            if not self._wait(self._may_overflow, timeout_s):
                 return None
             pages = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             self._overflowing = True
             self._ring._overflows += 1
-            return self._hand_over(Slot(self._ring, np.frombuffer(pages, np.uint8), None))
+            return self._lease(Slot(self._ring, np.frombuffer(pages, np.uint8), None))
+
+    def stop_waiting(self) -> None:
+        with self._ring._lock:
+            self._waits_for = None
 
     @property
     def has_spare(self) -> bool:
         """Whether the connection's consumers keep up, so that it can afford to leave a slot early."""
         with self._ring._lock:
-            return self.slots_held < 2 * SLOTS_PER_CONNECTION and self._may_take()
+            return self._slots_held < 2 * SLOTS_PER_CONNECTION and self._may_take()
 
     def leave(self) -> None:
         with self._ring._lock:
             self._ring._claims.remove(self)
             self._ring._freed.notify_all()
+
+    def _wait(self, condition: Callable[[], bool], timeout_s: float) -> bool:
+        if not condition():
+            self._waits_for = condition
+            self._ring.on_full()
+            if not self._ring._freed.wait_for(condition, timeout_s):
+                return False
+        self._waits_for = None
+        return True
 
     def _may_overflow(self) -> bool:
         # Counted for the whole ring too, since a message can outlast the connection that brought it.
@@ -105,46 +122,62 @@ class Claim:
 
     def _may_take(self) -> bool:
         free = len(self._ring._free)
-        if self.slots_held < SLOTS_PER_CONNECTION:
+        if self._slots_held < SLOTS_PER_CONNECTION:
             return free > 0
-        return free > sum(max(0, SLOTS_PER_CONNECTION - claim.slots_held) for claim in self._ring._claims)
+        return free > sum(max(0, SLOTS_PER_CONNECTION - claim._slots_held) for claim in self._ring._claims)
 
-    def _hand_over(self, slot: Slot) -> Slot:
-        self.waiting = False
-        slot._claim = self
-        slot._holds = 1
-        return slot
+    def _lease(self, slot: Slot) -> Lease:
+        self._ring._taken_by[slot] = self
+        return Lease(slot, self._holder)
 
 
 class Ring:
     def __init__(self, arrays: Sequence[NDArray[np.uint8]]) -> None:
+        self.slot_count = len(arrays)
+        self.slot_bytes = arrays[0].size
+        self.on_full: Callable[[], None] = lambda: None
+        """Called when a claim finds no slot. The ring is locked meanwhile, so it may only wake a thread."""
         self._lock = threading.Lock()
         self._freed = threading.Condition(self._lock)
         self._free = [Slot(self, array, index) for index, array in enumerate(arrays)][::-1]
-        self._forward_holds = self._overflows = 0
+        self._taken_by: dict[Slot, Claim] = {}
+        self._overflows = 0
         self._claims: list[Claim] = []
-        self.slot_count = len(arrays)
-        self.slot_bytes = arrays[0].size
 
-    def join(self) -> Claim | None:
-        """None if the ring has too few slots for one more connection."""
+    def join(self, holder: str) -> Claim | None:
+        """A claim whose leases go to `holder`, or None if the ring has too few slots for one more."""
         with self._lock:
             if (len(self._claims) + 1) * SLOTS_PER_CONNECTION > self.slot_count:
                 return None
-            self._claims.append(Claim(self))
+            self._claims.append(Claim(self, holder))
             return self._claims[-1]
 
     @property
     def slots_in_use(self) -> int:
         return self.slot_count - len(self._free)
 
-    @property
-    def forwarding(self) -> bool:
-        """Whether anything in the ring waits to be forwarded."""
-        return self._forward_holds > 0
+    def has_holders_besides(self, holders: frozenset[str]) -> bool:
+        with self._lock:
+            return not all(holders.issuperset(slot._leases) for slot in self._taken_by)
 
     @property
     def holding_back(self) -> bool:
         """Whether a connection is not being read for want of a slot."""
         with self._lock:
-            return any(claim.waiting for claim in self._claims)
+            return any(claim._waits_for for claim in self._claims)
+
+    @property
+    def is_full(self) -> bool:
+        """Like `holding_back`, but false as soon as a slot is free, before the connection has woken up."""
+        with self._lock:
+            return any(claim._waits_for and not claim._waits_for() for claim in self._claims)
+
+    def _take_back(self, slot: Slot) -> None:
+        claim = self._taken_by.pop(slot)
+        if slot.index is None:
+            claim._overflowing = False
+            self._overflows -= 1
+        else:
+            claim._slots_held -= 1
+            self._free.append(slot)
+        self._freed.notify_all()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -27,7 +26,6 @@ class Connection:
     """Names the channel in formats that have one channel a socket."""
     peers: int = 0
     """0 or 1, except where libzmq accepts several senders on one socket."""
-    connected_at: float = 0.0
     connects: int = 0
     bytes_received: int = 0
     messages: int = 0
@@ -36,18 +34,12 @@ class Connection:
     held_back_s: float = 0.0
 
     def mark_connected(self) -> None:
-        self.connected_at = time.monotonic()
         self.peers += 1
         self.connects += 1
 
     def describe(self) -> dict[str, object]:
         shown = ("endpoint", "connects", "messages", "bytes_received", "held_back_s")
         return {name: getattr(self, name) for name in shown} | {"connected": self.peers > 0}
-
-
-def count_senders(connections: Iterable[Connection]) -> int:
-    """How many there are, or are waited for."""
-    return sum(max(1, connection.peers) for connection in connections)
 
 
 @dataclass(slots=True)
@@ -78,15 +70,8 @@ class Span:
         ]
 
 
-def merge_spans(spans: list[Span]) -> list[Span]:
-    """One span for each slot, for parsing. Each connection's order is kept."""
-    by_slot: dict[Slot, list[Span]] = {}
-    for span in spans:
-        by_slot.setdefault(span.slot, []).append(span)
-    return [_merge(group) for group in by_slot.values()]
-
-
-def _merge(spans: list[Span]) -> Span:
+def merge_spans(spans: list[Span]) -> Span:
+    """One span to parse in the place of several that follow each other in one slot."""
     first = spans[0]
     if len(spans) == 1:
         return first

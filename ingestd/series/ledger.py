@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ingestd.formats.events import MAX_FRAME_NUMBER
+
 MAX_RANGES = 10_000
 PAGE_FRAMES = 1 << 14
 MAX_PAGES = 64
@@ -76,7 +78,7 @@ class ChannelLedger:
         self._pages: dict[int, bytearray] = {}
         self._seen = self._failed = _NO_RANGES
         self._seen_is_whole = self._failed_is_whole = True
-        self._known_up_to = np.iinfo(np.int64).max
+        self._known_up_to = MAX_FRAME_NUMBER
 
     @property
     def has_all_expected(self) -> bool:
@@ -149,14 +151,18 @@ class ChannelLedger:
 
     def report(self) -> dict[str, Any]:
         first, last = (self._first or 0, self._last) if self.expected is None else (0, self.expected - 1)
+        counts = {"expected": self.expected, **{name: getattr(self, name) for name in COUNTS}}
+        # The usual case. The search below would be a third of the cost of a one-frame series.
+        if self._distinct_expected == last - first + 1 and not (
+            self.dropped or self.corrupt or len(self._seen)
+        ):
+            return counts | {"missing": [], "missing_count": 0, "failed": [], "truncated": False}
         missing = _gaps(self._all_seen(), first, min(last, self._known_up_to))
         count = _size(missing)
         if not self._seen_is_whole:
             count = max(count, last - first + 1 - self._distinct_expected)
         failed = union([self._failed, *self._page_ranges(_FAILED)])
-        return {
-            "expected": self.expected,
-            **{name: getattr(self, name) for name in COUNTS},
+        return counts | {
             "missing": missing[:MAX_RANGES].tolist(),
             "missing_count": count,
             "failed": failed[:MAX_RANGES].tolist(),
@@ -212,7 +218,7 @@ class ChannelLedger:
 
 
 def combine(channels: dict[str, ChannelLedger], expected: int | None, *, whole: bool) -> dict[str, Any]:
-    """The ledger of a series. `whole` says that neither its start nor its end was missed."""
+    """The ledger of a series. Without `whole`, it is incomplete whatever became of its frames."""
     by_channel = {name: ledger.report() for name, ledger in channels.items()}
     reports = list(by_channel.values()) or [ChannelLedger(expected).report()]
     for report in reports:
@@ -221,7 +227,8 @@ def combine(channels: dict[str, ChannelLedger], expected: int | None, *, whole: 
     total |= {name: sum(report[name] for report in reports) for name in (*COUNTS, "missing_count")}
     total["truncated"] = any(report["truncated"] for report in reports)
     for name in ("missing", "failed"):
-        ranges = union(np.array(report[name], np.int64).reshape(-1, 2) for report in reports)
+        listed = [np.array(report[name], np.int64) for report in reports if report[name]]
+        ranges = union(listed) if listed else _NO_RANGES
         total[name] = ranges[:MAX_RANGES].tolist()
         total["truncated"] |= len(ranges) > MAX_RANGES
     return total | {"complete": all(report["complete"] for report in reports), "channels": by_channel}

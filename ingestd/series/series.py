@@ -6,10 +6,9 @@ import logging
 import math
 import time
 import uuid
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,18 +19,16 @@ from ingestd.formats.events import (
     UNNUMBERED,
     BadFrame,
     Frames,
-    Mask,
     SeriesKey,
     Start,
 )
-from ingestd.receive.ring import Slot
 from ingestd.series.ledger import ChannelLedger, combine
 from ingestd.util.logs import RateLimitedLog
 
 log = RateLimitedLog(logging.getLogger(__name__))
 
 
-@dataclass(slots=True)
+@dataclass
 class Counters:
     """Totals since the daemon started. docs/results.md defines them."""
 
@@ -43,28 +40,20 @@ class Counters:
     late: int = 0
     unreadable: int = 0
     series: int = 0
-    batches: int = 0
-    decoded_on_host: int = 0
+    failed_analyses: int = 0
     payload_bytes: int = 0
     payload_bytes_copied: int = 0
 
 
-@dataclass(slots=True)
-class Run:
-    """Frames on their way to the device, with one hold on the slot that they lie in."""
+class SeriesInfo(NamedTuple):
+    """What is known of a series when it opens, and all that is needed to process its frames."""
 
-    frames: Frames
-    slot: Slot
-    arrived_at: float = 0.0
-    """When its first frame was complete in the ring, on the monotonic clock."""
-    order: int = 0
+    uid: str
+    key: SeriesKey
+    start: Start | None
 
-    def split(self, count: int) -> Run:
-        """Take the first `count` frames off as a run of their own."""
-        self.slot.hold()
-        head = Run(self.frames.cut(0, count), self.slot, self.arrived_at, self.order)
-        self.frames = self.frames.cut(count)
-        return head
+    def __str__(self) -> str:
+        return f"series {self.uid[:8] if self.key.number is None else self.key.number}"
 
 
 class Series:
@@ -72,17 +61,18 @@ class Series:
         self.key = key
         self.start = start
         self.uid = uuid.uuid4().hex
+        self.info = SeriesInfo(self.uid, key, start)
         self.expected = start.expected if start else None
         self.ledgers: dict[str, ChannelLedger] = {}
         self.end_missed = False
         self.superseded = False
         self.may_lack_frames = False
-        """A cluster's worker was down. Without `expected`, what that has cost at the ends cannot be told."""
+        """A cluster's worker was down. Without `expected`, frames lost at either end would go unnoticed."""
         self.reason: str | None = None
         """Set when it closes. It then takes no more frames."""
         self.opened_at = self.active_at = now
         self.heard_at = time.monotonic()
-        """Like `active_at`, on the clock that times connections."""
+        """Like `active_at`, but on the monotonic clock, which also times reconnections."""
         self.is_disorderly = False
         """Its frames have repeated or gone backwards, and no new series was the cause."""
         self.start_connections: set[int] = set()
@@ -91,13 +81,13 @@ class Series:
         self.ended_on: set[int] = set()
         self.left_by: set[int] = set()
         """Connections that have moved on to a later series."""
-        self.lanes_of: Counter[str] = Counter()
-        """How often each channel was set up: again after a reload, or a change of shape or type."""
+        self.failed_analyses: dict[str, str] = {}
+        """The first error of each analysis that has raised one, by its name."""
         self._counters = counters
         self._last_frame_on: dict[tuple[int, str], int] = {}
 
     def __str__(self) -> str:
-        return f"series {self.uid[:8] if self.key.number is None else self.key.number}"
+        return str(self.info)
 
     @property
     def started(self) -> bool:
@@ -107,6 +97,23 @@ class Series:
     @property
     def ended(self) -> bool:
         return bool(self.ended_on)
+
+    @property
+    def is_ending(self) -> bool:
+        """Its end or a newer start has come, so it closes when it has all frames or `end_wait` has passed."""
+        return self.ended or self.superseded
+
+    @property
+    def is_closed(self) -> bool:
+        return self.reason is not None
+
+    @property
+    def warnings(self) -> list[str]:
+        """What a scientist must know before trusting this series' results."""
+        return [
+            f"The analysis {name!r} failed, so its results or its summary are incomplete: {cause}"
+            for name, cause in self.failed_analyses.items()
+        ]
 
     @property
     def has_all_expected(self) -> bool:
@@ -122,7 +129,10 @@ class Series:
         return self.ended or not self.is_disorderly
 
     def join(self, start: Start, connection: int) -> bool:
-        """Take a start with its key if that is its own, repeated or overdue, and not a new series'."""
+        """Accept a start with this series' key if it is a copy of its own, or its own come late.
+
+        Returns False if the start must be that of a new series.
+        """
         is_unique = self.key.unique_id is not None
         if connection in self.start_connections or (not is_unique and connection in self.heard_on):
             return False
@@ -153,9 +163,6 @@ class Series:
     def is_continued_by(self, bad: BadFrame, connection: int) -> bool:
         numbers = np.array([UNNUMBERED if bad.number is None else bad.number])
         return all(self.count_continuing(name, numbers, connection) for name in self._channels_of(bad))
-
-    def mask_for(self, channel: str) -> Mask | None:
-        return self.start.mask_for(channel) if self.start else None
 
     def admit(self, frames: Frames, connection: int) -> bool:
         """Enter frames in the ledger and take the duplicates out. Returns whether any are left to process."""
@@ -198,11 +205,22 @@ class Series:
         self.ledgers[channel].fail(frames, corrupt=False)
         self._counters.dropped += len(frames)
 
+    def mark_analysis_failed(self, name: str, cause: str) -> None:
+        if name not in self.failed_analyses:
+            self.failed_analyses[name] = cause
+            self._counters.failed_analyses += 1
+            log.warn("analysis", f"{self}: analyses.{name} failed, and the others go on: {cause}")
+
     def report(self) -> dict[str, Any]:
         has_its_end = (self.ended and not self.end_missed) or not self.key.family.has_end
         is_in_doubt = self.may_lack_frames and self.expected is None
-        ledger = combine(self.ledgers, self.expected, whole=self.started and has_its_end and not is_in_doubt)
-        return ledger | {"started": self.started, "reason": self.reason}
+        is_whole = self.started and has_its_end and not (is_in_doubt or self.failed_analyses)
+        ledger = combine(self.ledgers, self.expected, whole=is_whole)
+        return ledger | {
+            "started": self.started,
+            "reason": self.reason,
+            "failed_analyses": [*self.failed_analyses],
+        }
 
     def _channels_of(self, bad: BadFrame) -> list[str]:
         if bad.channel is not None:

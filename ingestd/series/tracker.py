@@ -1,4 +1,4 @@
-"""Which series a message belongs to, and when a series opens and closes. docs/series.md has the rules.
+"""Decides which series a message belongs to, and when a series opens and closes. See docs/series.md.
 
 With several connections, `start` and `end` come on one of them, before or after images on the others.
 Where a series' number can repeat, all there is to go by is that each connection keeps its own order.
@@ -6,141 +6,224 @@ Where a series' number can repeat, all there is to go by is that each connection
 
 import logging
 import time
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from ingestd.config.schema import Input
+from cachetools import FIFOCache
+
 from ingestd.formats.events import BadFrame, End, SeriesKey, Start
-from ingestd.receive.span import Connection
-from ingestd.series.series import Counters, Run, Series
-from ingestd.util.limits import MAX_OPEN_SERIES
+from ingestd.series.connection import TrackedConnection, Waiting
+from ingestd.series.decisions import (
+    Assigned,
+    Closed,
+    ConnectionState,
+    Decision,
+    Event,
+    Opened,
+    Released,
+    Table,
+)
+from ingestd.series.series import Counters, Series
+from ingestd.util.limits import MAX_CLOSING_SERIES, open_series_limit
 from ingestd.util.logs import RateLimitedLog
 
 CLOSED_SERIES_REMEMBERED = 1024
-MAX_QUEUED_STARTS = 1024
+# Bounds the time that one call of `advance` takes.
+_TURNS_AT_ONCE = 1024
 
 log = RateLimitedLog(logging.getLogger(__name__))
 
-Item = Run | BadFrame | End
+_Item = Table | BadFrame | End
 
 
-class Listener(Protocol):
-    def on_open(self, series: Series) -> None: ...
-    def on_frames(self, series: Series, run: Run) -> None: ...
-    def on_close(self, series: Series) -> None: ...
+class Timers(NamedTuple):
+    """The settings of `input` that have these names, in seconds."""
 
-
-@dataclass
-class _Waiting:
-    """What may belong to a start message that is still under way."""
-
-    since: float
-    items: list[tuple[Item | Start, Connection]] = field(default_factory=list)
-    connections: set[int] = field(default_factory=set)
-    """Those with frames here. What follows on them under the same key waits too, to keep its order."""
-
-
-class _QueuedStart(NamedTuple):
-    """One connection can run so far ahead of the others that its series find no room to open."""
-
-    start: Start
-    connection: Connection
-    since: float
+    start_wait: float
+    end_wait: float
+    idle_timeout: float
 
 
 class Tracker:
-    """Its clock is `now`, which the caller holds still while the input is held back."""
+    """Takes each connection's events with `put`, and returns decisions from `advance`. It calls nobody.
 
-    def __init__(
-        self, settings: Input, counters: Counters, listener: Listener, connection_count: Callable[[], int]
-    ) -> None:
-        self._settings = settings
-        self._counters = counters
-        self._listener = listener
-        self._connection_count = connection_count
-        self._waiting: dict[SeriesKey, _Waiting] = {}
-        self._queued: deque[_QueuedStart] = deque()
-        self._closed_at: dict[SeriesKey, float] = {}
+    Connections take turns. One that is too many series ahead of the others is held until they catch up, so
+    that a backlog does not push series out before their frames have been seen.
+    """
+
+    def __init__(self, timers: Timers, counters: Counters) -> None:
         self.open: list[Series] = []
-        self.now = 0.0
+        self.series: dict[str, Series] = {}
+        """By uid: the open series, and the closed ones that have not been given to `forget`."""
+        self.is_behind = False
+        """Events wait that could be placed. No timer runs meanwhile, since it might be waiting for them."""
+        self._timers = timers
+        self._counters = counters
+        self._now = 0.0
+        self._connections: dict[int, TrackedConnection] = {}
+        self._senders = 1
+        self._held: list[TrackedConnection] = []
+        self._waiting: dict[SeriesKey, Waiting] = {}
+        self._closed_at: FIFOCache[SeriesKey, float] = FIFOCache(CLOSED_SERIES_REMEMBERED)
+        self._entered: dict[Series, None] = {}
+        self._decisions: list[Decision] = []
 
-    def start(self, start: Start, connection: Connection) -> None:
-        is_crowded = self._queued or len(self.open) >= MAX_OPEN_SERIES
-        if is_crowded and self._can_overtake and not self._namesakes(start.key):
-            self._queued.append(_QueuedStart(start, connection, self.now))
-            if len(self._queued) > MAX_QUEUED_STARTS:
-                self._begin_queued()
-        else:
-            self._begin(start, connection)
+    def update(self, connection: int, state: ConnectionState) -> None:
+        """Must be called for a connection before its first `put`."""
+        if connection not in self._connections:
+            self._connections[connection] = TrackedConnection(connection)
+        self._connections[connection].update(state)
 
-    def add(self, item: Item, connection: Connection) -> None:
-        subject = item.frames if isinstance(item, Run) else item
-        subject.key = self._complete(subject.key)
-        series = self._place(item, connection, may_wait=True)
-        # After frames, closing is left to `tick`: the same message may hold them for another channel too.
-        if series and isinstance(item, End) and self._has_everything(series):
-            self._close(series, "end")
+    def put(self, connection: int, events: Iterable[Event]) -> None:
+        """Queue events. The tables of one message's channels must come in the same call."""
+        self._connections[connection].queue.extend(events)
 
-    def tick(self) -> None:
-        settings = self._settings
-        while self._queued and (
-            len(self.open) < MAX_OPEN_SERIES or self.now - self._queued[0].since >= settings.start_wait
-        ):
-            self._begin_queued()
-        overdue = [
-            key for key, entry in self._waiting.items() if self.now - entry.since >= settings.start_wait
-        ]
-        queued = {entry.start.key for entry in self._queued} if overdue else ()
-        for key in overdue:
-            if key not in queued:
-                self._stop_waiting(key)
-        for series in self.open[:]:
-            idle_s = self.now - series.active_at
-            if self._has_waiting_frames(series.key):
-                continue
-            if series.ended or series.superseded:
-                if self._has_everything(series) or idle_s >= settings.end_wait:
-                    self._close(series, "superseded")
-            elif not series.key.family.has_end and idle_s >= settings.idle_timeout:
-                self._close(series, "timeout")
+    def queued(self, connection: int) -> int:
+        return len(self._connections[connection].queue) if connection in self._connections else 0
 
-    def stop_waiting_for_end(self, series: Series) -> None:
-        """Its end message may be lost: close it if it has fallen silent about where it should end."""
-        slack = self._connection_count()
+    def advance(self, elapsed_s: float, *, may_place: bool = True) -> list[Decision]:
+        """Let time pass, place a bounded number of the queued events, and act on the timers."""
+        if not self.is_behind:
+            self._now += elapsed_s
+            for connection in self._connections.values() if self._held else ():
+                connection.silent_s += elapsed_s
+        turns = 0
+        while may_place and turns < _TURNS_AT_ONCE and not self.is_crowded and (taken := self._take_turns()):
+            turns += taken
+        self._act_on_timers()
+        busy = [one for one in self._connections.values() if one.queue or one.state.has_more]
+        self._held = [one for one in busy if one.queue and self._is_held(one)]
+        self.is_behind = len(busy) > len(self._held)
+        return self._take_decisions()
+
+    def give_up_end(self, series: Series) -> list[Decision]:
+        """Close a series whose end message may be lost, if it has fallen silent near its last frame."""
         if (
-            not (series.ended or series.superseded or self._has_waiting_frames(series.key))
-            and self.now - series.active_at >= self._settings.idle_timeout
+            not (series.is_ending or self._has_waiting_frames(series.key))
+            and self._now - series.active_at >= self._timers.idle_timeout
             and series.ledgers
-            and all(ledger.is_near_its_end(slack) for ledger in series.ledgers.values())
+            and all(ledger.is_near_its_end(self._senders) for ledger in series.ledgers.values())
         ):
             self._close(series, "timeout")
+        return self._take_decisions()
 
-    def close_all(self) -> None:
-        while self._queued:
-            self._begin_queued()
-        for key in list(self._waiting):
-            self._stop_waiting(key)
+    def close_all(self) -> list[Decision]:
+        """Place all that is queued, whatever the limits, and close every series."""
+        for connection in self._connections.values():
+            connection.update(connection.state._replace(has_more=False, has_ended=True))
+        while self._take_turns():
+            pass
+        while self._waiting:
+            self._stop_waiting(next(iter(self._waiting)))
         for series in self.open[:]:
             self._close(series, "superseded" if series.superseded else "shutdown")
+        return self._take_decisions()
+
+    def forget(self, series: Series) -> None:
+        """A closed series' ledger has been published."""
+        del self.series[series.uid]
+
+    @property
+    def is_crowded(self) -> bool:
+        """So many closed series are unfinished that nothing more is placed."""
+        return len(self.series) - len(self.open) >= MAX_CLOSING_SERIES
 
     @property
     def has_timers(self) -> bool:
-        """Whether `tick` may have something to do though nothing more arrives."""
-        closing = (series.ended or series.superseded or not series.key.family.has_end for series in self.open)
-        return bool(self._waiting or self._queued or any(closing))
+        """Whether `advance` may have something to do though nothing more arrives."""
+        return bool(self._waiting) or any(one.is_ending or not one.key.family.has_end for one in self.open)
+
+    def _take_decisions(self) -> list[Decision]:
+        decisions, self._decisions = self._decisions, []
+        return decisions
+
+    def _take_turns(self) -> int:
+        """Give each connection that is not held one turn. Returns how many steps forward that made."""
+        self._senders = max(1, sum(connection.senders for connection in self._connections.values()))
+        turns, held = 0, []
+        for connection in self._connections.values():
+            if connection.queue and self._is_held(connection):
+                held.append(connection)
+            elif connection.queue:
+                self._take_turn(connection)
+                turns += 1
+        if held and not turns and all(one.queue or self._is_idle(one) for one in self._connections.values()):
+            self._give_up_earliest(held)
+            return 1
+        return turns
+
+    def _take_turn(self, connection: TrackedConnection) -> None:
+        queue, event = connection.queue, connection.queue.popleft()
+        connection.last_key, connection.silent_s = _key(event), 0.0
+        if isinstance(event, Start):
+            self._begin(event, connection)
+        else:
+            self._add(event, connection)
+        # A series must not close between two channels of one message, so its frames go in one turn.
+        while _is_frames(event) and queue and _is_frames(queue[0]) and _key(queue[0]) == connection.last_key:
+            self._add(queue.popleft(), connection)
+        for series in self._entered:
+            if series.is_ending and not series.is_closed and self._has_everything(series):
+                self._close(series, "superseded")
+        self._entered.clear()
+
+    def _is_held(self, connection: TrackedConnection) -> bool:
+        """Whether its next event would begin one more series, while it has its share of them unfinished.
+
+        The earliest open series is never stuck behind a held connection, since each keeps its own order.
+        """
+        event = connection.queue[0]
+        is_start = isinstance(event, Start)
+        if not is_start and _key(event) == connection.last_key:
+            return False
+        unfinished = connection.unfinished()
+        if sum(unfinished.values()) < open_series_limit(self._senders) // self._senders:
+            return False
+        return is_start or self._full_key(_key(event)) not in {entry.key for entry in unfinished}
+
+    def _is_idle(self, connection: TrackedConnection) -> bool:
+        """Whether it is no use to hold the other connections for this one, which has nothing queued."""
+        state = connection.state
+        is_gone = state.has_ended or not state.senders
+        return not state.has_more and (is_gone or connection.silent_s >= self._timers.end_wait)
+
+    def _give_up_earliest(self, held: list[TrackedConnection]) -> None:
+        """All connections are held or idle, so what the earliest unfinished series lacks was lost."""
+
+        def rank(entry: Series | Waiting) -> tuple[bool, int, float]:
+            return isinstance(entry, Series) and not entry.is_ending, entry.key.number or 0, entry.opened_at
+
+        earliest = min((entry for connection in held for entry in connection.unfinished()), key=rank)
+        if isinstance(earliest, Series):
+            self._close(earliest, "superseded")
+        else:
+            self._stop_waiting(earliest.key)
+
+    def _act_on_timers(self) -> None:
+        timers = self._timers
+        for waiting in list(self._waiting.values()):
+            if not waiting.is_closed and self._now - waiting.opened_at >= timers.start_wait:
+                self._stop_waiting(waiting.key)
+        for series in self.open[:]:
+            idle_s = self._now - series.active_at
+            if self._has_waiting_frames(series.key):
+                continue
+            if series.is_ending:
+                if self._has_everything(series) or idle_s >= timers.end_wait:
+                    self._close(series, "superseded")
+            elif not series.key.family.has_end and idle_s >= timers.idle_timeout:
+                self._close(series, "timeout")
 
     @property
     def _can_overtake(self) -> bool:
-        return self._connection_count() > 1
+        return self._senders > 1
 
-    def _namesakes(self, key: SeriesKey) -> list[Series]:
+    def _open_with(self, key: SeriesKey) -> list[Series]:
         return [series for series in self.open if series.key == key]
 
-    def _complete(self, key: SeriesKey) -> SeriesKey:
+    def _full_key(self, key: SeriesKey) -> SeriesKey:
         """The open series' key, for a message that leaves part of it out or was cut short before it."""
-        if key.unique_id is not None or self._namesakes(key):
+        if key.unique_id is not None or self._open_with(key):
             return key
         for series in reversed(self.open):
             if series.key.family == key.family and (
@@ -152,12 +235,13 @@ class Tracker:
     def _has_waiting_frames(self, key: SeriesKey) -> bool:
         return key in self._waiting and bool(self._waiting[key].connections)
 
-    def _waits_on(self, key: SeriesKey, connection: Connection) -> bool:
+    def _waits_on(self, key: SeriesKey, connection: TrackedConnection) -> bool:
         return key in self._waiting and connection.number in self._waiting[key].connections
 
     def _has_everything(self, series: Series) -> bool:
         if series.key.family.ends_each_connection:
-            return len(series.left_by) >= self._connection_count()
+            # Senders that share one libzmq socket cannot be told apart, so their series waits out `end_wait`.
+            return all(one.senders <= (one.number in series.left_by) for one in self._connections.values())
         # A newer start may have overtaken the end, and frames that wait may prove to be duplicates.
         return (
             series.has_all_expected
@@ -165,90 +249,94 @@ class Tracker:
             and not self._has_waiting_frames(series.key)
         )
 
-    def _begin_queued(self) -> None:
-        start, connection, _ = self._queued.popleft()
-        self._begin(start, connection, in_order=False)
-
-    def _begin(
-        self, start: Start, connection: Connection, *, may_wait: bool = True, in_order: bool = True
-    ) -> None:
-        """`in_order` says that whatever waits from this connection was sent before this start."""
-        follows_others = in_order and start.key.unique_id is None
-        if follows_others and self._waits_on(start.key, connection):
+    def _begin(self, start: Start, connection: TrackedConnection, *, may_wait: bool = True) -> None:
+        # Without a unique id, what came before the start on its own connection is of an earlier series.
+        can_repeat = start.key.unique_id is None
+        if can_repeat and self._waits_on(start.key, connection):
             self._wait(start.key, start, connection)
             return
-        namesakes = self._namesakes(start.key)
-        if namesakes and namesakes[-1].join(start, connection.number):
+        same_key = self._open_with(start.key)
+        if same_key and same_key[-1].join(start, connection.number):
+            connection.note(same_key[-1])
             return
-        waiting = self._waiting.pop(start.key, _Waiting(self.now))
-        for other in namesakes:
+        waiting = self._waiting.pop(start.key, None) or Waiting(start.key, self._now)
+        waiting.is_closed = True
+        for other in same_key:
             other.left_by |= {connection.number, *waiting.connections}
         series = self._open(start.key, start)
         series.start_connections.add(connection.number)
+        connection.note(series)
         for other in self.open[:-1]:
             self._supersede(other, series, connection)
         if start.mask_fault:
             log.warn(
                 "mask", f"{series} runs without the detector's mask, which is unreadable: {start.mask_fault}"
             )
-        # An end that came before the start on its own connection is that of an earlier series.
-        theirs = [entry for entry in waiting.items if not (follows_others and entry[1] is connection)]
-        self._replay(theirs, may_wait=may_wait)
+        its_own = [entry for entry in waiting.events if not (can_repeat and entry[1] is connection)]
+        self._replay(its_own, may_wait=may_wait)
 
-    def _supersede(self, older: Series, newer: Series, connection: Connection) -> None:
+    def _supersede(self, older: Series, newer: Series, connection: TrackedConnection) -> None:
         if older.key == newer.key:
-            if not self._can_overtake or self.now - older.active_at >= self._settings.end_wait:
+            if not self._can_overtake or self._now - older.active_at >= self._timers.end_wait:
                 self._close(older, "superseded")
                 return
         elif (
             _is_later(older, newer)
             and connection.number not in older.start_connections
-            and self.now - older.opened_at < self._settings.start_wait
+            and self._now - older.opened_at < self._timers.start_wait
             and self._can_overtake
         ):
-            # Its start merely overtook this one.
+            # The higher number's start has overtaken this one on another connection. It is not a reboot.
             newer.superseded = True
             return
         if not older.superseded:
-            older.superseded, older.active_at = True, self.now
+            older.superseded, older.active_at = True, self._now
         if self._has_everything(older):
             self._close(older, "superseded")
 
-    def _place(self, item: Item, connection: Connection, *, may_wait: bool) -> Series | None:
-        """Returns the series that took the item, or the last of it."""
+    def _add(self, item: Event, connection: TrackedConnection) -> None:
+        assert not isinstance(item, Start)
+        subject = item.frames if isinstance(item, Table) else item
+        subject.key = self._full_key(subject.key)
+        self._place(item, connection, may_wait=True)
+
+    def _place(self, item: _Item, connection: TrackedConnection, *, may_wait: bool) -> None:
         key = _key(item)
         may_wait = may_wait and key.family.has_start and self._can_overtake
         if may_wait and self._waits_on(key, connection):
             self._wait(key, item, connection)
-            return None
-        candidates = [series for series in self._namesakes(key) if connection.number not in series.left_by]
+            return
+        candidates = [series for series in self._open_with(key) if connection.number not in series.left_by]
         for series in candidates:
             has_successor = series is not candidates[-1]
             if has_successor or (may_wait and series.may_have_successor):
                 count = _count_belonging(series, item, connection)
                 if count < _length(item):
-                    if count and isinstance(item, Run):
-                        self._enter(series, item.split(count), connection)
+                    if count and isinstance(item, Table):
+                        self._enter(series, Table(item.token, item.frames.cut(0, count)), connection)
+                        item = Table(item.token, item.frames.cut(count))
                     if has_successor:
                         series.left_by.add(connection.number)
                     continue
             self._enter(series, item, connection)
-            return series
-        if may_wait:
-            self._wait(key, item, connection)
-        elif not isinstance(item, End):
-            self._place_stray(item, connection)
-        return None
+            break
+        else:
+            if may_wait:
+                self._wait(key, item, connection)
+                return
+            if not isinstance(item, End):
+                self._place_without_start(item, connection)
+        if isinstance(item, Table):
+            self._decisions.append(Released(item.token))
 
-    def _place_stray(self, item: Run | BadFrame, connection: Connection) -> None:
+    def _place_without_start(self, item: Table | BadFrame, connection: TrackedConnection) -> None:
         key = _key(item)
         closed_at = self._closed_at.get(key)
-        # On a connection made since then, a number that can repeat means a detector that was restarted.
+        # If the sender has reconnected since the series closed, the detector may have been restarted, and
+        # a number without a unique id then means a new series.
         if closed_at is not None and (key.unique_id is not None or connection.connected_at < closed_at):
             self._counters.late += _length(item)
             log.warn("late", f"a frame of series {key.number} came after the series had closed")
-            if isinstance(item, Run):
-                item.slot.release()
             return
         series = self._open(key, None)
         series.superseded = any(other.start and _is_later(other, series) for other in self.open)
@@ -256,33 +344,38 @@ class Tracker:
             log.warn("no start", f"{series} was joined without its start message, and so without its mask")
         self._enter(series, item, connection)
 
-    def _wait(self, key: SeriesKey, item: Item | Start, connection: Connection) -> None:
-        waiting = self._waiting.setdefault(key, _Waiting(self.now))
-        waiting.items.append((item, connection))
-        if not isinstance(item, End):
+    def _wait(self, key: SeriesKey, event: Event, connection: TrackedConnection) -> None:
+        if (waiting := self._waiting.get(key)) is None:
+            waiting = self._waiting[key] = Waiting(key, self._now)
+        waiting.events.append((event, connection))
+        connection.note(waiting, is_start=isinstance(event, Start))
+        if not isinstance(event, End):
             waiting.connections.add(connection.number)
 
     def _stop_waiting(self, key: SeriesKey) -> None:
         waiting = self._waiting.pop(key)
+        waiting.is_closed = True
         if waiting.connections:
-            for series in self._namesakes(key):
+            for series in self._open_with(key):
                 series.is_disorderly = True
         # An end opens no series, so a frame has to go first.
-        items = waiting.items
-        first = next((index for index, (item, _) in enumerate(items) if not isinstance(item, End)), 0)
-        items.insert(0, items.pop(first))
-        self._replay(items, may_wait=False)
+        events = waiting.events
+        first = next((index for index, (event, _) in enumerate(events) if not isinstance(event, End)), 0)
+        events.insert(0, events.pop(first))
+        self._replay(events, may_wait=False)
 
-    def _replay(self, items: list[tuple[Item | Start, Connection]], *, may_wait: bool) -> None:
-        for item, connection in items:
-            if isinstance(item, Start):
-                self._begin(item, connection, may_wait=may_wait)
+    def _replay(self, events: list[tuple[Event, TrackedConnection]], *, may_wait: bool) -> None:
+        for event, connection in events:
+            if isinstance(event, Start):
+                self._begin(event, connection, may_wait=may_wait)
             else:
-                self._place(item, connection, may_wait=may_wait)
+                self._place(event, connection, may_wait=may_wait)
 
-    def _enter(self, series: Series, item: Item, connection: Connection) -> None:
-        series.active_at, series.heard_at = self.now, time.monotonic()
+    def _enter(self, series: Series, item: _Item, connection: TrackedConnection) -> None:
+        series.active_at, series.heard_at = self._now, time.monotonic()
         series.heard_on.add(connection.number)
+        connection.note(series)
+        self._entered[series] = None
         if isinstance(item, End):
             series.ended_on.add(connection.number)
             series.end_missed |= item.inferred
@@ -291,19 +384,18 @@ class Tracker:
         elif isinstance(item, BadFrame):
             series.admit_bad(item)
         elif series.admit(item.frames, connection.number):
-            self._listener.on_frames(series, item)
-        else:
-            item.slot.release()
+            self._decisions.append(Assigned(series.uid, item.token, item.frames.channel, item.frames.rows))
 
     def _open(self, key: SeriesKey, start: Start | None) -> Series:
-        if len(self.open) == MAX_OPEN_SERIES:
+        if len(self.open) >= open_series_limit(self._senders):
             # Damaged headers open series without a start, which must not push out the real one.
             least = min(self.open, key=lambda one: (not one.superseded, one.start is not None, one.active_at))
             self._close(least, "superseded")
-        series = Series(key, start, self._counters, self.now)
+        series = Series(key, start, self._counters, self._now)
         self.open.append(series)
+        self.series[series.uid] = series
         self._counters.series += 1
-        self._listener.on_open(series)
+        self._decisions.append(Opened(series.info))
         return series
 
     def _close(self, series: Series, reason_without_end: str) -> None:
@@ -313,28 +405,29 @@ class Tracker:
         else:
             series.reason = reason_without_end
         if series.key.family.has_start:
-            self._closed_at.pop(series.key, None)
             self._closed_at[series.key] = time.monotonic()
-            if len(self._closed_at) > CLOSED_SERIES_REMEMBERED:
-                del self._closed_at[next(iter(self._closed_at))]
-        self._listener.on_close(series)
+        self._decisions.append(Closed(series.uid))
 
 
-def _key(item: Item) -> SeriesKey:
-    return item.frames.key if isinstance(item, Run) else item.key
+def _key(event: Event) -> SeriesKey:
+    return event.frames.key if isinstance(event, Table) else event.key
 
 
-def _length(item: Item) -> int:
-    return len(item.frames) if isinstance(item, Run) else 1
+def _is_frames(event: Event) -> bool:
+    return isinstance(event, Table | BadFrame)
 
 
-def _count_belonging(series: Series, item: Item, connection: Connection) -> int:
+def _length(item: _Item) -> int:
+    return len(item.frames) if isinstance(item, Table) else 1
+
+
+def _count_belonging(series: Series, item: _Item, connection: TrackedConnection) -> int:
     """How much of the item is this series' rather than that of a later one with the same key."""
     if isinstance(item, End):
         # Where several connections carry the start, each carries an end.
         ends_each = series.key.family.ends_each_connection or len(series.start_connections) > 1
         return int(connection.number not in series.ended_on if ends_each else not series.ended)
-    may_have_rebooted = connection.connects > 1 and connection.connected_at > series.heard_at
+    may_have_rebooted = connection.state.connects > 1 and connection.connected_at > series.heard_at
     if connection.number in series.ended_on or may_have_rebooted:
         return 0
     if isinstance(item, BadFrame):

@@ -11,13 +11,12 @@ from typing import Any
 
 from ingestd.config.schema import Config
 from ingestd.config.source import ConfigSource
-from ingestd.live.backend import Backend
-from ingestd.live.data_path import DataPath
+from ingestd.live.backend import Backend, LocalBackend
 from ingestd.output.publisher import Publisher
 from ingestd.pipeline.assembly import assemble
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.service.reload import Reloader
-from ingestd.service.status import status_document, status_line
+from ingestd.service.status import status_line
 from ingestd.service.systemd import Systemd
 from ingestd.util.limits import LEDGER_GRACE_S
 from ingestd.util.supervisor import Supervisor
@@ -25,13 +24,13 @@ from ingestd.util.threads import in_thread
 from ingestd.util.tuning import tune_interpreter
 
 STATUS_INTERVAL_S = 1.0
-# Beyond shutdown_timeout, before systemd may kill: the graces, and freeing the ring.
+# What systemd is asked to allow beyond shutdown_timeout, to publish the ledgers and free the ring.
 EXIT_MARGIN_S = 10.0
 
 logger = logging.getLogger(__name__)
 
-# The first recipe, and what makes the backend once the outputs are bound.
-_Started = tuple[ProcessingConfig, Callable[[Publisher], Backend]]
+# Makes the backend, once the outputs are bound.
+_MakeBackend = Callable[[Publisher], Backend]
 
 
 async def serve(config: Config, source: ConfigSource, systemd: Systemd) -> None:
@@ -53,14 +52,14 @@ async def serve(config: Config, source: ConfigSource, systemd: Systemd) -> None:
         raise supervisor.failure
 
 
-async def _start(config: Config, supervisor: Supervisor) -> _Started:
+async def _start(config: Config, supervisor: Supervisor) -> _MakeBackend:
     assembly = await in_thread("start", lambda: assemble(config, ProcessingConfig(config)))
-    return assembly.preparer.recipe, lambda results: DataPath(config, assembly, results, supervisor)
+    return lambda publisher: LocalBackend(config, assembly, publisher, supervisor)
 
 
 async def _start_cluster(
     config: Config, supervisor: Supervisor, cleanup: contextlib.AsyncExitStack
-) -> _Started:
+) -> _MakeBackend:
     from ingestd.cluster.coordinator import start_cluster
 
     return await start_cluster(config, supervisor, cleanup)
@@ -70,27 +69,25 @@ class Daemon:
     def __init__(
         self,
         config: Config,
-        started: _Started,
+        make_backend: _MakeBackend,
         source: ConfigSource,
         systemd: Systemd,
         supervisor: Supervisor,
     ) -> None:
-        recipe, make_backend = started
         self.config = config
         self.state = "running"
         self.started_at = time.monotonic()
         self._supervisor = supervisor
         self._loop = asyncio.get_running_loop()
         self._systemd = systemd
-        self.reloader = Reloader(self, source, systemd)
         self._status_wanted = asyncio.Event()
-        self.results = Publisher(
+        self.publisher = Publisher(
             config.output,
-            recipe,
             may_discard=config.input.when_full == "drop",
             on_new_reader=self.want_status,
         )
-        self.backend = make_backend(self.results)
+        self.backend = make_backend(self.publisher)
+        self._reloader = Reloader(config, source, self.backend, systemd, self.want_status)
         self._http = None
         if config.http:
             from ingestd.service.http import HttpService
@@ -102,8 +99,8 @@ class Daemon:
         # A driver's compiler has put its own handler over ours, and that swallows the watchdog's SIGABRT.
         faulthandler.disable()
         faulthandler.enable()
-        supervisor, results = self._supervisor, self.results
-        for outlet in results.outlets:
+        supervisor, publisher = self._supervisor, self.publisher
+        for outlet in publisher.outlets:
             supervisor.watch(outlet.serve())
         supervisor.watch(self._report())
         if self._http:
@@ -111,20 +108,25 @@ class Daemon:
         self.backend.start()
         logger.info("ready on %s", self.backend.description)
         self._systemd.ready(f"ready on {self.backend.status()['device']}")
-        supervisor.watch(self.reloader.serve())
+        supervisor.watch(self._reloader.serve())
         supervisor.watch(self._report_to_systemd())
         await supervisor.stop.wait()
 
         self.state = "failed" if supervisor.failure else "stopping"
+        self._reloader.is_closed = True
         timeout_s = self.config.shutdown_timeout
         self._systemd.stopping(timeout_s + EXIT_MARGIN_S)
         deadline = time.monotonic() + timeout_s
-        await self.backend.stop(timeout_s)
-        if results.push:
-            await results.push.drain(deadline)
-        results.status(self.status())
-        grace = time.monotonic() + LEDGER_GRACE_S
-        await asyncio.gather(*(outlet.drain(grace) for outlet in results.outlets if outlet.reader_count))
+        # Counting a long backlog can take more than the margin.
+        with self._systemd.extending_timeout():
+            await self.backend.stop(timeout_s)
+        if publisher.push:
+            await publisher.push.drain(deadline)
+        publisher.publish_status(self.status())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(EXIT_MARGIN_S / 2):
+                read = [outlet for outlet in publisher.outlets if outlet.reader_count]
+                await asyncio.gather(*(outlet.drain(0, patience_s=LEDGER_GRACE_S) for outlet in read))
         await supervisor.cancel_all(LEDGER_GRACE_S)
         counters = self.status()["counters"]
         shown = ["received", "processed", "dropped", "corrupt", "duplicate", "late"]
@@ -133,7 +135,21 @@ class Daemon:
         logger.info("stopped: %s", ", ".join(f"{counters[name]} {name}" for name in shown))
 
     def status(self) -> dict[str, Any]:
-        return status_document(self)
+        """The status document: the `status` topic, and `/status`."""
+        backend, outlets = (
+            self.backend.status(),
+            {"publish": self.publisher.publish, "push": self.publisher.push},
+        )
+        readers = {name: outlet.reader_count for name, outlet in outlets.items() if outlet}
+        return {
+            "state": self.state,
+            "uptime_s": time.monotonic() - self.started_at,
+            "config": self.backend.processing.name,
+            "last_reload": self._reloader.last,
+            **backend,
+            "readers": readers | backend["readers"],
+            "last_ledger": self.publisher.last_ledger,
+        }
 
     @property
     def is_healthy(self) -> bool:
@@ -150,7 +166,7 @@ class Daemon:
                 async with asyncio.timeout(STATUS_INTERVAL_S):
                     await self._status_wanted.wait()
             self._status_wanted.clear()
-            self.results.status(self.status())
+            self.publisher.publish_status(self.status())
 
     async def _report_to_systemd(self) -> None:
         systemd, shown, next_line_at = self._systemd, self.status(), 0.0

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from importlib.resources import files
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
 import msgspec
 from aiohttp import web
@@ -18,9 +17,7 @@ from ingestd.service import metrics
 from ingestd.service.dashboard.buffer import DashboardBuffer
 from ingestd.service.dashboard.live import Live
 from ingestd.service.frugal_server import FrugalServer
-
-if TYPE_CHECKING:
-    from ingestd.service.daemon import Daemon
+from ingestd.service.view import DaemonView
 
 CACHE_S = 0.1
 _HEADERS = {
@@ -54,14 +51,15 @@ class _Cached:
 class HttpService:
     """Raises UserError if the address cannot be bound."""
 
-    def __init__(self, daemon: Daemon) -> None:
+    def __init__(self, daemon: DaemonView) -> None:
         assert daemon.config.http
         self._server = FrugalServer(daemon.config.http.host, daemon.config.http.port, self._answer)
         self._daemon = daemon
-        daemon.results.observer = tap = DashboardBuffer()
         self._meter = LoadMeter(daemon.backend.reading)
-        self._live = Live(daemon, tap, self._meter)
-        self._metrics = _Cached(metrics.Metrics(daemon, tap, self._meter).render)
+        buffer, collector = DashboardBuffer(), metrics.Metrics(daemon, self._meter)
+        daemon.publisher.observers += [collector.observe, buffer.observe]
+        self._live = Live(daemon, buffer, self._meter)
+        self._metrics = _Cached(collector.render)
         self._status = _Cached(self._render_status)
         self._files = {
             f"/page/{file.name}": (file.read_bytes(), kind)
@@ -97,7 +95,7 @@ class HttpService:
 
     def _render_status(self) -> bytes:
         daemon, now = self._daemon, self._meter.load
-        envelope = {"version": RESULT_VERSION, "instance": daemon.results.instance, "sent": time.time()}
+        envelope = {"version": RESULT_VERSION, "instance": daemon.publisher.instance, "sent": time.time()}
         verdict = {"healthy": daemon.is_healthy, "frames_per_s": now.frames_per_s, "limit": now.limit}
         return msgspec.json.encode(envelope | verdict | daemon.status())
 

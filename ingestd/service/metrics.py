@@ -2,37 +2,60 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
+from prometheus_client import Counter as RunningCounter
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
-from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from ingestd.live.load import LIMITS, LoadMeter
-from ingestd.service.dashboard.buffer import DashboardBuffer, Histogram
+from ingestd.pipeline.reports import BatchReport, EndReport, Report
+from ingestd.service.view import DaemonView
 from ingestd.util.version import installed_version
 
-if TYPE_CHECKING:
-    from ingestd.service.daemon import Daemon
-
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_LATENCY_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _OUTCOMES = ("processed", "dropped", "corrupt", "duplicate", "late")
 
 
 class Metrics(Collector):
-    def __init__(self, daemon: Daemon, tap: DashboardBuffer, meter: LoadMeter) -> None:
+    def __init__(self, daemon: DaemonView, meter: LoadMeter) -> None:
         self._daemon = daemon
-        self._tap = tap
         self._meter = meter
         self._version = installed_version()
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        own: dict[str, Any] = {"namespace": "ingestd", "registry": self._registry}
+        self._missing = RunningCounter("missing_frames", "Frames of closed series that never came.", **own)
+        closed = RunningCounter("series", "Closed series.", ["outcome"], **own)
+        self._closed = {True: closed.labels("complete"), False: closed.labels("incomplete")}
+        self._batch_frames = Histogram(
+            "batch_frames", "Frames in a batch.", buckets=[2**n for n in range(13)], **own
+        )
+        meaning = "From a batch's first frame in the ring to its results."
+        self._latency = Histogram("batch_latency_seconds", meaning, buckets=_LATENCY_BUCKETS_S, **own)
+
+    def observe(self, reports: list[Report]) -> None:
+        """On the thread that publishes them."""
+        for report in reports:
+            if isinstance(report, BatchReport) and not report.batch.origin.position:
+                self._batch_frames.observe(report.batch.origin.batch_frames)
+                self._latency.observe(report.batch.latency_s)
+            elif isinstance(report, EndReport):
+                self._missing.inc(report.ledger["missing_count"])
+                self._closed[report.ledger["complete"]].inc()
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -59,12 +82,13 @@ class Metrics(Collector):
         yield _by(Gauge, "limit", "1 for the stage that keeps the daemon from keeping up.", "stage", limits)
 
     def _frames(self, counters: dict[str, int]) -> Iterator[Metric]:
-        tap = self._tap
         yield Counter("ingestd_received_frames", "Frames entered in a ledger.", counters["received"])
         outcomes = {name: counters[name] for name in _OUTCOMES}
         yield _by(Counter, "frames", "Frames by what became of them.", "outcome", outcomes)
         yield Counter(
-            "ingestd_missing_frames", "Frames of closed series that never came.", tap.missing_frames
+            "ingestd_failed_analyses",
+            "Analyses that raised an error, once a series.",
+            counters["failed_analyses"],
         )
         yield Counter(
             "ingestd_host_decoded_frames",
@@ -73,11 +97,6 @@ class Metrics(Collector):
         )
         skipped = {name: counters[name] for name in ("unreadable", "oversized")}
         yield _by(Counter, "skipped_messages", "Input messages that gave no frame.", "reason", skipped)
-        closed = {
-            "complete": tap.series_by_completeness[True],
-            "incomplete": tap.series_by_completeness[False],
-        }
-        yield _by(Counter, "series", "Closed series.", "outcome", closed)
 
     def _pipeline(self, ring: dict[str, Any]) -> Iterator[Metric]:
         yield Gauge("ingestd_ring_slots", "Slots in the ring.", ring["slots"])
@@ -89,16 +108,10 @@ class Metrics(Collector):
             "stage",
             self._daemon.backend.reading().busy_s,
         )
-        yield _histogram("batch_frames", "Frames in a batch.", self._tap.batch_frames)
-        yield _histogram(
-            "batch_latency_seconds",
-            "From a batch's first frame in the ring to its results.",
-            self._tap.latency_s,
-        )
 
     def _outputs(self, status: dict[str, Any]) -> Iterator[Metric]:
-        results = self._daemon.results
-        outlets = {"publish": results.publish, "push": results.push}
+        publisher = self._daemon.publisher
+        outlets = {"publish": publisher.publish, "push": publisher.push}
         queued = {name: outlet.queued_bytes for name, outlet in outlets.items() if outlet}
         if self._daemon.config.output.forward:
             queued["forward"] = self._daemon.backend.forward_queued_bytes
@@ -151,9 +164,3 @@ def _by(
     for key, value in values.items():
         family.add_metric([key], value)
     return family
-
-
-def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
-    bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
-    buckets = list(zip(bounds, itertools.accumulate(histogram.counts.copy()), strict=True))
-    return HistogramMetricFamily(f"ingestd_{name}", meaning, buckets, histogram.total)

@@ -3,23 +3,21 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import pyopencl as cl
 from pydantic import BaseModel
 
 from ingestd.config.schema import Config
 from ingestd.config.source import RELOADABLE, ConfigSource
-from ingestd.device.context import BuildError
 from ingestd.errors import ConfigError, DeviceError, UserError
+from ingestd.live.backend import Backend
+from ingestd.pipeline.failures import is_fatal, refusal_cause
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.service.hangup import on_hangup
 from ingestd.service.systemd import Systemd
 from ingestd.util.threads import Worker, in_thread
-
-if TYPE_CHECKING:
-    from ingestd.service.daemon import Daemon
 
 POLL_S = 0.25
 # Files count as written once they have been left alone for this long.
@@ -30,10 +28,21 @@ logger = logging.getLogger(__name__)
 
 
 class Reloader:
-    def __init__(self, daemon: "Daemon", source: ConfigSource, systemd: Systemd) -> None:
+    def __init__(
+        self,
+        config: Config,
+        source: ConfigSource,
+        backend: Backend,
+        systemd: Systemd,
+        on_outcome: Callable[[], None],
+    ) -> None:
         self.last: dict[str, Any] | None = None
         """The outcome of the last reload, as the status shows it."""
-        self._daemon = daemon
+        self.is_closed = False
+        """Set when the daemon stops. No reload begins after that."""
+        self._config = config
+        self._backend = backend
+        self._on_outcome = on_outcome
         self._source = source
         self._systemd = systemd
         self._signalled = asyncio.Event()
@@ -46,18 +55,18 @@ class Reloader:
         while True:
             await self._wait_for_request()
             self._signalled.clear()
-            if self._daemon.state != "running":
+            if self.is_closed:
                 return
             self._systemd.reloading()
             with self._systemd.extending_timeout():
                 outcome = await self._reload()
             self.last = {"number": self.last["number"] + 1 if self.last else 1, "time": time.time()} | outcome
             self._systemd.ready(f"reload {outcome['outcome']}")
-            self._daemon.want_status()
+            self._on_outcome()
 
     async def _wait_for_request(self) -> None:
         requests: list[asyncio.Task[Any]] = [asyncio.create_task(self._signalled.wait())]
-        if self._daemon.config.reload == "watch":
+        if self._config.reload == "watch":
             requests.append(asyncio.create_task(self._wait_for_edit()))
         try:
             done, _ = await asyncio.wait(requests, return_when=asyncio.FIRST_COMPLETED)
@@ -78,15 +87,14 @@ class Reloader:
                 return
 
     async def _reload(self) -> dict[str, Any]:
-        daemon = self._daemon
-        in_force = daemon.results.recipe.name
+        in_force = self._backend.processing.name
         needs_restart: list[str] = []
         try:
-            config, recipe, needs_restart = await in_thread("reload", self._read)
+            config, processing, needs_restart = await in_thread("reload", self._read)
             if needs_restart:
                 logger.warning("reload: a restart is needed to change %s", ", ".join(needs_restart))
-            if recipe.name != in_force:
-                await daemon.backend.adopt(recipe)
+            if processing.name != in_force:
+                await self._backend.adopt(processing)
         except Exception as error:
             if is_fatal(error):
                 raise DeviceError(f"while trying out the new settings: {error}") from error
@@ -98,35 +106,24 @@ class Reloader:
                 exc_info=not isinstance(error, UserError | MemoryError | cl.Error),
             )
             return {"outcome": "refused", "error": cause, "needs_restart": needs_restart}
-        daemon.config = config
-        if recipe.name == in_force:
+        self._config = config
+        if processing.name == in_force:
             logger.info("reload: config %s is unchanged", in_force)
             return {"outcome": "unchanged", "error": None, "needs_restart": needs_restart}
-        logger.info("reloaded: config %s replaces %s", recipe.name, in_force)
+        logger.info("reloaded: config %s replaces %s", processing.name, in_force)
         return {"outcome": "applied", "error": None, "needs_restart": needs_restart}
 
     def _read(self) -> tuple[Config, ProcessingConfig, list[str]]:
         """The running configuration with the file's reloadable sections, and the other keys that differ."""
-        running = self._daemon.config
+        running = self._config
         for _ in range(_READ_ATTEMPTS):
             edited = self._source.load()
             config = running.model_copy(update={key: getattr(edited, key) for key in RELOADABLE})
-            recipe = self._daemon.backend.make_recipe(config)
-            # Otherwise the recipe's hash could be of other content than it holds.
+            processing = self._backend.read_settings(config)
+            # If a file changed meanwhile, the hash might not match the content that was read.
             if self._source.stamps_now() == self._source.stamps_when_read:
-                return config, recipe, list(_differences(config, edited))
+                return config, processing, list(_differences(config, edited))
         raise ConfigError("its files keep changing while they are read; reload once they are written")
-
-
-def is_fatal(error: Exception) -> bool:
-    """A kernel that has hung or crashed the device cannot be taken back."""
-    return isinstance(error, DeviceError) and not isinstance(error, BuildError)
-
-
-def refusal_cause(error: Exception) -> str:
-    if isinstance(error, MemoryError | cl.MemoryError):
-        return f"there is not enough memory to hold the old and the new settings ({error}); restart instead"
-    return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
 
 
 def _differences(old: BaseModel, new: BaseModel) -> Iterator[str]:

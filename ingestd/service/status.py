@@ -1,25 +1,6 @@
-"""The status document: the `status` topic, and `/status`."""
+"""The line that `systemctl status` shows."""
 
-import time
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from ingestd.service.daemon import Daemon
-
-
-def status_document(daemon: "Daemon") -> dict[str, Any]:
-    results, backend = daemon.results, daemon.backend.status()
-    outlets = {"publish": results.publish, "push": results.push}
-    readers = {name: outlet.reader_count for name, outlet in outlets.items() if outlet}
-    return {
-        "state": daemon.state,
-        "uptime_s": time.monotonic() - daemon.started_at,
-        "config": results.recipe.name,
-        "last_reload": daemon.reloader.last,
-        **backend,
-        "readers": readers | backend["readers"],
-        "last_ledger": results.last_ledger,
-    }
+from typing import Any
 
 
 def status_line(status: dict[str, Any], earlier: dict[str, Any]) -> str:

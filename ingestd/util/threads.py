@@ -71,7 +71,7 @@ class Worker:
     """One thread that does jobs in the order given."""
 
     def __init__(self, name: str) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         start_thread(name, self._run)
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
@@ -79,6 +79,12 @@ class Worker:
         self._jobs.put((future, work))
         return future
 
+    def close(self) -> None:
+        """End the thread, once it has done the jobs that it has."""
+        self._jobs.put(None)
+
     def _run(self) -> None:
-        while True:
-            fulfil(*self._jobs.get())
+        while job := self._jobs.get():
+            fulfil(*job)
+            # Or the job's buffers would be kept until the next one comes.
+            del job

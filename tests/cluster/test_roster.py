@@ -49,7 +49,7 @@ def test_a_worker_that_dies_as_the_daemon_becomes_ready_keeps_its_place(tmp_path
         links[0].close()
         await asyncio.to_thread(wait_until, lambda: 0 not in roster.ready, "the loss")
 
-        results = Publisher(config.output, recipe, may_discard=False, on_new_reader=None)
+        results = Publisher(config.output, may_discard=False, on_new_reader=None)
         coordinator = Coordinator(config, roster, results, supervisor)
         roster.hand_over(coordinator)
 

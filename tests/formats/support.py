@@ -42,7 +42,7 @@ def read_all(groups, *, fast, fields=FIELDS, margin=0, decode=False):
     parser, found = Parser("auto", "0", fields, fast=fast), defaultdict(list)
     for group in groups:
         messages = lay_out(group, margin)
-        for event in parser.parse(messages):
+        for event in parser.parse(messages)[0]:
             if isinstance(event, Frames):
                 found[event.channel] += _rows(event, messages.view, decode, len(found[None]))
             elif isinstance(event, BadFrame) and event.channel is not None:

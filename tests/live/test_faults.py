@@ -189,13 +189,14 @@ from ingestd.cli.main import main
 from ingestd.device.loader import prepare_opencl_environment
 prepare_opencl_environment()
 from types import SimpleNamespace
-from ingestd.device import pipeline
-submit, has_finished = pipeline.Pipeline.submit, pipeline.has_finished
-def submit_and_fail(self, job):
-    submit(self, job)
-    if job.owner.series.key.number == 2:
-        pipeline.has_finished = lambda _: has_finished(SimpleNamespace(command_execution_status=-5))
-pipeline.Pipeline.submit = submit_and_fail
+from ingestd.device import queues
+from ingestd.pipeline.processor import Processor
+open_series, has_finished = Processor.open, queues.has_finished
+def open_and_fail(self, series):
+    open_series(self, series)
+    if series.key.number == 2:
+        queues.has_finished = lambda _: has_finished(SimpleNamespace(command_execution_status=-5))
+Processor.open = open_and_fail
 main()
 """
 

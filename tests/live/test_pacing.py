@@ -5,7 +5,6 @@ import pytest
 
 from ingestd.live.pacing import AWAKE_S, MAX_GATHER_S, SPIN_S, Manner, Pacing
 from ingestd.receive.ring import Ring
-from ingestd.receive.span import Span
 
 WORK_S = 0.001
 
@@ -13,13 +12,13 @@ WORK_S = 0.001
 def after_a_stream(interval_s, messages, *, may_spin=True, slots_held=0, is_behind=False):
     """Returns the pacing, and when its last intake was."""
     ring = Ring([np.zeros(1, np.uint8)] * 8)
-    claim = ring.join()
+    claim = ring.join("receive")
     assert all(claim.take(0) for _ in range(slots_held))
     pacing = Pacing(ring, may_spin=may_spin)
-    counted = list(range(1, messages + 1))
     for turn in range(1, 5):
-        spans = [Span(None, None, 0, counted, counted, counted)]
-        pacing.note_intake(spans, now := 100 + turn * interval_s, turn * WORK_S, is_behind=is_behind)
+        pacing.note_intake(
+            messages, messages, now := 100 + turn * interval_s, turn * WORK_S, is_behind=is_behind
+        )
     return pacing, now
 
 

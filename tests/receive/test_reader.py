@@ -19,7 +19,7 @@ class Collector:
 
     def __init__(self, slot_bytes, max_message_bytes=1 << 24):
         self.ring = Ring([np.zeros(slot_bytes, np.uint8) for _ in range(2)])
-        self.claim = self.ring.join()
+        self.claim = self.ring.join("receive")
         self.reader = MessageReader(Connection(0, "", ""), self, slot_bytes, max_message_bytes)
         self.messages, self.commands, self.forwarded = [], [], []
         self.oversized = self.copied = 0

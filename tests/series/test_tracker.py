@@ -6,13 +6,12 @@ from random import Random
 import numpy as np
 import pytest
 
-from ingestd.config.schema import Input
 from ingestd.formats import array, dectris_v1, dectris_v2, sls
 from ingestd.formats.events import BadFrame, Codec, End, Frames, Kind, SeriesKey, Start, make_layout
-from ingestd.receive.span import Connection
-from ingestd.series.series import Counters, Run
-from ingestd.series.tracker import Tracker
-from ingestd.util.limits import MAX_OPEN_SERIES
+from ingestd.series.decisions import Assigned, Closed, ConnectionState, Released, Table
+from ingestd.series.series import Counters
+from ingestd.series.tracker import Timers, Tracker
+from ingestd.util.limits import MAX_CLOSING_SERIES, MAX_OPEN_SERIES
 
 LAYOUT = make_layout([2, 2], np.dtype("u1"), Codec.RAW)
 START_WAIT, END_WAIT, IDLE_TIMEOUT = 2, 1, 5
@@ -28,57 +27,73 @@ def v2(number, unique_id=None):
 
 
 class Bench:
-    """Listener and slot in one. A start and each frame carry a label that says whose they truly are."""
+    """Carries out a tracker's decisions. A start and each frame carry a label that says whose they are."""
 
     def __init__(self, connection_count):
-        self.connections = [Connection(number, "", "") for number in range(connection_count)]
-        for connection in self.connections:
-            connection.mark_connected()
-        self.counters, self.closed, self.holds = Counters(), [], 0
+        self.connections = [ConnectionState()] * connection_count
+        self.counters, self.closed, self.tokens = Counters(), [], set()
+        self.is_finishing_series = True
         self._taken = defaultdict(list)
-        settings = Input.model_construct(start_wait=START_WAIT, end_wait=END_WAIT, idle_timeout=IDLE_TIMEOUT)
-        self.tracker = Tracker(settings, self.counters, self, lambda: connection_count)
+        self.tracker = Tracker(Timers(START_WAIT, END_WAIT, IDLE_TIMEOUT), self.counters)
+        for number in range(connection_count):
+            self.update(number)
 
-    def hold(self):
-        self.holds += 1
+    def update(self, on, **changes):
+        self.connections[on] = self.connections[on]._replace(**changes)
+        self.tracker.update(on, self.connections[on])
 
-    def release(self):
-        self.holds -= 1
-
-    def on_open(self, series):
-        assert len(self.tracker.open) <= MAX_OPEN_SERIES
-
-    def on_frames(self, series, run):
-        assert series.reason is None
-        if series.started and series.start:
-            assert set(run.frames.offsets.tolist()) == {series.start.metadata["label"]}, "another's mask"
-        self._taken[series] += run.frames.numbers.tolist()
-        series.mark_processed(run.frames.channel, len(run.frames))
-        run.slot.release()
-
-    def on_close(self, series):
-        self.closed.append(
-            series.report() | {"series": series.key.number, "frames": sorted(self._taken[series])}
-        )
+    def reconnect(self, on):
+        self.update(on, connects=self.connections[on].connects + 1)
 
     def start(self, on, key, expected, label=0, **metadata):
-        self.tracker.start(Start(key, expected, {"label": label, **metadata}), self.connections[on])
-        self.wait(0)
+        self.put(on, Start(key, expected, {"label": label, **metadata}))
 
     def frames(self, on, key, numbers, label=0, channels=("0",)):
-        for channel in channels:
-            self.hold()
-            frames = Frames.of_columns(Kind(key, channel, LAYOUT), numbers, 0, [label] * len(numbers), 4)
-            self.tracker.add(Run(frames, self), self.connections[on])
-        self.wait(0)
+        tables = [
+            Table(
+                object(), Frames.of_columns(Kind(key, channel, LAYOUT), numbers, 0, [label] * len(numbers), 4)
+            )
+            for channel in channels
+        ]
+        self.tokens.update(table.token for table in tables)
+        self.put(on, *tables)
 
     def end(self, on, key):
-        self.tracker.add(End(key), self.connections[on])
+        self.put(on, End(key))
+
+    def put(self, on, *events):
+        self.tracker.put(on, events)
         self.wait(0)
 
     def wait(self, seconds):
-        self.tracker.now += seconds
-        self.tracker.tick()
+        self._carry_out(self.tracker.advance(seconds))
+        assert len(self.tracker.open) <= MAX_OPEN_SERIES
+
+    def close_all(self):
+        self._carry_out(self.tracker.close_all())
+
+    def _carry_out(self, decisions):
+        for decision in decisions:
+            match decision:
+                case Assigned(uid, token, channel, rows):
+                    series = self.tracker.series[uid]
+                    assert token in self.tokens
+                    if series.started and series.start:
+                        assert set(rows["offset"].tolist()) == {series.start.metadata["label"]}, (
+                            "another's mask"
+                        )
+                    self._taken[uid] += rows["number"].tolist()
+                    series.mark_processed(channel, len(rows))
+                case Released(token):
+                    self.tokens.remove(token)
+                case Closed(uid):
+                    series = self.tracker.series[uid]
+                    self.closed.append(
+                        series.report()
+                        | {"series": series.key.number, "frames": sorted(self._taken.pop(uid, []))}
+                    )
+                    if self.is_finishing_series:
+                        self.tracker.forget(series)
 
     def ledgers(self, *names):
         return [tuple(ledger[name] for name in names) for ledger in self.closed]
@@ -112,7 +127,7 @@ def test_short_series_however_far_one_connection_leads(key_of, longest_lead, see
     assert sorted(bench.ledgers("processed", "complete", "reason")) == [
         (n, True, "end") for n in sorted(counts)
     ]
-    assert (bench.holds, bench.counters.late) == (0, 0)
+    assert (bench.tokens, bench.counters.late) == (set(), 0)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -141,17 +156,17 @@ def test_every_frame_is_counted_once_whatever_comes(connection_count, seed):
         elif choice < 0.3 and key.family.has_end:
             bench.end(on, key)
         elif choice < 0.35:
-            bench.tracker.add(BadFrame(key, "0", random.choice([None, 2]), ""), bench.connections[on])
+            bench.put(on, BadFrame(key, "0", random.choice([None, 2]), ""))
             sent += 1
         elif choice < 0.4:
             bench.wait(random.choice([0.1, 1, 2]) * (seed % 5))
         elif choice < 0.42:
-            bench.connections[on].mark_connected()
+            bench.reconnect(on)
         else:
             bench.frames(on, key, numbers := random.choices(range(-1, 9), k=random.randint(1, 4)))
             sent += len(numbers)
-    bench.tracker.close_all()
-    assert (bench.holds, bench.tracker.open, len(bench.closed)) == (0, [], bench.counters.series)
+    bench.close_all()
+    assert (bench.tokens, bench.tracker.open, len(bench.closed)) == (set(), [], bench.counters.series)
     assert sum(ledger["received"] for ledger in bench.closed) + bench.counters.late == sent
     for received, *handled in bench.ledgers("received", "processed", "corrupt", "duplicate"):
         assert received == sum(handled)
@@ -207,7 +222,7 @@ def test_frames_before_a_start_on_its_own_connection_are_not_its_own():
     bench.start(A, v1(1), 2, label=1)
     bench.frames(B, v1(1), [0, 1], label=1)
     bench.wait(START_WAIT)
-    bench.tracker.close_all()
+    bench.close_all()
     assert bench.ledgers("frames", "started") == [([7, 8], False), ([0, 1], True)]
 
 
@@ -216,11 +231,11 @@ def test_after_a_reboot_frames_overtake_a_start_with_the_open_series_number():
     bench.start(A, v1(1), 10)
     bench.frames(B, v1(1), [0])
     bench.wait(60)
-    for connection in bench.connections:
-        connection.mark_connected()
+    for on in (A, B, C):
+        bench.reconnect(on)
     bench.frames(C, v1(1), [1], label=1)
     bench.start(A, v1(1), 10, label=1)
-    bench.tracker.close_all()
+    bench.close_all()
     assert bench.ledgers("frames", "reason") == [([0], "superseded"), ([1], "shutdown")]
 
 
@@ -258,7 +273,7 @@ def test_start_and_end_on_every_connection(key):
         bench.start(on, key, 3, socket=on if key.unique_id else None)
         bench.frames(on, key, [on])
         bench.end(on, key)
-    bench.tracker.close_all()
+    bench.close_all()
     assert bench.ledgers("frames", "complete") == [([0, 1, 2], True)]
 
 
@@ -267,7 +282,7 @@ def test_an_overdue_start_gives_the_count_but_not_the_mask():
     bench.frames(B, v2(1), [0])
     bench.wait(START_WAIT)
     bench.start(A, v2(1), 3)
-    bench.tracker.close_all()
+    bench.close_all()
     assert bench.ledgers("started", "expected", "missing") == [(False, 3, [[1, 2]])]
 
 
@@ -295,3 +310,81 @@ def test_garbled_series_numbers_do_not_push_the_real_series_out():
     bench.frames(A, v1(1), [0])
     bench.end(A, v1(1))
     assert bench.ledgers("series", "complete")[-1] == (1, True)
+
+
+def deliver(queues, on):
+    while queues[on]:
+        send, *arguments = queues[on].popleft()
+        send(on, *arguments)
+
+
+@pytest.mark.parametrize("key_of", [v1, v2])
+@pytest.mark.parametrize("connection_count", [2, 4, 7, 40])
+def test_a_step_scan_whose_connections_arrive_one_after_the_other(key_of, connection_count):
+    bench = Bench(connection_count)
+    queues = deal(bench, [(key_of(label), 1) for label in range(1500)], Random(0))
+    for on in range(connection_count):
+        bench.update(on, has_more=True)
+    for on in Random(1).sample(range(connection_count), connection_count):
+        bench.update(on, has_more=False)
+        deliver(queues, on)
+        # However long the other connections take to be parsed, no timer runs out meanwhile.
+        bench.wait(3600 * any(queues))
+    while bench.tracker.is_behind:
+        bench.wait(0)
+    assert bench.ledgers("processed", "complete") == [(1, True)] * 1500
+    assert (bench.tokens, bench.counters.late) == (set(), 0)
+
+
+def test_a_lossy_step_scan_is_not_slowed_to_the_pace_of_the_timers():
+    bench = Bench(4)
+    queues = deal(bench, [(v2(label), 2) for label in range(1000)], Random(0))
+    for on, queue in enumerate(queues):
+        queues[on] = deque(send for send in queue if send[0] != bench.frames or send[2] != [1])
+        deliver(queues, on)
+    while bench.tracker.is_behind:
+        bench.wait(0)
+    assert len(bench.closed) > 1000 - MAX_OPEN_SERIES
+    assert bench.ledgers("frames", "missing", "reason") == [([0], [[1, 1]], "end")] * len(bench.closed)
+    assert bench.counters.late == 0
+
+
+def test_an_idle_connection_holds_the_others_back_once_only():
+    bench = Bench(2)
+    for number in range(300):
+        bench.start(A, v2(number), 1)
+        bench.end(A, v2(number))
+    assert not bench.closed
+    bench.wait(END_WAIT)
+    assert len(bench.closed) >= 300 - MAX_OPEN_SERIES
+
+
+def test_nothing_is_placed_and_no_timer_runs_while_too_many_closed_series_are_unfinished():
+    bench = Bench(1)
+    bench.is_finishing_series = False
+    bench.start(A, v1(0), 1)
+    bench.end(A, v1(0))
+    for number in range(1, 400):
+        bench.start(A, v1(number), 0)
+        bench.end(A, v1(number))
+    bench.frames(A, v1(0), [0])
+    bench.wait(3600)
+    assert len(bench.closed) == MAX_CLOSING_SERIES
+    bench.is_finishing_series = True
+    for series in [one for one in bench.tracker.series.values() if one.is_closed]:
+        bench.tracker.forget(series)
+    bench.wait(3600)
+    assert bench.ledgers("complete") == [(True,)] * 400
+
+
+def test_a_sender_that_has_left_a_bound_socket_is_not_waited_for():
+    bench, key = Bench(3), SeriesKey(sls.FAMILY, 0)
+    bench.update(C, senders=0)
+    bench.frames(A, key, [0], channels="a")
+    bench.frames(B, key, [0], channels="b")
+    bench.end(A, key)
+    bench.update(A, senders=0)
+    bench.wait(0)
+    assert not bench.closed
+    bench.end(B, key)
+    assert bench.ledgers("processed", "complete") == [(2, True)]

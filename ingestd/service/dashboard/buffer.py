@@ -1,47 +1,32 @@
-"""What the engine thread leaves for the HTTP thread: a few counts, and references to recent results.
+"""Recent results and ledgers, kept on the engine's thread and shown to the HTTP thread as a snapshot."""
 
-Only the engine writes here, and it neither copies an array nor takes a lock. A reader takes a container
-with `.copy()`, which the GIL makes one step.
-"""
-
-import bisect
 import time
-from collections import Counter, deque
-from collections.abc import Mapping
+from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import FIFOCache
 from numpy.typing import NDArray
 
-from ingestd.analyses.base import Summary
 from ingestd.analyses.preview import PREVIEW
-from ingestd.pipeline.outcomes import Origin, Processed
-from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.pipeline.outcomes import Origin
+from ingestd.pipeline.reports import BatchReport, EndReport, Report, StartReport
 from ingestd.results.encoding import Array
 from ingestd.series.ledger import COUNTS
 from ingestd.series.series import Series
+from ingestd.service.dashboard.maps import MapImages, ThinnedMaps
 
 KEPT_BATCHES = 256
 KEPT_BYTES = 16 << 20
 KEPT_SERIES = 30
 MAX_CHANNELS = 64
+SNAPSHOT_S = 0.1
 _KEPT_RANGES = 6
 _MAX_TEXT_LENGTH = 120
 
 
-class Histogram:
-    def __init__(self, *bounds: float) -> None:
-        self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)
-        self.total = 0.0
-
-    def observe(self, value: float) -> None:
-        self.counts[bisect.bisect_left(self.bounds, value)] += 1
-        self.total += value
-
-
 class Sample(NamedTuple):
-    """One batch."""
+    """One series' frames in one batch."""
 
     serial: int
     origin: Origin
@@ -49,7 +34,7 @@ class Sample(NamedTuple):
     series_uid: str
     series_number: int | None
     channel: str
-    config: str
+    analysis_hashes: dict[str, str]
     settings: dict[str, Any]
     shape: tuple[int, int]
     unit: str
@@ -68,109 +53,110 @@ class Picture(NamedTuple):
     image: NDArray[np.float32]
 
 
+class Snapshot(NamedTuple):
+    """Nothing in it changes once it has been made."""
+
+    samples: tuple[Sample, ...]
+    pictures: dict[str, Picture | None]
+    """For each channel that has had frames."""
+    maps: dict[tuple[str, str], MapImages]
+    """The scan maps of the latest series, by channel and analysis."""
+    series: list[dict[str, Any]]
+    """Ledgers in brief, the newest first. One that is still open has no `reason`."""
+    missing_frames: int
+
+
 class DashboardBuffer:
     def __init__(self) -> None:
-        self.batch_frames = Histogram(1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
-        self.latency_s = Histogram(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
-        self.series_by_completeness: Counter[bool] = Counter()
-        self.missing_frames = 0
-        self.batches = 0
-        self.samples: deque[Sample] = deque()
-        self.last: Sample | None = None
-        self.channels: dict[str, None] = {}
-        self.pictures: dict[str, Picture] = {}
-        self.summaries: dict[str, dict[str, Summary]] = {}
-        """The scan maps of the latest series, by channel and analysis."""
+        self.snapshot = Snapshot((), {}, {}, [], 0)
+        self._snapshot_at = 0.0
+        self._samples: deque[Sample] = deque()
+        self._kept_bytes = self._missing_frames = 0
+        self._pictures: FIFOCache[str, Picture | None] = FIFOCache(MAX_CHANNELS)
+        self._maps: FIFOCache[tuple[str, str], ThinnedMaps] = FIFOCache(MAX_CHANNELS)
         self._open: dict[Series, dict[str, Any]] = {}
         self._closed: deque[dict[str, Any]] = deque(maxlen=KEPT_SERIES)
-        self._kept_bytes = 0
 
-    def start(self, series: Series) -> None:
-        metadata = series.start.metadata if series.start else {}
-        detector = metadata.get("detector_description") or metadata.get("description")
-        self._open[series] = {
-            "uid": series.uid,
-            "number": None if series.key.number is None else str(series.key.number),
-            "began": time.time(),
-            "detector": detector[:_MAX_TEXT_LENGTH] if isinstance(detector, str) else None,
-        }
+    def observe(self, reports: list[Report]) -> None:
+        """It must also be called while nothing happens, so that the snapshot catches up."""
+        for report in reports:
+            if isinstance(report, StartReport):
+                self._open[report.series] = _identity(report.series)
+            elif isinstance(report, BatchReport):
+                self._add_batch(report)
+            elif isinstance(report, EndReport):
+                self._missing_frames += report.ledger["missing_count"]
+                self._closed.append(self._open.pop(report.series) | _in_brief(report.ledger))
+        if (now := time.monotonic()) - self._snapshot_at >= SNAPSHOT_S:
+            self._snapshot_at = now
+            newest = list(self._open.items())[-KEPT_SERIES:]
+            series = [*self._closed, *(identity | _counts_so_far(one) for one, identity in newest)]
+            self.snapshot = Snapshot(
+                tuple(self._samples),
+                dict(self._pictures),
+                {key: maps.images() for key, maps in self._maps.items()},
+                sorted(series, key=lambda entry: -entry["began"])[:KEPT_SERIES],
+                self._missing_frames,
+            )
 
-    def batch(
-        self, series: Series, recipe: ProcessingConfig, batch: Processed, summaries: Mapping[str, Summary]
-    ) -> None:
-        channel = batch.source.channel
-        self.batch_frames.observe(len(batch.frames))
-        self.latency_s.observe(batch.latency_s)
-        if channel not in self.channels:
-            self._admit(channel)
-        if self.last and self.last.series_uid != series.uid:
-            self.summaries = {}
-
-        results, size_bytes, preview = {}, 0, None
+    def _add_batch(self, report: BatchReport) -> None:
+        series, config, batch = report
+        channel, last = batch.source.channel, self._samples[-1] if self._samples else None
+        if last and last.series_uid != series.uid:
+            self._maps.clear()
+        results, size_bytes, preview = {}, 32 * len(batch.frames), None
         for label, columns, arrays in batch.results:
             if label.name == PREVIEW:
                 preview = columns[0].values.item(0), arrays[0].values[0]
             elif label.type_name != "image":
                 results[label.name] = columns, arrays
-                for array in arrays:
-                    size_bytes += array.values.nbytes
-                if label.type_name == "regions" and (maps := summaries.get(label.name)):
-                    self.summaries.setdefault(channel, {})[label.name] = maps
+                size_bytes += sum(array.values.nbytes for array in arrays)
+                if label.type_name == "regions" and config.settings["analyses"][label.name]["scan"]:
+                    maps = self._maps.setdefault((channel, label.name), ThinnedMaps())
+                    maps.add(config, label.name, columns[0].values, arrays)
         sample = Sample(
-            self.batches + 1,
+            last.serial + 1 if last else 1,
             batch.origin,
             time.monotonic(),
             series.uid,
             series.key.number,
             channel,
-            recipe.name,
-            recipe.settings,
+            config.analysis_hashes,
+            config.settings,
             batch.source.shape,
             batch.unit,
             batch.frames,
             batch.corrupt,
             results,
-            size_bytes + 32 * len(batch.frames),
+            size_bytes,
         )
-        self._keep(sample)
-        if preview:
-            self.pictures[channel] = Picture(sample, *preview)
-        self.last = sample
-        self.batches += 1
+        if preview or channel not in self._pictures:
+            self._pictures[channel] = Picture(sample, *preview) if preview else None
+        self._samples.append(sample)
+        self._kept_bytes += size_bytes
+        while len(self._samples) > KEPT_BATCHES or (self._kept_bytes > KEPT_BYTES and len(self._samples) > 1):
+            self._kept_bytes -= self._samples.popleft().size_bytes
 
-    def end(self, series: Series, ledger: dict[str, Any]) -> None:
-        self.series_by_completeness[bool(ledger["complete"])] += 1
-        self.missing_frames += ledger["missing_count"]
-        shown = (*COUNTS, "expected", "missing_count", "complete", "started", "reason")
-        ranges = {name: ledger[name][:_KEPT_RANGES] for name in ("missing", "failed")}
-        ranges["has_more_ranges"] = max(len(ledger["missing"]), len(ledger["failed"])) > _KEPT_RANGES
-        self._closed.append(self._open[series] | {name: ledger[name] for name in shown} | ranges)
-        del self._open[series]
 
-    def recent_series(self) -> list[dict[str, Any]]:
-        """Ledgers in brief, the newest first. One that is still open has no `reason`."""
-        entries = {entry["uid"]: entry | _counts_so_far(one) for one, entry in self._open.copy().items()}
-        entries |= {entry["uid"]: entry for entry in self._closed.copy()}
-        return sorted(entries.values(), key=lambda entry: -entry["began"])[:KEPT_SERIES]
+def _identity(series: Series) -> dict[str, Any]:
+    metadata = series.start.metadata if series.start else {}
+    detector = metadata.get("detector_description") or metadata.get("description")
+    return {
+        "uid": series.uid,
+        "number": None if series.key.number is None else str(series.key.number),
+        "began": time.time(),
+        "detector": detector[:_MAX_TEXT_LENGTH] if isinstance(detector, str) else None,
+    }
 
-    def _admit(self, channel: str) -> None:
-        if len(self.channels) == MAX_CHANNELS:
-            oldest = next(iter(self.channels))
-            for by_channel in (self.channels, self.pictures, self.summaries):
-                by_channel.pop(oldest, None)
-        self.channels[channel] = None
 
-    def _keep(self, sample: Sample) -> None:
-        samples = self.samples
-        samples.append(sample)
-        self._kept_bytes += sample.size_bytes
-        while len(samples) > KEPT_BATCHES or (self._kept_bytes > KEPT_BYTES and len(samples) > 1):
-            self._kept_bytes -= samples.popleft().size_bytes
+def _in_brief(ledger: dict[str, Any]) -> dict[str, Any]:
+    shown = (*COUNTS, "expected", "missing_count", "complete", "started", "reason", "failed_analyses")
+    brief = {name: ledger[name] for name in shown}
+    brief |= {name: ledger[name][:_KEPT_RANGES] for name in ("missing", "failed")}
+    return brief | {"has_more_ranges": max(len(ledger["missing"]), len(ledger["failed"])) > _KEPT_RANGES}
 
 
 def _counts_so_far(series: Series) -> dict[str, Any]:
-    ledgers = series.ledgers.copy().values()
-    expected = None if series.expected is None else series.expected * max(1, len(ledgers))
-    return {name: sum(getattr(ledger, name) for ledger in ledgers) for name in COUNTS} | {
-        "expected": expected
-    }
+    ledgers = series.ledgers.values()
+    counts = {name: sum(getattr(ledger, name) for ledger in ledgers) for name in COUNTS}
+    return counts | {"expected": None if series.expected is None else series.expected * max(1, len(ledgers))}

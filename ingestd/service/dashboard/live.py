@@ -7,19 +7,18 @@ import logging
 import math
 import socket
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyopencl as cl
+from cachetools import LRUCache
 
 from ingestd.errors import UserError
 from ingestd.live.load import LoadMeter
 from ingestd.service.dashboard.buffer import DashboardBuffer, Picture, Sample
 from ingestd.service.dashboard.channel import ChannelView
 from ingestd.service.dashboard.panel import pack
+from ingestd.service.view import DaemonView
 from ingestd.util.logs import RateLimitedLog
-
-if TYPE_CHECKING:
-    from ingestd.service.daemon import Daemon
 
 REFRESH_S = 0.2
 _IDLE_S = 0.3
@@ -33,12 +32,13 @@ log = RateLimitedLog(logging.getLogger(__name__), interval_s=60, burst=1)
 class Live:
     """Does nothing except on request, and renders once each REFRESH_S however many ask."""
 
-    def __init__(self, daemon: Daemon, tap: DashboardBuffer, meter: LoadMeter) -> None:
+    def __init__(self, daemon: DaemonView, buffer: DashboardBuffer, meter: LoadMeter) -> None:
         self._daemon = daemon
-        self._tap = tap
+        self._buffer = buffer
+        self._snapshot = buffer.snapshot
         self._meter = meter
         self._host = socket.gethostname()
-        self._views: dict[str, ChannelView] = {}
+        self._views: LRUCache[str, ChannelView] = LRUCache(_MAX_VIEWS)
         self._refreshed_at = -math.inf
         self._overview: dict[str, Any] = {}
         self._recalling: asyncio.Task[None] | None = None
@@ -47,22 +47,20 @@ class Live:
 
     def answer(self, channel: str | None, have: str) -> bytes:
         """`have` lists the revisions of the panels that the page holds."""
-        now, tap = time.monotonic(), self._tap
+        now = time.monotonic()
+        self._snapshot = snapshot = self._buffer.snapshot
         if now - self._refreshed_at >= REFRESH_S:
             self._refreshed_at = now
             active = self._active_channels()
             self._overview = self._make_overview() | {"active_channels": active}
             self._ask_for_frames(len(active), now)
-        if channel not in tap.channels:
-            channel = tap.last.channel if tap.last else None
+        if channel not in snapshot.pictures:
+            channel = snapshot.samples[-1].channel if snapshot.samples else None
         panels = []
         if channel is not None:
-            view = self._views.pop(channel) if channel in self._views else ChannelView(channel)
-            self._views[channel] = view
-            if len(self._views) > _MAX_VIEWS:
-                del self._views[next(iter(self._views))]
+            view = self._views.setdefault(channel, ChannelView(channel))
             if now - view.refreshed_at >= REFRESH_S:
-                view.refresh(tap, self._picture(channel), now)
+                view.refresh(snapshot, self._picture(channel), now)
             panels = view.panels
         held = have.split(",")
         header = {"channel": channel, "clock": now, "revisions": [panel.revision for panel in panels]}
@@ -74,32 +72,32 @@ class Live:
         del status["last_ledger"]
         return {
             "host": self._host,
-            "instance": daemon.results.instance,
+            "instance": daemon.publisher.instance,
             "status": status,
             "healthy": daemon.is_healthy,
             "load": self._meter.load,
             "history": list(self._meter.history),
-            "missing": self._tap.missing_frames,
-            "series": self._tap.recent_series(),
-            "channels": sorted(self._tap.channels.copy()),
+            "missing": self._snapshot.missing_frames,
+            "series": self._snapshot.series,
+            "channels": sorted(self._snapshot.pictures),
         }
 
     def _active_channels(self) -> list[str]:
-        kept = self._tap.samples.copy()
+        kept = self._snapshot.samples
         return sorted({sample.channel for sample in kept if kept[-1].at - sample.at < _ACTIVE_S})
 
     def _picture(self, channel: str) -> Picture | None:
-        found = [self._tap.pictures.get(channel), self._recalled]
+        found = [self._snapshot.pictures.get(channel), self._recalled]
         own = [picture for picture in found if picture and picture.sample.channel == channel]
         return max(own, key=lambda picture: picture.sample.serial, default=None)
 
     def _ask_for_frames(self, channel_count: int, now: float) -> None:
-        tap = self._tap
-        # A plan does not know its batch's channel, but channels take turns.
+        # A preview cannot be asked for by channel. Channels take turns, so this many reach them all.
         self._daemon.backend.want_previews(max(1, min(_MAX_PREVIEWS, channel_count)))
-        if (sample := tap.last) is None or (self._recalling and not self._recalling.done()):
+        if not self._snapshot.samples or (self._recalling and not self._recalling.done()):
             return
-        shown = tap.pictures.get(sample.channel)
+        sample = self._snapshot.samples[-1]
+        shown = self._snapshot.pictures.get(sample.channel)
         is_new = sample.serial != self._recalled_serial and not (shown and shown.sample is sample)
         if is_new and now - sample.at >= _IDLE_S:
             self._recalled_serial = sample.serial

@@ -15,6 +15,7 @@ function ledgerCell(series) {
   const faults = [
     series.missing.length && `missing ${ranges(series.missing)}`,
     series.failed.length && `failed ${ranges(series.failed)}`,
+    series.failed_analyses.length && `${series.failed_analyses.join(", ")} raised an error`,
     !series.started && "no start",
     REASONS[series.reason],
     ...duplicates,

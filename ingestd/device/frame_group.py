@@ -1,0 +1,39 @@
+"""Frames on their way to the device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingestd.formats.events import Frames
+from ingestd.receive.ring import Lease
+
+DEVICE = "device"
+"""The holder of a frame group's lease."""
+
+
+@dataclass(slots=True)
+class FrameGroup:
+    """A table of frames, with a lease on the slot that their bytes lie in."""
+
+    frames: Frames
+    lease: Lease
+    arrived_at: float = 0.0
+    """When its first frame was complete in the ring, on the monotonic clock."""
+    order: int = 0
+    """Its place among all the groups that wait for the device."""
+
+    @property
+    def source(self) -> NDArray[np.uint8]:
+        """What the table's offsets point into."""
+        joined = self.frames.joined
+        return self.lease.slot.array if joined is None else np.frombuffer(joined, np.uint8)
+
+    def split(self, count: int) -> FrameGroup:
+        """Take the first `count` frames off as a group of their own."""
+        lease = self.lease.slot.lease(self.lease.holder)
+        head = FrameGroup(self.frames.cut(0, count), lease, self.arrived_at, self.order)
+        self.frames = self.frames.cut(count)
+        return head

@@ -1,0 +1,82 @@
+"""Where a batch's payloads go on the device: the copies to make, and the table that the decoder reads."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingestd.device.feed import frame_stride
+from ingestd.device.frame_group import FrameGroup
+from ingestd.formats import host_decode
+from ingestd.formats.events import FormatError
+
+# Bytes between two payloads are uploaded with them, since a copy of its own costs more than a short gap.
+# From this size on they are skipped: they are then mostly another channel's frame.
+_SKIPPED_GAP_BYTES = 32 << 10
+
+PayloadTable = NDArray[np.int64]
+"""A row of (offset, size) for each frame of a batch, without the chunks' headers."""
+
+
+def plan_uploads(groups: list[FrameGroup], table: PayloadTable) -> Iterator[tuple[NDArray[np.uint8], int]]:
+    """Yield each stretch of bytes to upload, with its offset in the device's buffer, and fill in `table`."""
+    position = row = 0
+    for group in groups:
+        frames, source = group.frames, group.source
+        offsets, sizes, header_bytes = frames.offsets, frames.sizes, frames.layout.header_bytes
+        cuts = [0, len(frames)]
+        if len(frames) > 1:
+            gaps = offsets[1:] - offsets[:-1] - sizes[:-1]
+            cuts[1:1] = (np.flatnonzero(gaps >= _SKIPPED_GAP_BYTES) + 1).tolist()
+        for first, stop in itertools.pairwise(cuts):
+            begin, end = offsets.item(first), offsets.item(stop - 1) + sizes.item(stop - 1)
+            table[row + first : row + stop, 0] = offsets[first:stop] + (position - begin + header_bytes)
+            if end > begin:
+                yield source[begin:end], position
+            position += end - begin
+        table[row : row + len(frames), 1] = sizes - header_bytes
+        row += len(frames)
+
+
+def point_into_ring(groups: list[FrameGroup], table: PayloadTable) -> None:
+    """Fill in `table` for a device that reads the ring in place."""
+    row = 0
+    for group in groups:
+        frames, slot = group.frames, group.lease.slot
+        assert slot.index is not None
+        rows, header_bytes = table[row : row + len(frames)], frames.layout.header_bytes
+        rows[:, 0] = frames.offsets + (slot.index * slot.array.size + header_bytes)
+        rows[:, 1] = frames.sizes - header_bytes
+        row += len(frames)
+
+
+def decode_on_host(
+    groups: list[FrameGroup],
+    pixels: NDArray[np.uint8],
+    table: PayloadTable,
+    parallel_map: Callable[..., Iterator[Any]],
+) -> dict[int, str]:
+    """Decode the frames into `pixels`, and fill in `table`. Returns why frames are corrupt, by position."""
+    layout = groups[0].frames.layout
+    size, stride = layout.frame_bytes, frame_stride(layout.frame_bytes)
+    chunks = [
+        group.source.data[offset : offset + length]
+        for group in groups
+        for offset, length in zip(group.frames.offsets.tolist(), group.frames.sizes.tolist(), strict=True)
+    ]
+    corrupt = {}
+
+    def decode(position: int) -> None:
+        table[position] = position * stride, size
+        try:
+            host_decode.decode_into(pixels[position * stride :][:size], chunks[position], layout)
+        except FormatError as error:
+            corrupt[position] = str(error)
+            # The device then finds the payload too short, and its kernels pass over the frame.
+            table[position, 1] = 0
+
+    # Threads pay only for large frames, for which the libraries release the GIL long enough.
+    list((parallel_map if size > 256 << 10 else map)(decode, range(len(chunks))))
+    return corrupt

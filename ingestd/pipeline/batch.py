@@ -1,0 +1,148 @@
+"""One batch: what each analysis does with it on the device, and its results for each series in it.
+
+Every call into an analysis is guarded here, so that one which raises costs only its own results.
+"""
+
+import time
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from ingestd.device.feed import Batch
+from ingestd.device.queues import Job, Task
+from ingestd.pipeline.backlog import Part
+from ingestd.pipeline.chains import Step
+from ingestd.pipeline.failures import failure_cause
+from ingestd.pipeline.outcomes import AnalysisFailed, Origin, Processed, Rows
+from ingestd.pipeline.series_work import Setup
+from ingestd.results.encoding import Array, check_arrays
+
+_NO_FRAMES = np.empty(0, np.intp)
+
+
+class BatchWork:
+    def __init__(self, number: int, setup: Setup, parts: list[Part]) -> None:
+        self.number = number
+        self.setup = setup
+        self.parts = parts
+        self._failures: dict[str, str] = {}
+        groups = [group for part in parts for group in part.groups]
+        frames = np.concatenate([group.frames.numbers for group in groups])
+        tasks = [
+            # It is bound to the failures and not to this object, whose buffers a cycle would keep alive.
+            Task(
+                partial(_enqueue, step, setup, self._failures),
+                step.buffers,
+                step.downloads,
+                self._select(step, frames),
+            )
+            for step in setup.steps
+        ]
+        self.job = Job(setup.chain.feed, setup.validity, groups, frames, tasks)
+
+    def outcomes(self) -> Iterator[Processed | AnalysisFailed]:
+        """Name the finished job's arrays, and add them to the summaries that gather on the host."""
+        job, first = self.job, 0
+        times = np.concatenate([group.frames.rows["time"] for group in job.groups])
+        columns = [Array("frame", job.frames), Array("time", times, unit="s")]
+        if field_names := self.parts[0].queue.chains.config.field_names:
+            fields = np.concatenate([group.frames.rows["fields"] for group in job.groups])
+            columns += [Array(name, fields[:, index]) for index, name in enumerate(field_names)]
+        for part in self.parts:
+            stop = first + sum(len(group.frames) for group in part.groups)
+            yield from self._outcomes_of(part, slice(first, stop), columns)
+            first = stop
+
+    def _select(self, step: Step, frames: NDArray[np.int64]) -> NDArray[np.intp] | None:
+        if not step.plan.selects:
+            return None
+        try:
+            selection = np.asarray(step.plan.select(frames), np.intp)[: step.max_rows]
+            if selection.ndim != 1 or (
+                len(selection) and not 0 <= selection.min() <= selection.max() < len(frames)
+            ):
+                raise ValueError(f"select must return positions in the batch, which has {len(frames)} frames")
+        except Exception as error:
+            self._failures[step.name] = failure_cause(error)
+            return _NO_FRAMES
+        return selection
+
+    def _outcomes_of(
+        self, part: Part, span: slice, columns: list[Array]
+    ) -> Iterator[Processed | AnalysisFailed]:
+        job, queue, setup = self.job, part.queue, part.queue.setup
+        assert setup
+        uid, config, frames = queue.series.info.uid, queue.chains.config.serial, job.frames[span]
+        corrupt = {
+            at - span.start: cause for at, cause in job.corrupt.items() if span.start <= at < span.stop
+        }
+        failures, results = setup.failures | self._failures, []
+        for step, task, downloaded in zip(setup.steps, job.tasks, job.results, strict=True):
+            running = setup.summaries.get(step.name)
+            try:
+                if step.name not in self._failures and (
+                    rows := self._rows(step, task, downloaded, span, columns)
+                ):
+                    results.append(rows)
+                    if running and not running.has_failed:
+                        running.summary.add(rows.columns[0].values, rows.arrays)
+            except Exception as error:
+                failures[step.name] = failure_cause(error)
+            if running:
+                running.frames += len(frames) - len(corrupt)
+                running.config = config
+                running.has_failed |= step.name in failures
+        for name in failures.keys() - queue.series.failed_analyses:
+            yield AnalysisFailed(uid, name, failures[name])
+        yield Processed(
+            uid,
+            config,
+            Origin(self.number, len(job.frames), span.start),
+            queue.source,
+            job.feed.unit,
+            frames,
+            corrupt,
+            results,
+            [running.step.label for running in setup.summaries.values()],
+            time.monotonic() - part.groups[0].arrived_at,
+        )
+
+    def _rows(
+        self, step: Step, task: Task, downloaded: dict[str, NDArray[Any]], span: slice, columns: list[Array]
+    ) -> Rows | None:
+        """One analysis's results for the sound frames in a stretch of the batch, if it has any."""
+        if not downloaded:
+            return None
+        job = self.job
+        positions: slice | NDArray[np.intp] = span
+        rows: slice | NDArray[np.intp] = span
+        if task.selection is not None or job.corrupt:
+            selected = np.arange(len(job.frames)) if task.selection is None else task.selection
+            is_wanted = (selected >= span.start) & (selected < span.stop)
+            if job.corrupt:
+                is_wanted &= np.isin(selected, list(job.corrupt), invert=True)
+            if not len(positions := selected[is_wanted]):
+                return None
+            # A slice, where possible, saves a copy of what may be whole images.
+            rows = slice(None) if len(positions) == len(selected) else np.flatnonzero(is_wanted)
+        arrays = step.plan.arrays({name: values[rows] for name, values in downloaded.items()})
+        own = [Array(column.name, column.values[positions], unit=column.unit) for column in columns]
+        if step.is_plug_in:
+            check_arrays(arrays, len(own[0].values), step.label.header)
+        return Rows(step.label, own, arrays)
+
+
+def _enqueue(
+    step: Step, setup: Setup, failures: dict[str, str], batch: Batch, outputs: Mapping[str, cl.Buffer]
+) -> None:
+    try:
+        if batch.rows:
+            step.plan.enqueue(batch, outputs)
+        if (running := setup.summaries.get(step.name)) and not running.has_failed:
+            running.summary.enqueue(batch)
+    except Exception as error:
+        failures[step.name] = failure_cause(error)

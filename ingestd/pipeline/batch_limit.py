@@ -1,0 +1,20 @@
+"""How many frames a batch may have, judging by the time that the last one took."""
+
+import math
+
+
+class BatchLimit:
+    """Keeps batches far shorter than `device_timeout`, so that a slow kernel is not taken for a hung one."""
+
+    def __init__(self, timeout_s: float, frames: int) -> None:
+        self.frames = frames
+        self._timeout_s = timeout_s
+        self._shortest_s = math.inf
+
+    def note(self, frames: int, seconds: float) -> None:
+        """A batch of `frames` has kept the device busy for `seconds`."""
+        seconds = max(seconds, 1e-9)
+        self._shortest_s = min(self._shortest_s, seconds)
+        # On a GPU many frames may take no longer than one, so a batch may always take twice the shortest.
+        allowed_s = min(max(self._timeout_s / 100, 2 * self._shortest_s), self._timeout_s / 3)
+        self.frames = max(1, round(frames * allowed_s / seconds))

@@ -1,0 +1,396 @@
+"""Frames in, outcomes out. The daemon, a cluster's workers and `ingestd.process` all drive this class."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+import pyopencl as cl
+
+from ingestd.analyses.preview import RecallPlan
+from ingestd.device.frame_group import FrameGroup
+from ingestd.device.queues import DeviceQueues
+from ingestd.errors import ConfigError, DeviceError, UserError
+from ingestd.pipeline.backlog import Backlog, Part
+from ingestd.pipeline.batch import BatchWork
+from ingestd.pipeline.chains import ChainCache, FrameSpec, Step
+from ingestd.pipeline.outcomes import AnalysisFailed, Dropped, Finished, Outcome, Retired, Source
+from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.pipeline.series_work import FrameQueue, SeriesWork, Setup
+from ingestd.receive.ring import Slot
+from ingestd.series.series import SeriesInfo
+from ingestd.util.limits import MAX_SUMMARISING_SERIES
+from ingestd.util.logs import RateLimitedLog
+from ingestd.util.threads import Worker
+
+MAX_QUEUES_PER_SERIES = 512
+# A setup may hold accumulators, so only the queues whose turn is near get one.
+_QUEUES_SET_UP_AHEAD = 8
+_ANNOUNCED_CHANNELS = 4
+
+logger = logging.getLogger(__name__)
+log = RateLimitedLog(logger)
+
+
+@dataclass
+class Totals:
+    """What one Processor has done since it was made."""
+
+    added: int = 0
+    processed: int = 0
+    corrupt: int = 0
+    dropped: int = 0
+    decoded_on_host: int = 0
+    batches: int = 0
+    batches_done: int = 0
+    latency_s: float = 0.0
+    """From a batch's first frame in the ring to its results, summed over the batches."""
+
+
+class FramesInUse(NamedTuple):
+    """A kind of frame that an open series has, or has announced."""
+
+    series: SeriesInfo
+    spec: FrameSpec
+    is_suited: bool
+    """Such frames have been set up for. Otherwise only the shapes of files are compared with theirs."""
+
+
+class Processor:
+    """`open` a series, `add` its frames, `close` it, and `poll` for the outcomes.
+
+    It belongs to one thread, except for `prepare` and `discard`. No other method waits: compiling,
+    allocating and summarising happen on a worker thread.
+    """
+
+    def __init__(self, device_queues: DeviceQueues, config: ProcessingConfig) -> None:
+        self.device_queues = device_queues
+        self.totals = Totals()
+        self.is_abandoned = False
+        self._steps: WeakValueDictionary[tuple[Any, ...], Step] = WeakValueDictionary()
+        self._prepared: dict[int, ChainCache] = {}
+        self.prepare(config)
+        self._chains = self._prepared.pop(config.serial)
+        self._worker = Worker("prepare")
+        self._series: dict[str, SeriesWork] = {}
+        self._backlog = Backlog(device_queues)
+        self._to_set_up: deque[FrameQueue] = deque()
+        self._set_up_ahead: list[FrameQueue] = []
+        self._anticipating: Future[None] | None = None
+        self._batches: deque[BatchWork] = deque()
+        self._abandoned: list[BatchWork] = []
+        self._last_steps: list[Step] = []
+        self._to_review: dict[SeriesWork, None] = {}
+        self._conclusions: deque[tuple[Future[list[Outcome]], Retired | Finished]] = deque()
+        self._outcomes: list[Outcome] = []
+        self._host_decoding_logged: set[str] = set()
+
+    @property
+    def config(self) -> ProcessingConfig:
+        """The settings that a series gets when it opens."""
+        return self._chains.config
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._backlog)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether `poll` will return more without further input."""
+        return bool(self._backlog or self._batches or self._to_review or self._conclusions or self._outcomes)
+
+    @property
+    def oldest_batch_submitted_at(self) -> float | None:
+        return self._batches[0].job.submitted_at if self._batches else None
+
+    @property
+    def waiting_slots(self) -> Collection[Slot]:
+        """The slots in which frames wait for the device, the oldest first."""
+        return self._backlog.slots.keys()
+
+    def open(self, series: SeriesInfo) -> None:
+        self._series[series.uid] = SeriesWork(series, self._chains)
+        # Under load the worker is needed for frames that have arrived, so announcements are ignored.
+        if not (self._backlog or self.is_abandoned) and (not self._anticipating or self._anticipating.done()):
+            specs = [spec for spec in _announced(series) if not self._chains.cached(spec)]
+            # Nobody reads its errors. They come up again if such frames do arrive.
+            for spec in specs:
+                self._anticipating = self._worker.submit(partial(self._chains.anticipate, spec))
+
+    def add(self, series_uid: str, group: FrameGroup) -> None:
+        """Queue frames of an open series. The Processor releases their lease."""
+        series, frames = self._series[series_uid], group.frames
+        self.totals.added += len(frames)
+        source = Source(frames.channel, frames.layout.shape, frames.layout.dtype.str)
+        key = series.chains.config.serial, source
+        if (queue := series.queues.get(key)) is None:
+            spec = FrameSpec.of(series.info, frames.channel, frames.layout)
+            queue = FrameQueue(series, series.chains, spec, source)
+            if len(series.queues) >= MAX_QUEUES_PER_SERIES:
+                log.warn(
+                    "shapes",
+                    f"{series.info}: frames are dropped: it has over {MAX_QUEUES_PER_SERIES} shapes and types",
+                )
+            elif not self.is_abandoned:
+                series.queues[key] = queue
+                self._set_up_at_once(queue)
+        if self.is_abandoned or key not in series.queues:
+            self._drop([Part(queue, [group])])
+            return
+        if not (queue.groups or queue.setup or queue.setting_up):
+            self._to_set_up.append(queue)
+        self._backlog.add(queue, group)
+
+    def close(self, series_uid: str) -> None:
+        """No more frames will be added. The series' last outcome is `Finished`."""
+        series = self._series[series_uid]
+        series.is_closed = True
+        self._to_review[series] = None
+
+    def poll(self, *, may_launch: bool = True) -> list[Outcome]:
+        """Collect finished batches, launch new ones, and return what has happened since the last call.
+
+        Raises DeviceError, or an error of PyOpenCL, when the device fails. Call `abandon` then.
+        """
+        while self._batches and self.device_queues.collect():
+            self._finish_batch()
+        self._collect_conclusions()
+        self._set_up_next()
+        while may_launch and self._may_begin_more and self._launch():
+            pass
+        outcomes, self._outcomes = self._outcomes, []
+        return outcomes
+
+    def drop_slots(self, slots: Collection[Slot]) -> None:
+        """Drop the frames that wait in these slots."""
+        self._drop(self._backlog.take_where(lambda _, group: group.lease.slot in slots))
+
+    def drop_closed_series(self) -> bool:
+        """Drop the waiting frames of the series that have closed. Returns whether there were any."""
+        parts = self._backlog.take_where(lambda queue, _: queue.series.is_closed)
+        self._drop(parts)
+        return bool(parts)
+
+    def abandon(self) -> None:
+        """Stop using the device. All frames that have no result yet, and all later ones, are dropped."""
+        self.is_abandoned = True
+        # The batches are kept, since deleting the events of a hung device would block.
+        self._abandoned += self._batches
+        self._outcomes += [last for _, last in self._conclusions]
+        self._conclusions.clear()
+        self._set_up_ahead.clear()
+        while self._batches:
+            batch = self._batches.popleft()
+            batch.job.release()
+            for queue, groups in batch.parts:
+                queue.batches_under_way -= 1
+                self._report_dropped(queue, groups)
+        self._drop(self._backlog.take_where(lambda *_: True))
+
+    def shut_down(self) -> None:
+        """End the worker thread. The device's queues can then serve another Processor."""
+        self._worker.close()
+
+    def prepare(self, config: ProcessingConfig, in_use: Callable[[], Iterable[FramesInUse]] = tuple) -> None:
+        """Compile and allocate for new settings beside those in force. It waits, so it needs its own thread.
+
+        Raises ConfigError if they do not fit the frames that `in_use` returns.
+        """
+        queues = self.device_queues
+        chains = ChainCache(queues.device, config, queues.batch_bytes, self._steps, queues.reserve)
+        chains.warm_up()
+        # Twice, for a series that opens during the first pass. The second finds the rest in the cache.
+        for series, spec, is_suited in (frames for _ in range(2) for frames in in_use()):
+            try:
+                if is_suited:
+                    chains.get(spec, strict=True)
+                elif not self.config.misfit(*spec[:3]) and (misfit := config.misfit(*spec[:3])):
+                    raise misfit
+            except DeviceError:
+                raise
+            except UserError as error:
+                raise ConfigError(
+                    f"it does not fit the running {series}, channel {spec.channel}: {error}; "
+                    "if it is meant for a later series, reload once this one has closed"
+                ) from error
+        self._prepared[config.serial] = chains
+
+    def discard(self, serial: int) -> None:
+        """Free prepared settings that are not going to be used."""
+        self._prepared.pop(serial, None)
+
+    def reconfigure(self, serial: int) -> None:
+        """Give prepared settings to the open series and all later ones. Frames that wait keep theirs."""
+        self._chains = self._prepared.pop(serial)
+        for series in self._series.values():
+            if not series.is_closed:
+                series.chains, series.is_reconfigured = self._chains, True
+                self._to_review[series] = None
+
+    def frames_in_use(self) -> list[FramesInUse]:
+        """What new settings have to fit."""
+        found = []
+        for series in self._series.values():
+            if not series.is_closed:
+                found += [FramesInUse(series.info, *entry) for entry in series.specs.values()]
+                arrived = {source.channel for source in series.specs}
+                found += [
+                    FramesInUse(series.info, one, False)
+                    for one in _announced(series.info)
+                    if one.channel not in arrived
+                ]
+        return found
+
+    def recall_plan(self, batch: int) -> RecallPlan | None:
+        """What can fetch a frame of this batch, if no later one has overwritten it on the device."""
+        plans = (step.plan for step in self._last_steps if isinstance(step.plan, RecallPlan))
+        return next(plans, None) if batch == self.totals.batches and not self.is_abandoned else None
+
+    @property
+    def _may_begin_more(self) -> bool:
+        return len(self._conclusions) < MAX_SUMMARISING_SERIES
+
+    def _set_up_at_once(self, queue: FrameQueue) -> None:
+        """Give a queue its setup if that needs no work on the device."""
+        series = queue.series
+        series.specs.setdefault(queue.source, (queue.spec, False))
+        for key in queue.chains.config.omissions(queue.spec.channel):
+            where = f"{series.info}, channel {queue.spec.channel}"
+            log.warn(
+                "omission", f"{where}: corrections.{key} has no file for this channel, and is not applied"
+            )
+        if (found := queue.chains.cached(queue.spec)) and not any(
+            step.plan.summarises for step in found[0].steps
+        ):
+            chain, validity = found
+            queue.adopt(Setup(chain, validity, chain.steps, failures=chain.failures))
+
+    def _set_up_next(self) -> None:
+        """Have the worker set up the queues whose turn comes next."""
+        for queue in self._set_up_ahead:
+            if not queue.setup and queue.setting_up and queue.setting_up.done():
+                queue.adopt(queue.setting_up.result())
+        self._set_up_ahead = [
+            queue for queue in self._set_up_ahead if queue.groups and not queue.has_launched
+        ]
+        while self._to_set_up and len(self._set_up_ahead) < _QUEUES_SET_UP_AHEAD and self._may_begin_more:
+            if (queue := self._to_set_up.popleft()).groups and not (queue.setting_up or queue.setup):
+                self._set_up_on_worker(queue)
+
+    def _set_up_on_worker(self, queue: FrameQueue) -> Future[Setup | None]:
+        def work() -> Setup | None:
+            try:
+                chain, validity = queue.chains.get(queue.spec)
+                return queue.series.begin_summaries(queue, chain, validity)
+            except DeviceError:
+                raise
+            except (UserError, MemoryError, cl.MemoryError) as error:
+                log.warn(
+                    "misfit",
+                    f"{queue.series.info}, channel {queue.spec.channel}: frames are dropped: {error}",
+                )
+                return None
+
+        queue.series.may_have_summaries = True
+        queue.setting_up = self._worker.submit(work)
+        self._set_up_ahead.append(queue)
+        return queue.setting_up
+
+    def _launch(self) -> bool:
+        """Start a batch of the oldest frames, if they and the device are ready. Returns whether to go on."""
+        if not self._backlog or not self.device_queues.has_room:
+            return False
+        queue = self._backlog.oldest
+        if queue.setup is None:
+            if not (setting_up := queue.setting_up or self._set_up_on_worker(queue)).done():
+                return False
+            queue.adopt(setting_up.result())
+        if queue.setup is None:
+            self._drop([self._backlog.take_oldest()])
+            return True
+        self.totals.batches += 1
+        batch = BatchWork(self.totals.batches, queue.setup, self._backlog.take_batch(queue.setup))
+        for part in batch.parts:
+            part.queue.batches_under_way += 1
+            part.queue.has_launched = True
+        self._batches.append(batch)
+        self._last_steps = queue.setup.steps
+        if reason := self.device_queues.decoder.host_decode_reason(batch.job.groups[0].frames.layout):
+            self.totals.decoded_on_host += len(batch.job.frames)
+            if reason not in self._host_decoding_logged:
+                self._host_decoding_logged.add(reason)
+                logger.warning("%s are decoded on the host, which is slower than the device", reason)
+        self.device_queues.submit(batch.job)
+        return True
+
+    def _finish_batch(self) -> None:
+        batch, totals = self._batches[0], self.totals
+        outcomes = list(batch.outcomes())
+        # Only now do the frames count as processed: until their results exist, `abandon` must find them.
+        self._batches.popleft()
+        self._outcomes += outcomes
+        for outcome in outcomes:
+            series = self._series[outcome.series_uid]
+            if isinstance(outcome, AnalysisFailed):
+                series.failed_analyses.add(outcome.name)
+                continue
+            series.processed[outcome.source.channel] += outcome.sound_count
+            totals.processed += outcome.sound_count
+            totals.corrupt += len(outcome.corrupt)
+            totals.latency_s += 0 if outcome.origin.position else outcome.latency_s
+        totals.batches_done += 1
+        assert batch.job.timing
+        batch.setup.chain.limit.note(len(batch.job.frames), batch.job.timing.seconds("compute"))
+        for queue, _ in batch.parts:
+            queue.batches_under_way -= 1
+            self._to_review[queue.series] = None
+
+    def _drop(self, parts: list[Part]) -> None:
+        for queue, groups in parts:
+            for group in groups:
+                group.lease.release()
+            self._report_dropped(queue, groups)
+
+    def _report_dropped(self, queue: FrameQueue, groups: list[FrameGroup]) -> None:
+        frames = np.concatenate([group.frames.numbers for group in groups])
+        self.totals.dropped += len(frames)
+        self._outcomes.append(Dropped(queue.series.info.uid, queue.spec.channel, frames))
+        self._to_review[queue.series] = None
+
+    def _collect_conclusions(self) -> None:
+        """Finish the series, and the old settings of series, whose frames are all done."""
+        for series in self._to_review:
+            if series.is_closed:
+                if all(queue.is_drained for queue in series.queues.values()):
+                    del self._series[series.info.uid]
+                    self._conclude(series, None, Finished(series.info.uid))
+            elif series.is_reconfigured:
+                old = [key for key, queue in series.queues.items() if queue.chains is not series.chains]
+                if all(series.queues[key].is_drained for key in old):
+                    for key in old:
+                        del series.queues[key]
+                    series.is_reconfigured, config = False, series.chains.config
+                    self._conclude(series, config.unchanged_since, Retired(series.info.uid, config.serial))
+        self._to_review.clear()
+        while self._conclusions and (work := self._conclusions[0][0]).done():
+            self._outcomes += work.result()
+            self._outcomes.append(self._conclusions.popleft()[1])
+
+    def _conclude(
+        self, series: SeriesWork, going_on: dict[str, int] | None, last: Retired | Finished
+    ) -> None:
+        if series.may_have_summaries and not self.is_abandoned:
+            self._conclusions.append((self._worker.submit(partial(series.finish_summaries, going_on)), last))
+        else:
+            self._outcomes.append(last)
+
+
+def _announced(series: SeriesInfo) -> list[FrameSpec]:
+    if series.start is None or (layout := series.start.announced) is None:
+        return []
+    return [FrameSpec.of(series, channel, layout) for channel in series.start.channels[:_ANNOUNCED_CHANNELS]]

@@ -1,0 +1,76 @@
+"""What there is to publish about a series, and the messages that say it. See docs/results.md."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ingestd.analyses.preview import PREVIEW
+from ingestd.pipeline.outcomes import Label, Processed, Summarised
+from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.results.encoding import Array
+from ingestd.series.series import Series
+
+Content = tuple[str, dict[str, Any], list[Array] | None]
+"""A message's topic, its header without the keys that the sender adds, and its arrays."""
+
+
+class StartReport(NamedTuple):
+    series: Series
+    config: ProcessingConfig
+
+    def messages(self) -> Iterator[Content]:
+        start = self.series.start
+        own = {
+            "expected": start.expected if start else None,
+            "metadata": start.metadata if start else {},
+            "settings": self.config.settings,
+        }
+        yield "start", _series_header(self) | own, None
+
+
+class BatchReport(NamedTuple):
+    series: Series
+    config: ProcessingConfig
+    batch: Processed
+
+    def messages(self) -> Iterator[Content]:
+        for label, columns, arrays in self.batch.results:
+            if label.name != PREVIEW:
+                header = _analysis_header(self, label, self.batch.source.channel)
+                yield f"result/{label.name}/", header, columns + arrays
+
+
+class SummaryReport(NamedTuple):
+    series: Series
+    config: ProcessingConfig
+    summary: Summarised
+
+    def messages(self) -> Iterator[Content]:
+        summary = self.summary
+        header = _analysis_header(self, summary.label, summary.source.channel)
+        header |= {"frames": summary.frames, "partial": summary.partial, "lost_frames": summary.lost_frames}
+        yield f"summary/{summary.label.name}/", header, summary.arrays
+
+
+class EndReport(NamedTuple):
+    series: Series
+    config: ProcessingConfig
+    ledger: dict[str, Any]
+
+    def messages(self) -> Iterator[Content]:
+        yield "end", _series_header(self) | self.ledger | {"warnings": self.series.warnings}, None
+
+
+Report = StartReport | BatchReport | SummaryReport | EndReport
+
+
+def _series_header(report: Report) -> dict[str, Any]:
+    return {"series": report.series.key.number, "series_uid": report.series.uid, "config": report.config.name}
+
+
+def _analysis_header(report: Report, label: Label, channel: str) -> dict[str, Any]:
+    own = {
+        "channel": channel,
+        "type": label.type_name,
+        "analysis_config": report.config.analysis_hashes[label.name],
+    }
+    return label.header | _series_header(report) | own

@@ -1,0 +1,55 @@
+"""Keeps frames in their slots until their series is decided, and carries out commands on a Processor."""
+
+import itertools
+import logging
+from collections.abc import Iterable
+
+from ingestd.device.frame_group import DEVICE, FrameGroup
+from ingestd.formats.events import Frames, Kind
+from ingestd.pipeline.accounts import Command, Reconfigured, Shed
+from ingestd.pipeline.processor import Processor
+from ingestd.receive.ring import Lease, Slot
+from ingestd.series.decisions import Assigned, Closed, Opened, Released, Table
+from ingestd.util.logs import RateLimitedLog
+
+TRACKER = "tracker"
+"""The holder of the leases on frames whose series is not decided yet."""
+
+log = RateLimitedLog(logging.getLogger(__name__))
+
+
+class PendingTables:
+    def __init__(self, processor: Processor) -> None:
+        self._processor = processor
+        self._tokens = itertools.count()
+        self._pending: dict[int, tuple[Kind, Lease, float]] = {}
+
+    def register(self, frames: Frames, slot: Slot, arrived_at: float) -> Table:
+        """Lease the frames' slot, and return the event that stands for them in the tracker."""
+        token = next(self._tokens)
+        self._pending[token] = frames.kind, slot.lease(TRACKER), arrived_at
+        # Pixels that were joined from pieces stay here, since the tracker may be on another host.
+        frames.joined = None
+        return Table(token, frames)
+
+    def carry_out(self, commands: Iterable[Command]) -> None:
+        processor = self._processor
+        for command in commands:
+            match command:
+                case Assigned(uid, token, _, rows):
+                    kind, lease, arrived_at = self._pending[token]
+                    processor.add(uid, FrameGroup(Frames(kind, rows), lease.slot.lease(DEVICE), arrived_at))
+                case Released(token):
+                    self._pending.pop(token)[1].release()
+                case Opened(series):
+                    processor.open(series)
+                case Closed(uid):
+                    processor.close(uid)
+                case Reconfigured(serial):
+                    processor.reconfigure(serial)
+                case Shed() if processor.drop_closed_series():
+                    log.warn(
+                        "crowded",
+                        "too many series wait for the device, so frames are dropped from analysis "
+                        "(input.when_full is drop)",
+                    )
