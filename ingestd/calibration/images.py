@@ -1,8 +1,11 @@
 """Masks, darks, flats and weights, in the formats that beamlines keep them in."""
 
+import bz2
 import contextlib
+import gzip
+import io
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +22,10 @@ _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".nxs")  # a user block can come before the magic
 _CBF_MAGIC = b"###CBF"
 _CBF_PIXELS_MARK = b"\x0c\x1a\x04\xd5"
+_TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # either byte order, classic and BigTIFF
+_OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open}
 _MAX_DATASETS_LISTED = 12
+_CUT_SHORT = "it is cut short or damaged"
 
 
 def read_array(path: Path) -> NDArray[Any]:
@@ -35,6 +41,8 @@ def read_array(path: Path) -> NDArray[Any]:
             raise ValueError("it is not an HDF5 file, so leave out the :: and what follows")
         elif _magic(file).startswith(_NPY_MAGIC):
             array = np.load(file, allow_pickle=False)
+        elif (tiff := _tiff_content(file)) is not None:
+            array = _read_tiff(tiff)
         else:
             array = _read_with_fabio(file)
         if array.dtype.kind not in "biuf":
@@ -121,36 +129,63 @@ def _image_paths(group: Any) -> list[str]:
     return paths
 
 
-class _Complaints(logging.Handler):
+class _ErrorCollector(logging.Handler):
     def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.records: list[logging.LogRecord] = []
+        super().__init__(logging.ERROR)
+        self.messages: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.records.append(record)
+        self.messages.append(record.getMessage())
 
 
 @contextlib.contextmanager
-def _fabio_complaints() -> Iterator[list[logging.LogRecord]]:
-    """Collect what fabio logs, and keep it from the user's terminal."""
-    logger, handler = logging.getLogger("fabio"), _Complaints()
+def _errors_logged_by(library: str) -> Iterator[list[str]]:
+    """Collect the errors that a library logs, and keep all that it logs from the user's terminal."""
+    logger, handler = logging.getLogger(library), _ErrorCollector()
     propagated, logger.propagate = logger.propagate, False
     logger.addHandler(handler)
     try:
-        yield handler.records
+        yield handler.messages
     finally:
         logger.removeHandler(handler)
         logger.propagate = propagated
 
 
+def _tiff_content(file: Path) -> bytes | None:
+    """The bytes of a TIFF file, unpacked if it is in gzip or bzip2 form. None for any other format."""
+    try:
+        with _OPENERS.get(_magic(file)[:2], open)(file, "rb") as stream:
+            magic = stream.read(4)
+            return magic + stream.read() if magic in _TIFF_MAGICS else None
+    except EOFError:
+        raise ValueError(_CUT_SHORT) from None
+
+
+def _read_tiff(content: bytes) -> NDArray[Any]:
+    """The stored values of all pages but thumbnails. No palette is applied, and nothing is inverted."""
+    import tifffile
+
+    with _errors_logged_by("tifffile") as errors:
+        try:
+            with tifffile.TiffFile(io.BytesIO(content)) as tiff:
+                images = [series.asarray() for series in tiff.series if not series.keyframe.is_reduced]
+                pixels_end = max(page.dataoffsets[-1] + page.databytecounts[-1] for page in tiff.pages)
+        except Exception as error:
+            raise ValueError(f"{_CUT_SHORT} ({error})") from None
+    # tifffile only logs that pages are missing. Its other errors are about odd tags, which do no harm.
+    if not images or pixels_end > len(content) or any("TiffPages" in error for error in errors):
+        raise ValueError(_CUT_SHORT)
+    return images[0] if len(images) == 1 else np.stack(images)
+
+
 def _read_with_fabio(file: Path) -> NDArray[Any]:
     import fabio
 
-    # fabio would search for this mark for ever.
+    # In a CBF file that lacks the mark before its pixels, fabio would search for it for ever.
     is_cbf = _magic(file).startswith(_CBF_MAGIC) or file.suffix.lower() == ".cbf"
     if is_cbf and _CBF_PIXELS_MARK not in file.read_bytes():
         raise ValueError("it is cut short before its pixels, or is not a CBF image")
-    with _fabio_complaints() as complaints:
+    with _errors_logged_by("fabio") as errors:
         try:
             with fabio.open(str(file)) as image:
                 frames = [image.data] if image.nframes == 1 else [frame.data for frame in image.frames()]
@@ -158,7 +193,6 @@ def _read_with_fabio(file: Path) -> NDArray[Any]:
         except Exception:  # fabio's own words ("index out of range") would not help
             raise ValueError(f"it is damaged, or not one of {FORMATS}") from None
     # fabio pads a short file with zeros, and only logs that it did.
-    errors = [record.getMessage() for record in complaints if record.levelno >= logging.ERROR]
     if incomplete or errors or not frames or any(frame is None for frame in frames):
-        raise ValueError("it is cut short or damaged" + (f" ({errors[0]})" if errors else ""))
+        raise ValueError(_CUT_SHORT + (f" ({errors[0]})" if errors else ""))
     return np.asarray(frames[0]) if len(frames) == 1 else np.stack(frames)
