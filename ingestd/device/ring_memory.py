@@ -1,31 +1,25 @@
 """Chooses and allocates the ring's memory."""
 
-import logging
+import contextlib
 import re
-import statistics
-import time
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePath
 
-import numpy as np
 import pyopencl as cl
 
 from ingestd.config.quantities import format_size
-from ingestd.device.context import Device, kernel_source
+from ingestd.device.context import Device
 from ingestd.device.memory import RingMemory, pinned_ring, shared_ring, supports_shared_ring
 from ingestd.errors import DeviceError
 
-_TRIAL_BYTES = 8 << 20
-_TRIAL_TILE = 1 << 16
-
-logger = logging.getLogger(__name__)
-
 
 def allocate_ring(device: Device, kind: str, slots: int, slot_bytes: int) -> RingMemory:
+    """`kind` is the value of `ring.memory`. `auto` is shared wherever the device supports it."""
     total = slots * slot_bytes
     remedy = "lower ring.slots or ring.slot_size"
     failure = f"cannot allocate a ring of {slots} x {format_size(slot_bytes)}"
-    # Linux would promise the memory, and kill the process when it touches it.
-    if total > (available := _available_bytes()):
+    # Linux lets too large an allocation succeed, and then kills the process when it touches the pages.
+    if total > (available := available_bytes()):
         raise DeviceError(f"{failure}: only {available >> 20} MiB of memory are available; {remedy}")
     can_share = supports_shared_ring(device.cl, total)
     if kind == "shared" and not can_share:
@@ -34,43 +28,35 @@ def allocate_ring(device: Device, kind: str, slots: int, slot_bytes: int) -> Rin
             "in place (fine-grained SVM); use pinned or auto"
         )
     try:
-        if kind == "shared" or (kind == "auto" and can_share and _sharing_is_faster(device)):
+        if can_share and kind != "pinned":
             return shared_ring(device.side_queue, slots, slot_bytes)
         return pinned_ring(device.side_queue, slots, slot_bytes)
     except (cl.Error, MemoryError) as error:
         raise DeviceError(f"{failure}: {error}; {remedy}") from error
 
 
-def _available_bytes() -> int:
-    found = re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
+def available_bytes(root: Path = Path("/")) -> int:
+    """The host's available memory, or the lowest cgroup limit on this process if that is less."""
+    found = re.search(r"MemAvailable:\s*(\d+)", (root / "proc/meminfo").read_text())
     available = int(found[1]) << 10 if found else 1 << 62
-    try:
-        group = Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip()
-        return min(available, int(Path(f"/sys/fs/cgroup{group}/memory.max").read_text()))
-    except (OSError, ValueError):
-        return available
+    for file in _limit_files(root):
+        # A group without a limit has no such file, or one that says "max".
+        with contextlib.suppress(OSError, ValueError):
+            available = min(available, int(file.read_text()))
+    return available
 
 
-def _sharing_is_faster(device: Device) -> bool:
-    """Time a kernel that reads the host's memory in place against an upload and the same kernel."""
-    queue, width = device.side_queue, device.group_size
-    program = device.build(kernel_source("raw.cl"), {"GROUP": width, "TILE": _TRIAL_TILE})
-    kernel = cl.Kernel(program, "copy_payloads")
-    shared, pinned = shared_ring(queue, 1, _TRIAL_BYTES), pinned_ring(queue, 1, _TRIAL_BYTES)
-    wire, frames, status = device.allocate(_TRIAL_BYTES), device.allocate(_TRIAL_BYTES), device.allocate(4)
-    table, size = device.upload(np.array([0, _TRIAL_BYTES], np.uint64)), np.uint32(_TRIAL_BYTES)
-
-    def seconds(memory: RingMemory) -> float:
-        began = time.perf_counter()
-        if memory.shared is None:
-            cl.enqueue_copy(queue, wire, memory.arrays[0])
-        source = wire if memory.shared is None else memory.shared
-        grid = (_TRIAL_BYTES // _TRIAL_TILE * width, 1)
-        kernel(queue, grid, (width, 1), source, table, status, frames, size, size).wait()
-        return time.perf_counter() - began
-
-    in_place, uploaded = map(
-        statistics.median, zip(*((seconds(shared), seconds(pinned)) for _ in range(7)), strict=True)
-    )
-    logger.debug("8 MiB take %.2f ms in place and %.2f ms uploaded", in_place * 1e3, uploaded * 1e3)
-    return bool(in_place < uploaded)
+def _limit_files(root: Path) -> Iterator[Path]:
+    """The files that may hold a memory limit for this process's cgroup or for one of its ancestors."""
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if not controllers:  # cgroup v2
+            mount, name = root / "sys/fs/cgroup", "memory.max"
+        elif "memory" in controllers.split(","):  # cgroup v1
+            mount, name = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes"
+        else:
+            continue
+        # The last parent is the mount itself, which is where a container sees its own group.
+        group = PurePath(path.lstrip("/"))
+        yield from (mount / folder / name for folder in (group, *group.parents))
