@@ -1,6 +1,7 @@
 """Which workers there are. Each dials in when its process starts, and is brought up to date."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import socket
@@ -12,7 +13,9 @@ from ingestd.cluster import protocol
 from ingestd.cluster.bundle import PackedConfig
 from ingestd.cluster.link import TOKEN_BYTES, Link, LinkClosedError
 from ingestd.cluster.member import Member
+from ingestd.config.endpoint import Endpoint
 from ingestd.errors import UserError
+from ingestd.receive.sockets import Listener
 from ingestd.util.logs import RateLimitedLog
 from ingestd.util.supervisor import Supervisor
 from ingestd.util.threads import in_thread
@@ -45,15 +48,12 @@ class Roster:
         self._membership: MembershipListener | None = None
         self._joined = asyncio.Event()
         self._strangers = 0
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._listener = socket.create_server((host, 0), family=family, backlog=256)
-        self._listener.setblocking(False)
-        self.address: tuple[str, int] = self._listener.getsockname()[:2]
+        self._listener = Listener(Endpoint("tcp", host, 0), "cluster")
+        self.address = self._listener.tcp_address
 
     async def serve(self) -> None:
-        with self._listener:
-            while True:
-                sock, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+        with contextlib.closing(self._listener):
+            async for sock in self._listener:
                 if self._strangers >= _MAX_STRANGERS:
                     sock.close()
                 else:

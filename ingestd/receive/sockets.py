@@ -11,14 +11,16 @@ import sys
 import termios
 from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ingestd.config.endpoint import Endpoint
 from ingestd.errors import UserError
 from ingestd.receive import zmtp
+from ingestd.util.logs import RateLimitedLog
 
 HANDSHAKE_TIMEOUT_S = 10.0
 CONNECT_TIMEOUT_S = 3.0
+ACCEPT_RETRY_S = 0.1
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +29,7 @@ def _tune(sock: socket.socket) -> None:
     if sock.family == socket.AF_UNIX:
         return
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # Finds a dead link to a peer that does not know PING.
+    # TCP keepalive finds a dead link even if the peer does not answer ZeroMQ's PING.
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 10)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
@@ -35,7 +37,7 @@ def _tune(sock: socket.socket) -> None:
 
 
 def set_receive_timeout(sock: socket.socket, timeout_s: float) -> None:
-    """The kernel's timeout: Python's own would add a poll to every read."""
+    """Set the timeout in the kernel, because Python's `settimeout` would add a poll to every read."""
     seconds, microseconds = divmod(int(timeout_s * 1e6), 1_000_000)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, microseconds))
 
@@ -101,7 +103,8 @@ async def shake_hands(sock: socket.socket, socket_type: str) -> bool:
                     data += piece
                 total += wanted
                 wanted = steps.send(data)
-                # Only now: libzmq hangs up on a READY of the wrong type before it has named its own.
+                # Send READY only after the peer's greeting. If it came sooner and had the wrong socket type,
+                # libzmq would hang up without naming its own type, which the error message needs.
                 if total == len(zmtp.GREETING):
                     await loop.sock_sendall(sock, zmtp.ready(socket_type))
     except StopIteration as finished:
@@ -111,10 +114,16 @@ async def shake_hands(sock: socket.socket, socket_type: str) -> bool:
 
 
 class Listener:
-    """A bound socket. Binding happens in the constructor, so that an address in use fails the start."""
+    """A listening socket. `async for sock in listener` gives each peer's non-blocking socket, for ever.
+
+    Binding happens in the constructor, so that an address in use fails the start. `key` names the
+    setting that the address came from, for messages.
+    """
 
     def __init__(self, endpoint: Endpoint, key: str) -> None:
         self.endpoint = endpoint
+        self._key = key
+        self._log = RateLimitedLog(logger, interval_s=60, burst=1)
         self._file: Path | None = None
         try:
             self._socket = self._bind_unix() if endpoint.scheme == "ipc" else self._bind_tcp()
@@ -123,6 +132,16 @@ class Listener:
             cause = "address already in use" if error.errno == errno.EADDRINUSE else error.strerror or error
             raise UserError(f"{key}: cannot bind {endpoint}: {cause}; {remedy}") from error
         self._socket.setblocking(False)
+
+    @property
+    def tcp_address(self) -> tuple[str, int]:
+        """The bound host and port. For an endpoint with port 0, it is the port that the kernel chose."""
+        host, port, *_ = self._socket.getsockname()
+        return host, port
+
+    def limit_receive_buffers(self, size_bytes: int) -> None:
+        """Set the size of the kernel's receive buffer for all peers that connect from now on."""
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, size_bytes)
 
     def _bind_tcp(self) -> socket.socket:
         found = socket.getaddrinfo(self.endpoint.host, self.endpoint.port, type=socket.SOCK_STREAM)
@@ -139,19 +158,25 @@ class Listener:
         self._file = None if address.startswith("\0") else Path(address)
         return sock
 
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> socket.socket:
+        while True:
+            try:
+                sock, _ = await asyncio.get_running_loop().sock_accept(self._socket)
+                sock.setblocking(False)
+                _tune(sock)
+                return sock
+            except OSError as error:
+                # Such errors pass: a peer gave up while it waited, or no file descriptor is free just now.
+                self._log.warn("accept", f"{self._key}: cannot accept a peer on {self.endpoint}: {error}")
+                await asyncio.sleep(ACCEPT_RETRY_S)
+
     async def serve(self, handle: Callable[[socket.socket], Coroutine[Any, Any, None]]) -> None:
-        """Run `handle` for each peer, until cancelled. It owns the socket."""
-        loop = asyncio.get_running_loop()
+        """Run `handle` as a task for each peer, until cancelled. `handle` must close the socket."""
         async with asyncio.TaskGroup() as peers:
-            while True:
-                try:
-                    sock, _ = await loop.sock_accept(self._socket)
-                    sock.setblocking(False)
-                    _tune(sock)
-                except OSError as error:
-                    logger.warning("%s: cannot accept a peer: %s", self.endpoint, error)
-                    await asyncio.sleep(1)
-                    continue
+            async for sock in self:
                 peers.create_task(handle(sock))
 
     def close(self) -> None:

@@ -5,17 +5,19 @@ Once that is over its allowance the thread sleeps, so clients wait and the data 
 """
 
 import asyncio
-import errno
+import contextlib
 import logging
 import selectors
 import socket
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
-from ingestd.errors import UserError
+from ingestd.config.endpoint import Endpoint
+from ingestd.receive.sockets import Listener
 from ingestd.util.logs import RateLimitedLog
 from ingestd.util.threads import in_thread
 
@@ -23,7 +25,7 @@ CPU_SHARE = 0.05
 BURST_S = 0.05
 MAX_CONNECTIONS = 32
 CONNECTION_LIFETIME_S = 15.0
-# Bounds what one read hands to the parser, which holds the GIL.
+# The parser holds the GIL for all that one read returns, so reads must stay small.
 _RECEIVE_BUFFER_BYTES = 8 << 10
 
 logger = logging.getLogger(__name__)
@@ -32,11 +34,9 @@ log = RateLimitedLog(logger, interval_s=60, burst=1)
 _silent = logger.getChild("aiohttp")
 _silent.disabled = True
 
-Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
-
 
 class _FrugalSelector(selectors.EpollSelector):
-    """Sleeps off the thread's excess before each round of its event loop."""
+    """Before each round of the event loop, sleeps until the thread is back within its CPU allowance."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -54,29 +54,23 @@ class _FrugalSelector(selectors.EpollSelector):
 
 
 class FrugalServer:
-    """One request for each connection. The constructor binds."""
+    """Serves `app`, one request for each connection. The constructor binds, or raises UserError."""
 
-    def __init__(self, host: str, port: int, handler: Handler) -> None:
-        self._handler = handler
-        try:
-            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-            self._listener = socket.create_server(address, family=family, backlog=128)
-        except OSError as error:
-            remedy = "stop what uses it, or choose another" if error.errno == errno.EADDRINUSE else "check it"
-            cause = "address already in use" if error.errno == errno.EADDRINUSE else error.strerror or error
-            raise UserError(f"http: cannot bind port {port} of {host}: {cause}; {remedy}") from error
-        self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _RECEIVE_BUFFER_BYTES)
-        self._listener.setblocking(False)
+    def __init__(self, host: str, port: int, app: web.Application) -> None:
+        self._listener = Listener(Endpoint("tcp", host, port), "http")
+        self._listener.limit_receive_buffers(_RECEIVE_BUFFER_BYTES)
+        self._app = app
+        app.middlewares.insert(0, _answer_once)
 
     async def serve(self, beside: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Until cancelled. `beside` runs on the server's thread too, and within its allowance."""
+        """Serve until cancelled. `beside` runs on the server's thread too, and within its allowance."""
+        # Cancelling closes `ours`, which tells the server's thread to end.
         ours, theirs = socket.socketpair()
 
         def run() -> None:
             with (
                 theirs,
-                self._listener,
+                contextlib.closing(self._listener),
                 asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(_FrugalSelector())) as runner,
             ):
                 runner.run(self._until_closed(theirs, beside))
@@ -85,28 +79,28 @@ class FrugalServer:
             await in_thread("http", run)
 
     async def _until_closed(
-        self, lifeline: socket.socket, beside: Callable[[], Coroutine[Any, Any, None]]
+        self, stop_signal: socket.socket, beside: Callable[[], Coroutine[Any, Any, None]]
     ) -> None:
-        lifeline.setblocking(False)
+        stop_signal.setblocking(False)
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(self._accept()), group.create_task(beside())]
-            await asyncio.get_running_loop().sock_recv(lifeline, 1)
+            await asyncio.get_running_loop().sock_recv(stop_signal, 1)
             for task in tasks:
                 task.cancel()
 
     async def _accept(self) -> None:
         loop = asyncio.get_running_loop()
-        server = web.Server(
-            self._answer, logger=_silent, access_log=None, lingering_time=0, auto_decompress=False
+        runner = web.AppRunner(
+            self._app, logger=_silent, access_log=None, lingering_time=0, auto_decompress=False
         )
+        await runner.setup()
+        assert runner.server is not None
         peers: dict[socket.socket, tuple[asyncio.Transport, asyncio.TimerHandle]] = {}
-        while True:
+        async for sock in self._listener:
             try:
-                sock, _ = await loop.sock_accept(self._listener)
-                transport, _ = await loop.connect_accepted_socket(server, sock)
-            except OSError as error:
-                log.warn("accept", f"http: cannot accept a client: {error}")
-                await asyncio.sleep(0.1)
+                transport, _ = await loop.connect_accepted_socket(runner.server, sock)
+            except OSError:  # the client has gone already
+                sock.close()
                 continue
             for closed in [peer for peer in peers if peer.fileno() < 0]:
                 peers.pop(closed)[1].cancel()
@@ -116,15 +110,20 @@ class FrugalServer:
                 _hang_up(oldest, peers.pop(oldest)[0])
             peers[sock] = transport, loop.call_later(CONNECTION_LIFETIME_S, _hang_up, sock, transport)
 
-    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        try:
-            response = await self._handler(request)
-        except Exception as error:
-            # A fault in a view must not cost the beamline its data.
-            log.warn("fault", f"http: internal error in {request.path}: {error!r}")
-            response = web.Response(status=500, text="internal error; see the daemon's log\n")
-        response.force_close()
-        return response
+
+@web.middleware
+async def _answer_once(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Close the connection after the response, and turn a handler's exception into status 500."""
+    try:
+        response = await handler(request)
+    except web.HTTPException as refusal:
+        refusal.force_close()
+        raise
+    except Exception as error:
+        log.warn("fault", f"http: internal error in {request.path}: {error!r}")
+        response = web.Response(status=500, text="internal error; see the daemon's log\n")
+    response.force_close()
+    return response
 
 
 def _hang_up(sock: socket.socket, transport: asyncio.Transport) -> None:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib.resources import files
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from ingestd.live.load import LoadMeter
 from ingestd.results.encoding import RESULT_VERSION
@@ -56,50 +58,62 @@ class HttpService:
 
     def __init__(self, daemon: Daemon) -> None:
         assert daemon.config.http
-        self._server = FrugalServer(daemon.config.http.host, daemon.config.http.port, self._answer)
+        app = web.Application(middlewares=[_refuse_in_plain_text])
+        self._server = FrugalServer(daemon.config.http.host, daemon.config.http.port, app)
         self._daemon = daemon
         daemon.results.observer = tap = DashboardBuffer()
         self._meter = LoadMeter(daemon.backend.reading)
         self._live = Live(daemon, tap, self._meter)
         self._metrics = _Cached(metrics.Metrics(daemon, tap, self._meter).render)
         self._status = _Cached(self._render_status)
-        self._files = {
-            f"/page/{file.name}": (file.read_bytes(), kind)
-            for file in (files("ingestd.service.dashboard") / "page").iterdir()
-            if (kind := _FILE_TYPES.get(PurePath(file.name).suffix))
-        }
-        self._files["/"] = self._files.pop("/page/index.html")
+        app.router.add_get("/healthz", self._get_health)
+        app.router.add_get("/metrics", _handler(self._metrics, metrics.CONTENT_TYPE))
+        app.router.add_get("/status", _handler(self._status, "application/json"))
+        app.router.add_get("/page/live", self._get_live)
+        for file in (files("ingestd.service.dashboard") / "page").iterdir():
+            if kind := _FILE_TYPES.get(PurePath(file.name).suffix):
+                path = "/" if file.name == "index.html" else f"/page/{file.name}"
+                # Read now, so that the page still matches this daemon after the package is upgraded.
+                app.router.add_get(path, _handler(partial(bytes, file.read_bytes()), kind))
 
     async def serve(self) -> None:
-        """Until cancelled."""
+        """Serve until cancelled."""
         await self._server.serve(beside=self._meter.keep_measuring)
 
-    async def _answer(self, request: web.BaseRequest) -> web.Response:
-        if request.method not in ("GET", "HEAD"):
-            response = _response(b"this server is read-only\n", _TEXT, 405)
-            response.headers["Allow"] = "GET, HEAD"
-            return response
-        match request.path:
-            case "/healthz" if self._daemon.is_healthy:
-                return _response(b"ok\n", _TEXT)
-            case "/healthz":
-                return _response(b"the pipeline has failed or hangs\n", _TEXT, 503)
-            case "/metrics":
-                return _response(self._metrics(), metrics.CONTENT_TYPE)
-            case "/status":
-                return _response(self._status(), "application/json")
-            case "/page/live":
-                body = self._live.answer(request.query.get("channel"), request.query.get("have", ""))
-                return _response(body, "application/octet-stream")
-            case path if path in self._files:
-                return _response(*self._files[path])
-        return _response(b"not found; the routes are /, /metrics, /status and /healthz\n", _TEXT, 404)
+    async def _get_health(self, request: web.Request) -> web.Response:
+        if self._daemon.is_healthy:
+            return _response(b"ok\n", _TEXT)
+        return _response(b"the pipeline has failed or hangs\n", _TEXT, 503)
+
+    async def _get_live(self, request: web.Request) -> web.Response:
+        body = self._live.answer(request.query.get("channel"), request.query.get("have", ""))
+        return _response(body, "application/octet-stream")
 
     def _render_status(self) -> bytes:
         daemon, now = self._daemon, self._meter.load
         envelope = {"version": RESULT_VERSION, "instance": daemon.results.instance, "sent": time.time()}
         verdict = {"healthy": daemon.is_healthy, "frames_per_s": now.frames_per_s, "limit": now.limit}
         return msgspec.json.encode(envelope | verdict | daemon.status())
+
+
+@web.middleware
+async def _refuse_in_plain_text(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Replace aiohttp's own 404 and 405, which would give no hint and lack our headers."""
+    if request.method not in ("GET", "HEAD"):
+        response = _response(b"this server is read-only\n", _TEXT, 405)
+        response.headers["Allow"] = "GET, HEAD"
+        return response
+    try:
+        return await handler(request)
+    except web.HTTPNotFound:
+        return _response(b"not found; the routes are /, /metrics, /status and /healthz\n", _TEXT, 404)
+
+
+def _handler(body: Callable[[], bytes], content_type: str) -> Handler:
+    async def handle(request: web.Request) -> web.Response:
+        return _response(body(), content_type)
+
+    return handle
 
 
 def _response(body: bytes, content_type: str, status: int = 200) -> web.Response:

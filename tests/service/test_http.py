@@ -133,6 +133,30 @@ def test_it_is_read_only_and_serves_only_its_own_files(daemon):
     assert "Traceback" not in daemon.log
 
 
+@pytest.mark.parametrize(
+    ("method", "path", "status", "content_type"),
+    [
+        ("GET", "/", 200, "text/html"),
+        ("GET", "/page/main.js", 200, "text/javascript"),
+        ("GET", "/page/live?have=", 200, "application/octet-stream"),
+        ("GET", "/metrics", 200, "text/plain"),
+        ("HEAD", "/status", 200, "application/json"),
+        ("GET", "/healthz", 200, "text/plain"),
+        ("GET", "/page/index.html", 404, "text/plain"),
+        ("POST", "/status", 405, "text/plain"),
+        ("POST", "/nowhere", 405, "text/plain"),
+        ("OPTIONS", "*", 405, "text/plain"),
+    ],
+)
+def test_every_answer_has_our_headers_and_ends_the_connection(daemon, method, path, status, content_type):
+    response = get(daemon.address, path, method)
+    headers = response.headers
+    assert (response.status, headers.get_content_type()) == (status, content_type)
+    assert (headers["Server"], headers["Cache-Control"]) == ("ingestd", "no-store")
+    assert (headers["Connection"], headers["X-Content-Type-Options"]) == ("close", "nosniff")
+    assert headers["Allow"] == ("GET, HEAD" if status == 405 else None)
+
+
 def test_a_viewer_changes_no_result(daemon, series_numbers, tmp_path):
     get(daemon.address, "/page/live")
     outcome = daemon.run(make_stream("dectris-v2", FRAMES, series=next(series_numbers)).messages())
@@ -166,13 +190,15 @@ def test_idle_clients_do_not_lock_a_health_check_out(daemon):
 
 def test_an_address_in_use_is_the_users_to_mend(daemon):
     with pytest.raises(UserError, match=r"http: cannot bind .* already in use"):
-        FrugalServer("127.0.0.1", int(daemon.address.split(":")[1]), handler=None)
+        FrugalServer("127.0.0.1", int(daemon.address.split(":")[1]), web.Application())
 
 
 @contextlib.contextmanager
 def serving(handler):
     address, done = free_http_address(), threading.Event()
-    server = FrugalServer("127.0.0.1", int(address.split(":")[1]), handler)
+    app = web.Application()
+    app.router.add_get("/", handler)
+    server = FrugalServer("127.0.0.1", int(address.split(":")[1]), app)
 
     async def serve():
         task = asyncio.create_task(server.serve(beside=asyncio.Event().wait))
@@ -218,3 +244,4 @@ def test_a_slow_client_is_cut_off_and_a_fault_costs_one_answer(monkeypatch):
             assert client.recv(1) == b""
         monkeypatch.undo()
         assert [get(address, "/").status for _ in range(2)] == [500, 500]
+        assert get(address, "/nowhere").status == 404
