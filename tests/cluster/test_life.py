@@ -117,19 +117,30 @@ def test_a_frozen_worker_is_replaced_and_gets_the_settings_of_the_day(cluster, s
 
 
 def test_a_series_whose_end_went_with_a_worker_closes_and_one_that_pauses_does_not(cluster, series_numbers):
+    def kill_a_worker_after(frame_count, worker):
+        # All frames go before the kill. If the restarted worker were dealt one, the daemon would know
+        # that the series went on, and so that its end did not go to the dead process.
+        stream = make_stream("dectris-v2", FRAMES, series=next(series_numbers), count=100)
+        before = cluster.status()
+        cluster.send([stream.start(), *map(stream.image, range(frame_count))])
+        cluster.wait_for_counter("processed", before["counters"]["processed"] + frame_count)
+        os.kill(before["workers"][worker]["pid"], signal.SIGKILL)
+        return stream, before["workers"][worker]
+
     read(cluster)
-    stream = make_stream("dectris-v2", FRAMES, series=next(series_numbers), count=100)
-    before = cluster.status()
-    cluster.send([stream.start(), *map(stream.image, range(10))])
-    cluster.wait_for_counter("processed", before["counters"]["processed"] + 10)
-    os.kill(before["workers"][0]["pid"], signal.SIGKILL)
+    # With 90 frames to come, silence for three times `idle_timeout` is only a pause.
+    stream, victim = kill_a_worker_after(10, worker=0)
     down = cluster.status(lambda status: status["workers"][0]["state"] == "down")
     assert cluster.status(lambda status: status["uptime_s"] > down["uptime_s"] + 1.5)["open_series"] == 1
+    cluster.wait_for_restart(victim)
+    outcome = cluster.run([*map(stream.image, range(10, 100)), stream.end()])
+    assert outcome.counts("processed", "missing", "reason") == (100, [], "end")
 
-    # For all that the daemon can know, the end has gone to the dead worker.
-    outcome = cluster.run(map(stream.image, range(10, 99)))
+    # With one frame to come, that frame and the end may both have gone to the dead worker.
+    _, victim = kill_a_worker_after(99, worker=1)
+    outcome = cluster.next_outcome()
     assert outcome.counts("processed", "missing", "reason", "complete") == (99, [[99, 99]], "timeout", False)
-    cluster.wait_for_restart(before["workers"][0])
+    cluster.wait_for_restart(victim)
 
 
 def test_a_reload_takes_effect_on_all_workers_or_on_none(cluster, series_numbers):
