@@ -11,11 +11,40 @@ from tests.harness import DEVICE, Daemon
 
 prepare_opencl_environment()
 
+_HAS_FAILED = pytest.StashKey[bool]()
+
 
 def pytest_collection_finish():
     # Or every full collection would go through all of SciPy and pyFAI again.
     gc.collect()
     gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed:
+        item.stash[_HAS_FAILED] = True
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """After a failure, tear down the fixtures of every scope, so that the next test gets new ones.
+
+    A failed test may leave a shared daemon with an open series or unread results. The fixtures that it did
+    not use go too, because shared ones rely on each other: `series_numbers` must not start again while a
+    daemon that has seen its numbers lives on.
+    """
+    try:
+        return (yield)
+    except BaseException:
+        item.stash[_HAS_FAILED] = True
+        raise
+    finally:
+        if _HAS_FAILED in item.stash:
+            # This is what pytest does after the last test. It has no public name.
+            item.session._setupstate.teardown_exact(None)
 
 
 @pytest.fixture
