@@ -27,7 +27,7 @@ help:
 	@echo "make demo    run the daemon against a simulated detector"
 	@echo "make test    run the tests"
 	@echo "make test-packages   install a wheel, an sdist and a git URL, and run the demo from each"
-	@echo "make soak    send ten million frames with faults mixed in"
+	@echo "make soak    send ten million frames with faults mixed in, and a step scan of 100,000 series"
 	@echo "make benchmark  measure the daemon, a bare socket and the alternatives"
 	@echo "make fuzz    fuzz the ZMTP, CBOR and header parsers, FUZZ_SECONDS each"
 	@echo "make lint    run ruff, mypy and import-linter"

@@ -3,7 +3,7 @@
 import importlib.util
 import statistics
 
-from benchmarks import on_device, peaks
+from benchmarks import on_device, peaks, step_scan
 from benchmarks.bare import WAYS
 from benchmarks.workloads import Workload, real_chunks
 from tests.rig import shared_device
@@ -21,7 +21,7 @@ FORWARDING = {"ingestd, forwarding": {"forward": True}}
 
 def usual_cases():
     if not shared_device().is_gpu:
-        return ["cpu-stats", "cpu-azimuthal"]
+        return ["cpu-stats", "cpu-azimuthal", "step-scan"]
     return [name for name in CASES if not name.startswith("cpu-")]
 
 
@@ -110,6 +110,13 @@ def first_series(bench):
             yield workload.source, [{"of_later_ones": one / statistics.mean(later)} for one, *later in rates]
             if workload is FOUR_M:
                 yield "idle", {"share_of_a_core": trials[0].idle_share()}
+
+
+@case("step-scan")
+def short_series(bench):
+    """the CPU time of a one-frame series, by how many wait at once"""
+    for format in ("dectris-v2", "dectris-v1"):
+        yield from step_scan.measure(bench, format, backlogs=(100, 10_000))
 
 
 @case("sustained")

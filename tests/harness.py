@@ -221,7 +221,7 @@ class Daemon:
         log = self.log
         self.close()
         if "PYTEST_CURRENT_TEST" in os.environ or any(exception):
-            print(log)
+            print(log[-20_000:])
         assert "Traceback" not in log, log
 
 

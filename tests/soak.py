@@ -1,7 +1,8 @@
-"""A seeded soak: `python -m tests.soak [FRAMES [SERIES [SEED]]]`.
+"""A seeded soak: `python -m tests.soak [FRAMES [SERIES [SEED [STEPS]]]]`.
 
 One daemon takes many series with faults mixed in. The sender knows what each ledger must say, what each
-frame must sum to, and which bytes the writer must get.
+frame must sum to, and which bytes the writer must get. Another then takes a step scan of STEPS one-frame
+series over four connections.
 """
 
 import hashlib
@@ -23,6 +24,7 @@ from ingestd.receive import zmtp
 from ingestd.simulator.streams import make_stream
 from tests.harness import TIMEOUT_S, Daemon, free_address, random_frames, valid_pixels
 from tests.peers import InBackground, raw_peer, receive_exactly, wire
+from tests.step_scan import StepScan
 
 STAGES = 10
 KINDS = [
@@ -197,8 +199,10 @@ class Digest:
         self.update, self.digest = self._hash.update, self._hash.digest
 
 
-def resident_mib(daemon):
-    return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{daemon.process.pid}/status").read_text())[1]) / 1024
+def resident_mib(daemon, key="VmRSS"):
+    return (
+        int(re.search(rf"{key}:\s*(\d+)", Path(f"/proc/{daemon.process.pid}/status").read_text())[1]) / 1024
+    )
 
 
 def soak(folder, frames, series, seed, report=print):
@@ -247,9 +251,32 @@ def soak(folder, frames, series, seed, report=print):
     return faults
 
 
+def soak_step_scan(folder, steps, report=print):
+    """The sender runs ahead as far as the daemon lets it."""
+    scan, resident = StepScan(), []
+    sections = {
+        "input": {"connections": 4},
+        "ring": {"slot_size": "256 KiB"},
+        "output": {"queue_size": "1 MiB"},
+    }
+    with Daemon(folder, analyses={"stats": {"type": "stats"}}, **sections) as daemon:
+        for stage in range(STAGES):
+            numbers = range(stage * steps // STAGES, (stage + 1) * steps // STAGES)
+            with InBackground(daemon.send, list(scan.messages(numbers))):
+                scan.check(daemon, numbers)
+            resident.append(resident_mib(daemon))
+            report(f"{numbers.stop:>12,} series, {resident[-1]:.1f} MiB resident")
+        counters = daemon.status()["counters"]
+        assert daemon.stop() == 0
+    assert [counters[name] for name in ("series", "processed", "late")] == [steps, steps, 0]
+    assert max(resident) / resident[0] - 1 < 0.05
+
+
 if __name__ == "__main__":
     given = [int(float(argument)) for argument in sys.argv[1:]]
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
-        soak(Path(scratch), *given, *(10_000_000, 1000, 0)[len(given) :])
+        *mixed, steps = *given, *(10_000_000, 1000, 0, 100_000)[len(given) :]
+        soak(Path(scratch), *mixed)
+        soak_step_scan(Path(scratch), steps)
     print(f"The soak passed, in {time.monotonic() - began:.0f} s.")

@@ -17,7 +17,7 @@ from ingestd.receive.ring import Slot
 
 # Series in a batch cannot be dropped or finished, so those under way must stay below MAX_CLOSING_SERIES.
 MAX_SERIES_IN_BATCH = 64
-# How many queues in a row that cannot join a batch are passed over, in the search for one that can.
+# How many queues of other channels are passed over in a row, in the search for the next series' frames.
 _MAX_PASSED_OVER = 8
 
 
@@ -88,16 +88,16 @@ class Backlog:
             and passed_over < _MAX_PASSED_OVER
         ):
             visited.append(queue := heapq.heappop(self._heap)[1])
-            may_join = queue is head or (
-                queue.setup
-                and queue.spec.channel == head.spec.channel
-                and setup.can_share_batch_with(queue.setup)
-            )
+            if queue.spec.channel != head.spec.channel:
+                passed_over += 1
+                continue
+            may_join = queue is head or (queue.setup and setup.can_share_batch_with(queue.setup))
             if may_join and (count := room.admit(queue)):
                 counts.append((queue, count))
                 passed_over = 0
             else:
-                passed_over += 1
+                # Going further would let a later series overtake this one.
+                break
         parts, wanted = [], room.frames_with_room_for_results()
         for queue, count in counts:
             if wanted > 0:

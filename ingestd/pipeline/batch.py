@@ -142,7 +142,12 @@ def _enqueue(
     try:
         if batch.rows:
             step.plan.enqueue(batch, outputs)
+    except Exception as error:
+        failures[step.name] = failure_cause(error)
+        return
+    try:
         if (running := setup.summaries.get(step.name)) and not running.has_failed:
             running.summary.enqueue(batch)
     except Exception as error:
-        failures[step.name] = failure_cause(error)
+        # The batch's results are still good.
+        setup.failures[step.name] = failure_cause(error)

@@ -137,8 +137,7 @@ class Processor:
                     f"{series.info}: frames are dropped: it has over {MAX_QUEUES_PER_SERIES} shapes and types",
                 )
             elif not self.is_abandoned:
-                series.queues[key] = queue
-                self._set_up_at_once(queue)
+                self._begin_queue(queue)
         if self.is_abandoned or key not in series.queues:
             self._drop([Part(queue, [group])])
             return
@@ -255,20 +254,24 @@ class Processor:
     def _may_begin_more(self) -> bool:
         return len(self._conclusions) < MAX_SUMMARISING_SERIES
 
-    def _set_up_at_once(self, queue: FrameQueue) -> None:
-        """Give a queue its setup if that needs no work on the device."""
+    def _begin_queue(self, queue: FrameQueue) -> None:
         series = queue.series
+        series.queues[queue.chains.config.serial, queue.source] = queue
         series.specs.setdefault(queue.source, (queue.spec, False))
         for key in queue.chains.config.omissions(queue.spec.channel):
             where = f"{series.info}, channel {queue.spec.channel}"
             log.warn(
                 "omission", f"{where}: corrections.{key} has no file for this channel, and is not applied"
             )
-        if (found := queue.chains.cached(queue.spec)) and not any(
-            step.plan.summarises for step in found[0].steps
-        ):
+        self._set_up_at_once(queue)
+
+    def _set_up_at_once(self, queue: FrameQueue) -> bool:
+        """Give a queue its setup if that needs no work on the device. Returns whether it did."""
+        found = queue.chains.cached(queue.spec)
+        if found and not any(step.plan.summarises for step in found[0].steps):
             chain, validity = found
             queue.adopt(Setup(chain, validity, chain.steps, failures=chain.failures))
+        return queue.setup is not None
 
     def _set_up_next(self) -> None:
         """Have the worker set up the queues whose turn comes next."""
@@ -279,7 +282,8 @@ class Processor:
             queue for queue in self._set_up_ahead if queue.groups and not queue.has_launched
         ]
         while self._to_set_up and len(self._set_up_ahead) < _QUEUES_SET_UP_AHEAD and self._may_begin_more:
-            if (queue := self._to_set_up.popleft()).groups and not (queue.setting_up or queue.setup):
+            queue = self._to_set_up.popleft()
+            if queue.groups and not (queue.setting_up or queue.setup or self._set_up_at_once(queue)):
                 self._set_up_on_worker(queue)
 
     def _set_up_on_worker(self, queue: FrameQueue) -> Future[Setup | None]:
@@ -384,7 +388,9 @@ class Processor:
     def _conclude(
         self, series: SeriesWork, going_on: dict[str, int] | None, last: Retired | Finished
     ) -> None:
-        if series.may_have_summaries and not self.is_abandoned:
+        # Series finish in order. One that was dropped whole need not wait for the summaries of others.
+        has_to_queue = series.may_have_summaries or (series.processed and self._conclusions)
+        if has_to_queue and not self.is_abandoned:
             self._conclusions.append((self._worker.submit(partial(series.finish_summaries, going_on)), last))
         else:
             self._outcomes.append(last)

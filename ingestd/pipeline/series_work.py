@@ -47,7 +47,7 @@ class Setup:
     steps: list[Step]
     summaries: dict[str, RunningSummary] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
-    """Why analyses could not be prepared or begun, by their names."""
+    """Why analyses have no step or no working summary, by their names."""
 
     def __post_init__(self) -> None:
         self.max_frames = min(

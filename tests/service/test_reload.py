@@ -123,6 +123,41 @@ def test_under_a_running_stream_no_frame_is_lost_and_each_result_suits_its_confi
         np.testing.assert_array_equal(arrays["sum"], unmasked(numbers, masks[header["config"]]).sum(axis=0))
 
 
+def scan_analyses(moved_to):
+    boxes = {"fixed": [0, 10], "moved": [moved_to, moved_to + 5]}
+    regions = {name: {"rect": {"rows": rows, "columns": [0, 47]}} for name, rows in boxes.items()}
+    steady = {"type": "regions", "scan": [3, 4], "regions": {"fixed": regions["fixed"]}}
+    return STATS | TOTAL | {"steady": steady, "edited": steady | {"regions": regions}}
+
+
+def check_that_a_reload_splits_only_what_changed(daemon, series):
+    stream = make_stream("dectris-v2", FRAMES, series=series, count=12)
+    configs = [applied(reload(daemon, analyses=scan_analyses(10)))]
+    daemon.send([stream.start()])
+    send_and_wait(daemon, stream, range(5))
+    configs.append(applied(reload(daemon, analyses=scan_analyses(20))))
+    outcome = daemon.run([*map(stream.image, range(5, 12)), stream.end()])
+
+    def facts(name):
+        return [
+            (header["config"], header["frames"], header["partial"]) for header, _ in outcome.summaries[name]
+        ]
+
+    assert facts("total") == facts("steady") == [(configs[1], 12, False)]
+    assert facts("edited") == [(configs[0], 5, True), (configs[1], 7, True)]
+    pixels = unmasked(range(12), NO_MASK)
+    np.testing.assert_array_equal(outcome.summary("total")["sum"], pixels.sum(axis=0))
+    np.testing.assert_array_equal(outcome.summary("steady")["sum"].ravel(), pixels[:, :10].sum(axis=(1, 2)))
+    for name, versions in {"stats": 1, "steady": 1, "edited": 2}.items():
+        headers = [header for header, _ in outcome.results[name]]
+        assert {header["config"] for header in headers} == set(configs)
+        assert len({header["analysis_config"] for header in headers}) == versions
+
+
+def test_moving_a_region_leaves_the_other_analyses_whole(daemon, series_numbers):
+    check_that_a_reload_splits_only_what_changed(daemon, next(series_numbers))
+
+
 def test_an_edited_kernel_takes_over_and_a_broken_one_does_not(daemon, stream):
     kernel = daemon.folder / "own.cl"
     daemon.send([stream.start()])
