@@ -81,7 +81,9 @@ def test_chunks_go_as_they_are_only_where_the_format_has_their_encoding(tmp_path
         dataset[:6] = FRAMES
         file.flush()
         expected = FRAMES[4].tobytes() if encoding == "none" else dataset.id.read_direct_chunk((4, 0, 0))[1]
-    with open_stack(tmp_path / "stack.h5", None, format, pytest.fail) as stream:
+    warnings = []
+    with open_stack(tmp_path / "stack.h5", None, format, warnings.append) as stream:
+        assert ["never written" in warning for warning in warnings] == [True]
         assert (stream.count, stream.frames.encoding) == (7, encoding)
         assert stream.frames.payloads[4] == expected
         assert stream.frames.payloads[6] == compress(np.zeros_like(FRAMES[0]), encoding), "never written"

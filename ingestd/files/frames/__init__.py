@@ -1,0 +1,1 @@
+"""Frames that come from files or from memory, behind the one interface `FrameSource`."""

@@ -1,0 +1,173 @@
+"""What all sources of stored frames share: the interface, and the conversion to the device's pixel types."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingestd.errors import UserError
+from ingestd.formats.events import Codec, FormatError, Layout, make_layout
+
+# Plain pixels that follow compressed chunks in a buffer must be aligned for their type.
+_ALIGNMENT = 16
+
+
+class UnreadableFrameError(UserError):
+    """One frame cannot be read. The frames after it may still be."""
+
+    def __init__(self, number: int, cause: str) -> None:
+        super().__init__(cause)
+        self.number = number
+
+
+class Payloads(NamedTuple):
+    """Consecutive frames of one layout, and where they lie in a buffer.
+
+    A compressed payload is a whole chunk with its header, as `formats.chunks.open_chunks` takes it.
+    """
+
+    layout: Layout
+    numbers: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+
+
+class FrameSource(ABC):
+    """One series of frames, numbered from 0. Use it from one thread at a time, and close it.
+
+    Attributes
+    ----------
+    name
+        What to call it in a message.
+    count, shape, dtype
+        How many frames, their (rows, columns), and their type as the device gets it.
+    layout
+        That of a frame as plain, little-endian pixels.
+    mask
+        The source's own mask, non-zero where a pixel is bad, or None.
+    metadata
+        Beam and detector, in the names and units of DECTRIS Stream V1.
+    has_detector_group
+        Whether a NeXus or DECTRIS detector group describes the frames.
+    warnings
+        Sentences about the source that a scientist must know.
+    """
+
+    def __init__(self, name: str, count: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        if not count or 0 in shape:
+            raise UserError(f"{name} holds no frames")
+        try:
+            self.layout = make_layout(shape, device_type(dtype), Codec.RAW)
+        except FormatError as error:
+            raise UserError(f"cannot use {name}: {error}") from None
+        self.name = name
+        self.count = count
+        self.shape, self.dtype = self.layout.shape, self.layout.dtype
+        self.mask: NDArray[Any] | None = None
+        self.metadata: dict[str, Any] = {}
+        self.has_detector_group = False
+        self.warnings: list[str] = []
+
+    def read(
+        self, buffer: memoryview | NDArray[np.uint8], first: int, stop: int | None = None
+    ) -> list[Payloads]:
+        """Fill `buffer` with the frames from `first` up to `stop`, as many as fit and at least one.
+
+        The buffer must have room for `layout.frame_bytes`. Reading stops before a frame that cannot be
+        read. If that frame is `first`, it raises `UnreadableFrameError`.
+        """
+        memory = np.frombuffer(buffer, np.uint8)
+        stop = self.count if stop is None else min(stop, self.count)
+        if not 0 <= first < stop:
+            raise ValueError(f"{self.name} has no frames from {first} up to {stop}")
+        if len(memory) < self.layout.frame_bytes:
+            raise ValueError(
+                f"a buffer of {len(memory)} bytes cannot hold a frame of {self.layout.frame_bytes}"
+            )
+        runs: list[Payloads] = []
+        used = 0
+        while first < stop and used < len(memory):
+            try:
+                layout, sizes = self._read_run(memory[used:], first, stop, must_fit=not runs)
+            except UnreadableFrameError:
+                if not runs:
+                    raise
+                break
+            if not len(sizes):
+                break
+            ends = used + sizes.cumsum()
+            runs.append(Payloads(layout, np.arange(first, first + len(sizes)), ends - sizes, sizes))
+            first, used = first + len(sizes), -(-int(ends[-1]) // _ALIGNMENT) * _ALIGNMENT
+        return runs
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of files and threads."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _read_run(
+        self, memory: NDArray[np.uint8], first: int, stop: int, *, must_fit: bool
+    ) -> tuple[Layout, NDArray[np.int64]]:
+        """Put payloads of one layout side by side into `memory`, and give their sizes.
+
+        With `must_fit`, `memory` is the whole buffer, so at least one frame has to be read.
+        """
+        frame_bytes = self.layout.frame_bytes
+        count = min(stop - first, len(memory) // frame_bytes)
+        if count:
+            out = memory[: count * frame_bytes].view(self.dtype).reshape(count, *self.shape)
+            count = self._read_pixels(out, first)
+        return self.layout, np.full(count, frame_bytes, np.int64)
+
+    def _read_pixels(self, out: NDArray[Any], first: int) -> int:
+        """Fill `out` with the frames from `first` on. Gives how many were read, which may be fewer."""
+        try:
+            convert_into(out, self._pixels(first, first + len(out)))
+        except ValueError:
+            # Go frame by frame, to find the one that is at fault and keep those before it.
+            return self._read_singly(out, first)
+        return len(out)
+
+    def _read_singly(self, out: NDArray[Any], first: int) -> int:
+        for done, number in enumerate(range(first, first + len(out))):
+            try:
+                convert_into(out[done : done + 1], self._pixels(number, number + 1))
+            except ValueError as error:
+                if done:
+                    return done
+                raise UnreadableFrameError(number, f"frame {number} of {self.name}: {error}") from None
+        return len(out)
+
+    @abstractmethod
+    def _pixels(self, first: int, stop: int) -> NDArray[Any]:
+        """Give frames in the type that they are stored in, or raise a ValueError that names the cause."""
+
+
+def device_type(stored: np.dtype[Any]) -> np.dtype[Any]:
+    """The type that pixels are converted to. Any but real numbers stay, for `make_layout` to refuse."""
+    if stored.kind == "b":
+        return np.dtype("u1")
+    if stored.kind == "f":
+        return np.dtype("<f4")
+    return np.dtype(f"<{stored.kind}{min(stored.itemsize, 4)}") if stored.kind in "iu" else stored
+
+
+def convert_into(out: NDArray[Any], values: NDArray[Any]) -> None:
+    """Copy pixels, or raise a ValueError if one is beyond the range of `out`'s type."""
+    if out.dtype.kind in "iu" and not np.can_cast(values.dtype, out.dtype):
+        limits = np.iinfo(out.dtype)
+        for extreme in (int(values.min()), int(values.max())):
+            if not limits.min <= extreme <= limits.max:
+                raise ValueError(
+                    f"the value {extreme} does not fit {out.dtype.name}; convert to float32 first"
+                )
+    try:
+        with np.errstate(over="raise", under="ignore", invalid="ignore"):
+            np.copyto(out, values, casting="unsafe")
+    except FloatingPointError:
+        raise ValueError("a value is too large for float32; scale the frames first") from None
