@@ -4,20 +4,41 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ingestd.files.nexus.reader import open as open
     from ingestd.results.client import Client
     from ingestd.results.messages import End, Message, MessageError, Result, Start, Status, Summary
+    from ingestd.results.series_data import SeriesData
 
-__all__ = ["Client", "End", "Message", "MessageError", "Result", "Start", "Status", "Summary", "__version__"]
+# `open` is left out, so that `from ingestd import *` does not hide the built-in function.
+__all__ = [
+    "Client",
+    "End",
+    "Message",
+    "MessageError",
+    "Result",
+    "SeriesData",
+    "Start",
+    "Status",
+    "Summary",
+    "__version__",
+]
 
 __version__: str
+
+_MODULES = {
+    "Client": "results.client",
+    "SeriesData": "results.series_data",
+    "open": "files.nexus.reader",
+    **dict.fromkeys(
+        ("End", "Message", "MessageError", "Result", "Start", "Status", "Summary"), "results.messages"
+    ),
+}
 
 
 def __getattr__(name: str) -> Any:
     """Load on first use, so that `ingestd --help` waits for neither NumPy nor pyzmq."""
     if name == "__version__":
         return import_module("ingestd.util.version").installed_version()
-    if name in __all__:
-        return getattr(
-            import_module("ingestd.results.client" if name == "Client" else "ingestd.results.messages"), name
-        )
+    if name in _MODULES:
+        return getattr(import_module(f"ingestd.{_MODULES[name]}"), name)
     raise AttributeError(f"module 'ingestd' has no attribute {name!r}")

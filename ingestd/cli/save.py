@@ -34,14 +34,14 @@ def save(
             + ("" if file.complete else ", which lacks some results: see its /entry/saving")
         )
 
-    topics = None
+    topics = [""]
     if analyses:
         topics = ["start", "end", "status"]  # status, so that a restart is noticed at once
         topics += [f"{kind}/{name}/" for name in analyses for kind in ("result", "summary")]
 
     stop, ended = stop_on_signal(), 0
     with (
-        Saver(folder, report, analyses or ()) as saver,
+        Saver(folder, report, topics) as saver,
         Client(endpoint, socket, topics) as client,
         show_progress("Saved", "messages") as tally,
     ):

@@ -1,6 +1,7 @@
 """Read a daemon's results from Python."""
 
 import asyncio
+import contextlib
 import dataclasses
 import math
 import time
@@ -10,7 +11,9 @@ from typing import Self
 import zmq
 
 from ingestd.errors import UserError
+from ingestd.results.collector import SeriesQueue
 from ingestd.results.messages import Message, decode
+from ingestd.results.series_data import SeriesData
 from ingestd.util.zmq_sockets import attach
 
 _SOCKET_TYPES = {"sub": zmq.SUB, "pull": zmq.PULL}
@@ -19,7 +22,7 @@ _QUEUED_MESSAGES = 100
 
 
 class Client:
-    """Iterate over a daemon's messages, with `for` or `async for`.
+    """Iterate over a daemon's messages, with `for` or `async for`, or take whole series with `next_series`.
 
     The daemon need not be running yet, and the client reconnects by itself. Use it from one thread.
 
@@ -47,6 +50,7 @@ class Client:
         self._heard_from_start = False
         self._next_seq: dict[str, int] = {}
         self._wake_waiter: Callable[[], None] | None = None
+        self._series = SeriesQueue(self._prefixes)
 
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(_SOCKET_TYPES[socket])
         self._socket.set(zmq.LINGER, 0)
@@ -65,6 +69,29 @@ class Client:
                 return message
             if wait_ms == 0:
                 raise TimeoutError(f"no message within {timeout} s")
+
+    def next_series(self, timeout: float | None = None) -> SeriesData:
+        """Give the next series to end, or raise `TimeoutError` if none does within `timeout` seconds.
+
+        What has arrived of other series is kept for later calls, after a timeout too. A series whose start
+        was missed is skipped. One that lacks results or its end is given, and its `warnings` say so.
+        """
+        if absent := [topic for topic in ("start", "end") if not topic.startswith(self._prefixes)]:
+            raise UserError(
+                f"next_series needs the topics 'start' and 'end': add {absent} to the client's topics"
+            )
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        # Messages that are already here are read even after the deadline, so that `timeout=0` is of use.
+        # Their number is limited, because a busy stream never pauses.
+        overdue = 0
+        with contextlib.suppress(TimeoutError):
+            while not self._series.finished and overdue < _QUEUED_MESSAGES:
+                left = deadline - time.monotonic()
+                overdue += left <= 0
+                self._series.add(self.receive(None if timeout is None else max(left, 0)))
+        if not self._series.finished:
+            raise TimeoutError(f"no series ended within {timeout} s")
+        return self._series.finished.popleft()
 
     def close(self) -> None:
         """Disconnect, and end any iteration."""
@@ -107,13 +134,14 @@ class Client:
                 return message
 
     async def _activity(self) -> None:
-        """Wait until libzmq has news, which need not be a message, or the client is closed."""
+        """Wait until libzmq signals an event, which need not be a message, or the client is closed."""
         if self._wake_waiter:
             raise RuntimeError("another task is already waiting on this client")
         loop, descriptor, woken = asyncio.get_running_loop(), self._socket.fileno(), asyncio.Event()
 
         def wake() -> None:
-            if not woken.is_set():  # afterwards the descriptor may be closed, and its number another's
+            # Only once: later the descriptor may be closed, and its number may belong to another file.
+            if not woken.is_set():
                 loop.remove_reader(descriptor)
                 woken.set()
 

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from ingestd.errors import UserError
 
 _VERSION = 1
-_ENVELOPE_KEYS = frozenset({"version", "instance", "sent", "seq", "series", "series_uid", "config", "arrays"})
+_NOT_IN_LEDGER = frozenset(
+    {"version", "instance", "sent", "seq", "series", "series_uid", "config", "arrays", "warnings"}
+)
 
 
 class MessageError(UserError):
@@ -78,7 +80,12 @@ class End(SeriesMessage):
     @property
     def ledger(self) -> dict[str, Any]:
         """What became of every frame."""
-        return {key: value for key, value in self.header.items() if key not in _ENVELOPE_KEYS}
+        return {key: value for key, value in self.header.items() if key not in _NOT_IN_LEDGER}
+
+    @property
+    def warnings(self) -> list[str]:
+        """Sentences about this series that a scientist must know."""
+        return list(self.header.get("warnings") or ())
 
 
 class Status(Message):

@@ -1,4 +1,5 @@
 import json
+import os
 import resource
 import signal
 
@@ -8,9 +9,12 @@ import pytest
 from silx.io import nxdata
 
 import ingestd
-from ingestd.files.nexus import columns
+from ingestd.files.nexus import columns, saver
 from ingestd.files.nexus.saver import Saver
+from ingestd.files.nexus.series_file import SeriesFile
 from tests.commands import TIMEOUT_S, Command, refusal
+from tests.harness import wait_until
+from tests.results.recording import recording
 
 RADIAL = (np.linspace(1, 40, 5), {"per_frame": False, "unit": "nm^-1"})
 RAGGED = {"per_frame": False, "ragged": True}
@@ -33,10 +37,10 @@ def saved(pusher, tmp_path):
 
         def save():
             pusher.status()
-            with Saver(tmp_path, lambda file: opened.append(h5py.File(file.path)), period_s=0) as saver:
+            with Saver(tmp_path, lambda file: opened.append(h5py.File(file.path)), period_s=0) as saving:
                 while (message := client.receive(TIMEOUT_S)).topic != "status":
-                    saver.add(message)
-                    saver.publish_if_due()
+                    saving.add(message)
+                    saving.publish_if_due()
             return opened
 
         yield save
@@ -189,6 +193,104 @@ def test_a_missed_start_or_end_is_marked(pusher, saved):
         for file in saved()
     ]
     assert marks == [[1, False, True, False], [2, True, False, False], [3, True, True, True]]
+
+
+def test_a_reload_splits_only_the_analyses_that_changed(pusher, saved):
+    pusher.start(expected=4, settings=settings(stats={}, image={}))
+    for config, frames in [("old", [0, 1]), ("new", [2, 3])]:
+        header = {"config": "c0ffee" if config == "old" else config}
+        pusher.result("stats", frames, {"sum": frames}, analysis_config="same", **header)
+        pusher.result("image", frames, {"image": np.ones((2, 2, 2))}, analysis_config=config, **header)
+    pusher.end(4, config="new", warnings=["Mind the gap."], failed_analyses=[])
+    entry = saved()[0]["entry"]
+    assert {name: list(group) for name, group in entry["results"].items()} == {
+        "stats": ["channel_0"],
+        "image": ["channel_0", "channel_0-2"],
+    }
+    assert list(entry["configurations"].asstr()) == ["c0ffee", "new"]
+    assert list(entry["warnings"].asstr()) == ["Mind the gap."]
+    assert entry["ledger/failed_analyses"].shape == (0,)
+    assert entry["saving/complete"][()]
+
+
+def test_a_step_scan_gives_one_complete_file_a_series_with_few_descriptors(pusher, tmp_path):
+    count, together = 350, 64
+    with Command("save", pusher.endpoint, tmp_path, "--socket=pull", f"--series={count}") as save:
+        save.wait_for("Saving")
+        resource.prlimit(save.pid, resource.RLIMIT_NOFILE, (128, 128))
+        for series in range(count):
+            pusher.start(series, settings=settings(stats={}))
+        wait_until(lambda: len(list(tmp_path.glob("*.nxs"))) == count, "a file for each start")
+        for first in range(0, count, together):
+            batch = range(first, min(first + together, count))
+            for series in batch:
+                pusher.result("stats", [0], {"sum": [series]}, series)
+            for series in batch:
+                pusher.end(1, series)
+        assert "lacks" not in save.finish()[1]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [f"series_{n:06}.nxs" for n in range(count)]
+    for series in range(count):
+        with h5py.File(tmp_path / f"series_{series:06}.nxs") as file:
+            assert (file["entry/saving/complete"][()], list(file["entry/data/sum"])) == (True, [series])
+
+
+def test_a_start_waits_in_memory_until_files_are_brought_up_to_date(tmp_path):
+    daemon, messages = recording()
+    daemon.start()
+    with Saver(tmp_path, lambda _: None) as saving:
+        saving.add(messages[0])
+        assert not list(tmp_path.iterdir())
+        saving.publish_if_due()
+        assert ingestd.open(tmp_path / "series_000001.nxs").series_uid == "uid-1"
+
+
+def test_a_series_goes_on_in_its_file_after_others_have_displaced_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(saver, "_MAX_OPEN_FILES", 2)
+    daemon, messages = recording()
+    for series in range(5):
+        daemon.start(series, settings=settings(stats={}))
+    for frame in (2, 0, 1):
+        for series in range(5):
+            daemon.result("stats", [frame], {"sum": [10 * series + frame]}, series)
+    for series in range(5):
+        daemon.end(3, series)
+    files, descriptors = [], len(os.listdir("/proc/self/fd"))  # noqa: PTH208
+    with Saver(tmp_path, files.append) as saving:
+        for number, message in enumerate(messages):
+            saving.add(message)
+            assert len(os.listdir("/proc/self/fd")) <= descriptors + 2  # noqa: PTH208
+            if number == 12:
+                (tmp_path / "series_000000.nxs").unlink()
+                (tmp_path / "series_000001.nxs").write_bytes(b"spoilt")
+    assert [file.complete for file in files] == [True] * 5
+    sums = [ingestd.open(path).result("stats")["sum"].tolist() for path in sorted(tmp_path.iterdir())]
+    assert sums == [[10 * series + frame for frame in range(3)] for series in range(5)]
+
+
+def test_series_whose_ends_were_missed_do_not_gather_without_bound(tmp_path, monkeypatch):
+    monkeypatch.setattr(saver, "MAX_UNFINISHED_SERIES", 3)
+    daemon, messages = recording()
+    for series in range(5):
+        daemon.start(series)
+        daemon.result("stats", [series], {"sum": [0]}, series=0)
+    files = []
+    with Saver(tmp_path, files.append) as saving:
+        for message in messages:
+            saving.add(message)
+        assert [file.path.name for file in files] == ["series_000001.nxs", "series_000002.nxs"]
+
+
+def test_a_free_name_is_found_without_trying_each(tmp_path, monkeypatch):
+    for name in ["run", *(f"run-{number}" for number in range(2, 3000))]:
+        (tmp_path / f"{name}.nxs").touch()
+    tried, lexists = [], os.path.lexists
+    monkeypatch.setattr(os.path, "lexists", lambda path: tried.append(path) or lexists(path))
+    daemon, messages = recording()
+    daemon.start()
+    file = SeriesFile(tmp_path / "run.nxs", messages[0])
+    file.close()
+    assert file.path == tmp_path / "run-3000.nxs"
+    assert len(tried) < 30
 
 
 def test_a_signal_finishes_the_file_with_the_chosen_analyses(publisher, tmp_path):

@@ -13,18 +13,11 @@ import numpy as np
 import pytest
 
 from ingestd.files.nexus.saver import Saver
-from ingestd.results.messages import decode
-from tests.commands import Command, Publisher
+from tests.commands import Command
+from tests.results.recording import recording
 
 CHANGES_TO_FILES = ("pwrite", "ftruncate", "link", "rename", "replace", "unlink")
 WRITES_A_STEP = 11  # HDF5 makes hundreds, and each death takes a process
-
-
-class Recorder(list):
-    last_endpoint = b""
-
-    def send_multipart(self, parts):
-        self.append(decode(list(map(memoryview, parts))))
 
 
 def send_frames(daemon, frames):
@@ -80,7 +73,7 @@ def save_and_die(folder, messages, fatal_step, hard_links):
 
 def die_at_every_step(folder, hard_links):
     """Runs in a process of its own, with no threads, so that it may fork."""
-    daemon = Publisher(messages := Recorder())
+    daemon, messages = recording()
     daemon.start()
     send_frames(daemon, [2, 3])
     send_frames(daemon, [0, 1])

@@ -4,8 +4,9 @@ import h5py
 import numpy as np
 from silx.io import nxdata
 
+import ingestd
 from ingestd.simulator.streams import make_stream
-from tests.commands import Command
+from tests.commands import TIMEOUT_S, Command
 from tests.harness import random_frames, valid_pixels
 
 REGIONS = {
@@ -51,3 +52,31 @@ def test_a_scan_with_a_missing_frame_becomes_a_complete_file(start_daemon, tmp_p
         np.testing.assert_array_equal(total["max"], values.max(axis=0))
         np.testing.assert_array_equal(nxdata.NXdata(total).signal, values.sum(axis=0) / valid.sum(axis=0))
         np.testing.assert_array_equal(entry["results/preview/threshold_1/image"], frames[::5])
+
+
+def test_opening_what_was_saved_equals_the_next_series(start_daemon, tmp_path):
+    spots = {"type": "peaks", "center": [16, 23], "min_pixels": 1}
+    daemon = start_daemon(analyses=ANALYSES | {"spots": spots}, input={"end_wait": 0.1}, read_results=False)
+    frames = random_frames((33, 47), "uint16", 12)
+    with (
+        Command("save", daemon.output["push"], tmp_path / "saved", "--socket=pull", "--series=2") as save,
+        ingestd.Client(daemon.output["publish"]) as client,
+    ):
+        assert isinstance(client.receive(TIMEOUT_S), ingestd.Status)
+        start, *images, end = make_stream("dectris-v2", frames, "bslz4", series=3, channels=2).messages()
+        daemon.send([start, *images[:2:-1], end])
+        first = client.next_series(TIMEOUT_S)
+        daemon.send(make_stream("dectris-v1", frames, "bslz4", series=4).messages())
+        second = client.next_series(TIMEOUT_S)
+        save.finish()
+
+    assert ingestd.open(tmp_path / "saved/series_000003.nxs") == first
+    assert ingestd.open(tmp_path / "saved/series_000004.nxs") == second
+    assert (first.channels, second.channels) == (["threshold_1", "threshold_2"], ["0"])
+    assert first.ledger["missing"] == [[0, 2]]
+    assert first.result("spots", "threshold_1")["frame"].tolist() == list(range(3, 12))
+    found, in_order = first.result("spots", "threshold_1"), second.result("spots")
+    assert len(found["row"]) > 0
+    np.testing.assert_array_equal(found["row"], in_order["row"][in_order["count"][:3].sum() :])
+    np.testing.assert_array_equal(second.result("preview")["image"], frames[::5])
+    assert (second.warnings, second.summary("total").header["frames"]) == ([], 12)

@@ -144,6 +144,7 @@ def test_the_documented_examples_run(publisher, example):
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as reader:
         try:
             publisher.wait_for_reader()
+            publisher.start()
             publisher.result("stats", [0], {"sum": [5]})
             publisher.end(1)
             assert reader.communicate(timeout=TIMEOUT_S)[0].endswith("complete: True\n")

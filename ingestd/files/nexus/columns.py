@@ -13,20 +13,29 @@ _BUFFER_BYTES = 4 << 20
 _BLOCK_BYTES = 16 << 20
 
 
-class Column:
-    """Rows wait in memory until there are enough: a call into HDF5 costs more than a small result does."""
+def create_column(group: h5py.Group, name: str, like: NDArray[Any]) -> None:
+    """Make an empty dataset for rows such as those of `like`."""
+    row_shape = like.shape[1:]
+    chunk_rows = min(max(_CHUNK_BYTES // _row_bytes(like), 1), _MOST_CHUNK_ROWS)
+    group.create_dataset(
+        name,
+        (0, *row_shape),
+        like.dtype,
+        maxshape=(None, *(size or None for size in row_shape)),
+        chunks=(chunk_rows, *(size or 1 for size in row_shape)),
+    )
 
-    def __init__(self, group: h5py.Group, name: str, like: NDArray[Any]) -> None:
-        row_shape = like.shape[1:]
-        self._row_bytes = max(like.itemsize * math.prod(row_shape), 1)
-        chunk_rows = min(max(_CHUNK_BYTES // self._row_bytes, 1), _MOST_CHUNK_ROWS)
-        self.dataset = group.create_dataset(
-            name,
-            (0, *row_shape),
-            like.dtype,
-            maxshape=(None, *(size or None for size in row_shape)),
-            chunks=(chunk_rows, *(size or 1 for size in row_shape)),
-        )
+
+def _row_bytes(rows: NDArray[Any] | h5py.Dataset) -> int:
+    return max(int(rows.dtype.itemsize * math.prod(rows.shape[1:])), 1)
+
+
+class Column:
+    """A dataset to append to. Rows are buffered, because each call into HDF5 is slow."""
+
+    def __init__(self, dataset: h5py.Dataset) -> None:
+        self.dataset = dataset
+        self._row_bytes = _row_bytes(dataset)
         self._waiting: list[NDArray[Any]] = []
         self._waiting_rows = 0
 

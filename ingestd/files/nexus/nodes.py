@@ -1,4 +1,4 @@
-"""NeXus groups and fields made from JSON values."""
+"""NeXus groups and fields made from JSON values, and read back."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import numpy as np
 
 
 def safe_name(text: str) -> str:
-    """Names come from the configuration and the detector, and a slash or a lone dot would be a path."""
+    """Make an HDF5 name of any text. HDF5 would take a slash or a lone dot for a path."""
     return re.sub(r"[^\w.-]|^\.|^$", "_", text)
 
 
@@ -30,6 +30,23 @@ def write_note(parent: h5py.Group, name: str, value: Any) -> h5py.Group:
     return note
 
 
+def read_note(parent: h5py.Group, name: str) -> Any:
+    return json.loads(parent[name]["data"][()]) if name in parent else None
+
+
+def read_fields(group: h5py.Group) -> dict[str, Any]:
+    """A group becomes a map, and a scalar a Python value."""
+    fields: dict[str, Any] = {}
+    for name in group:
+        item = group[name]
+        if isinstance(item, h5py.Group):
+            fields[name] = read_fields(item)
+        else:
+            value = item.asstr()[()] if h5py.check_string_dtype(item.dtype) else item[()]
+            fields[name] = value.item() if isinstance(value, np.generic) else value
+    return fields
+
+
 def write_fields(group: h5py.Group, fields: Mapping[str, Any]) -> None:
     """A map becomes a group and a null is left out. A field that exists is replaced."""
     for key, value in fields.items():
@@ -46,7 +63,7 @@ def _storable(value: Any) -> Any:
     if isinstance(value, str):
         return value.replace("\0", "")
     if isinstance(value, list):
-        if value and all(isinstance(item, str) for item in value):
+        if all(isinstance(item, str) for item in value):
             return np.array(list(map(_storable, value)), h5py.string_dtype())
         return json.dumps(value)
     # A sender's series number can be anything.

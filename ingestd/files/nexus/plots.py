@@ -1,16 +1,18 @@
 """Results and summaries as NXdata groups, which viewers know how to plot."""
 
 import json
-from collections.abc import Hashable
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import h5py
-import numpy as np
-from numpy.typing import NDArray
 
-from ingestd.files.nexus.columns import Column
+from ingestd.files.nexus.columns import Column, create_column
 from ingestd.files.nexus.nodes import safe_name, write_fields
 from ingestd.results.messages import AnalysisMessage, Result, Summary
+from ingestd.results.tables import frame_order, has_rows, is_sorted, own_header
+
+# The attribute that holds, as JSON, what NeXus's own fields cannot keep exactly: names, types and nulls.
+DESCRIPTION = "ingestd_json"
 
 _SIGNALS = {"azimuthal": "intensity", "accumulate": "mean", "image": "image", "peaks": "count"}
 _SIGNALS |= {"regions": "sum", "stats": "sum"}
@@ -23,7 +25,6 @@ _PREFERRED = (
     (Result, "image"),
     (Result, "regions"),
 )
-_COMMON_KEYS = frozenset({"version", "instance", "sent", "seq", "series", "series_uid", "arrays"})
 
 
 def preference(message: AnalysisMessage) -> int:
@@ -32,28 +33,30 @@ def preference(message: AnalysisMessage) -> int:
     return _PREFERRED.index(kind) if kind in _PREFERRED else len(_PREFERRED) + (kind[1] == "stats")
 
 
-def layout(result: Result) -> Hashable:
-    """Results of one configuration can share a table if this is equal."""
-    return tuple(
-        (entry["name"], entry["dtype"], *entry["shape"][_has_rows(entry) :])
-        for entry in result.header["arrays"]
-    )
+def create_table(group: h5py.Group, first: Result, frame_fields: frozenset[str]) -> None:
+    """Lay out an empty table for results such as `first`."""
+    entries = first.header["arrays"]
+    for entry in entries:
+        name, array = safe_name(entry["name"]), first.arrays[entry["name"]]
+        if has_rows(entry):
+            create_column(group, name, array)
+        else:
+            group[name] = array
+    per_frame = [entry["name"] for entry in entries if entry["per_frame"] and not entry.get("ragged")]
+    own = [name for name in per_frame if name not in {"frame", "time", *frame_fields}]
+    _describe(group, first, own or ["time"])
 
 
 class ResultTable:
-    """The results of one analysis on one channel, with a row for each frame."""
+    """The results of one analysis on one channel, with a row for each frame, in a group of `create_table`."""
 
-    def __init__(self, group: h5py.Group, first: Result, frame_fields: frozenset[str]) -> None:
-        self._columns: dict[str, Column] = {}
-        self._ragged = {entry["name"] for entry in first.header["arrays"] if entry.get("ragged")}
-        for entry in first.header["arrays"]:
-            name, array = entry["name"], first.arrays[entry["name"]]
-            if _has_rows(entry):
-                self._columns[name] = Column(group, safe_name(name), array)
-            else:
-                group[safe_name(name)] = array
-        own = [name for name in self._columns if name not in {"frame", "time", *frame_fields, *self._ragged}]
-        _describe(group, first, own or ["time"])
+    def __init__(self, group: h5py.Group) -> None:
+        entries: Sequence[Mapping[str, Any]] = json.loads(group.attrs[DESCRIPTION])["arrays"]
+        self.group_name: str = group.name
+        self._ragged = {entry["name"] for entry in entries if entry.get("ragged")}
+        self._columns = {
+            entry["name"]: Column(group[safe_name(entry["name"])]) for entry in entries if has_rows(entry)
+        }
 
     def append(self, result: Result) -> None:
         for name, column in self._columns.items():
@@ -63,36 +66,23 @@ class ResultTable:
         for column in self._columns.values():
             column.flush()
 
-    def frames(self) -> NDArray[np.int64]:
-        self.flush()
-        return np.asarray(self._columns["frame"].dataset[()])
-
     def sort(self) -> None:
-        """Put the rows in frame order: over several connections they arrive in any."""
-        frames = self.frames()
-        if np.all(frames[:-1] <= frames[1:]):
+        """Put the rows in frame order. Over several connections they arrive in any order."""
+        self.flush()
+        datasets = {name: column.dataset for name, column in self._columns.items()}
+        if is_sorted(frames := datasets["frame"][()]):
             return
-        order = entry_order = np.argsort(frames, kind="stable")
-        if self._ragged:
-            if "count" not in self._columns:
-                return
-            counts = self._columns["count"].dataset[()].astype(np.intp)
-            if any(len(self._columns[name].dataset) != counts.sum() for name in self._ragged):
-                return  # moving the entries would be guesswork
-            shifts = np.cumsum(counts)[order] - np.cumsum(counts[order])
-            entry_order = np.arange(counts.sum()) + np.repeat(shifts, counts[order])
-        for name, column in self._columns.items():
-            column.permute(entry_order if name in self._ragged else order)
+        counts = datasets["count"][()] if self._ragged and "count" in datasets else None
+        if orders := frame_order(frames, counts, [len(datasets[name]) for name in self._ragged]):
+            row_order, ragged_order = orders
+            for name, column in self._columns.items():
+                column.permute(ragged_order if name in self._ragged else row_order)
 
 
 def write_summary(group: h5py.Group, summary: Summary) -> None:
     for name, array in summary.arrays.items():
         group[safe_name(name)] = array
     _describe(group, summary, sorted(summary.arrays, key=lambda name: -min(summary.arrays[name].ndim, 2)))
-
-
-def _has_rows(entry: dict[str, Any]) -> bool:
-    return bool(entry["per_frame"] or entry.get("ragged"))
 
 
 def _describe(group: h5py.Group, message: AnalysisMessage, candidates: list[str]) -> None:
@@ -103,11 +93,15 @@ def _describe(group: h5py.Group, message: AnalysisMessage, candidates: list[str]
             attributes["units"] = entry["unit"]
         if entry.get("ragged"):
             attributes["ragged"] = True
-    for key, value in message.header.items():
+    header = own_header(message)
+    for key, value in header.items():
         if key == "regions" and key not in group:
             write_fields(group, {key: value})
-        elif key not in _COMMON_KEYS:
+        else:
             group.attrs[key] = value if isinstance(value, str) else json.dumps(value)
+    # Shapes are left out, since they are those of the first batch only.
+    arrays = [{key: entry[key] for key in entry if key != "shape"} for entry in message.header["arrays"]]
+    group.attrs[DESCRIPTION] = json.dumps({"name": message.name, "header": header, "arrays": arrays})
 
     signal = _SIGNALS.get(message.header.get("type", ""))
     if signal not in candidates:

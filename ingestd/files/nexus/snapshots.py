@@ -1,18 +1,19 @@
 """A file that is whole at every moment, however its writer ends.
 
-HDF5 changes its structures in place, in many writes, so a file that it is killed over may never open again
-(and under SWMR opens only after repair). Here HDF5 writes to a hidden twin. `publish` renames the twin over
-the visible file, which is atomic; the old visible file becomes the twin, and gets the bytes it lacks.
+HDF5 changes its structures in place, in many writes. If it is killed among them, the file may never open
+again (under SWMR, only after repair). So HDF5 writes to a hidden twin of the file. `publish` renames the twin
+over the visible file, which is atomic. The old visible file becomes the twin, and is brought up to date.
 """
 
+import bisect
 import contextlib
-import itertools
 import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
 _COPY_BYTES = 8 << 20
+_CLOSED = -1
 
 
 class SnapshotFile:
@@ -23,55 +24,60 @@ class SnapshotFile:
         self._twin_path = path.with_name(f".{path.name}.{secrets.token_hex(4)}.twin")
         self._spare_path = self._twin_path.with_suffix(".spare")
         self._twin = self._new_twin()
-        self._visible: int | None = None
+        self._published: tuple[int, ...] | None = None
         self._changed: list[tuple[int, int]] = []
         self._position = 0
         self._failure: OSError | None = None
 
     def check(self) -> None:
-        """Raise what a write met. HDF5 is never told: it can crash when it closes a file after a failure."""
+        """Raise the error of a failed write. HDF5 is not told of it, since it could then crash on closing."""
         if self._failure:
             raise self._failure
 
     def publish(self, *, last: bool = False) -> None:
         """Show what has been written. HDF5 must have flushed or closed the file."""
         self.check()
-        kept = not last and self._keep_visible()
-        if self._visible is None:
+        reuse_visible = not last and self._keep_visible()
+        if self._published is None:
             self._claim_name()
         else:
             self._twin_path.replace(self.path)
         if last:
             return
-        size = os.fstat(self._twin).st_size
-        if kept and self._visible is not None:
-            self._spare_path.replace(self._twin_path)
-            self._twin, self._visible = self._visible, self._twin
-        else:
-            outdated = self._visible
-            self._twin, self._visible = self._new_twin(), self._twin
-            if outdated is not None:
-                os.close(outdated)
-            self._changed = [(0, size)]
-        for start, stop in _merged(self._changed):
-            for offset in range(start, min(stop, size), _COPY_BYTES):
-                _write_all(
-                    self._twin, os.pread(self._visible, min(_COPY_BYTES, stop - offset), offset), offset
-                )
-        os.ftruncate(self._twin, size)
+        visible, status = self._twin, os.fstat(self._twin)
+        self._published, self._twin = _fingerprint(status), _CLOSED
+        try:
+            if reuse_visible:
+                self._spare_path.replace(self._twin_path)
+                self.resume()
+            else:
+                self._twin, self._changed = self._new_twin(), [(0, status.st_size)]
+            for start, stop in _merged(self._changed):
+                for offset in range(start, min(stop, status.st_size), _COPY_BYTES):
+                    _write_all(self._twin, os.pread(visible, min(_COPY_BYTES, stop - offset), offset), offset)
+        finally:
+            os.close(visible)
+        os.ftruncate(self._twin, status.st_size)
         self._changed.clear()
 
+    def suspend(self) -> None:
+        """Close the descriptor. The twin stays on disk for `resume`."""
+        descriptor, self._twin = self._twin, _CLOSED
+        if descriptor != _CLOSED:
+            os.close(descriptor)
+
+    def resume(self) -> None:
+        self._twin = os.open(self._twin_path, os.O_RDWR)
+
     def abandon(self) -> None:
-        """Pass over further writes: the descriptor that they would reach may be the visible file's."""
+        """Ignore further writes. After a failed `publish`, they could reach the visible file."""
         self._failure = self._failure or OSError("the file was abandoned")
 
     def close(self) -> None:
         """Forget whatever has not been published."""
         self._twin_path.unlink(missing_ok=True)
         self._spare_path.unlink(missing_ok=True)
-        for descriptor in (self._twin, self._visible):
-            if descriptor is not None:
-                os.close(descriptor)
+        self.suspend()
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         origin = {os.SEEK_SET: 0, os.SEEK_CUR: self._position}.get(whence)
@@ -112,26 +118,48 @@ class SnapshotFile:
         return os.open(self._twin_path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
 
     def _keep_visible(self) -> bool:
-        """Give the visible file a second name. Fails if it was moved, or there are no hard links here."""
+        """Give the visible file a second name, so that it can be the next twin.
+
+        That fails if someone has moved or changed it, or the file system has no hard links.
+        """
         with contextlib.suppress(OSError):
-            if self._visible is not None and os.path.samestat(os.fstat(self._visible), self.path.stat()):
+            if self._published is not None and self._published == _fingerprint(self.path.stat()):
                 os.link(self.path, self._spare_path)
                 return True
         return False
 
     def _claim_name(self) -> None:
         wanted = self.path
-        for number in itertools.count(2):
+        while True:
             try:
                 os.link(self._twin_path, self.path)  # unlike a rename, this fails if the name is taken
             except OSError:
                 if not os.path.lexists(self.path):  # no hard links here
                     self._twin_path.rename(self.path)
                     return
-                self.path = wanted.with_stem(f"{wanted.stem}-{number}")
+                self.path = _free_name(wanted)
             else:
                 self._twin_path.unlink()
                 return
+
+
+def _fingerprint(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _free_name(taken: Path) -> Path:
+    """Add a number to a name. It is found by bisection, since a step scan can use up many thousands."""
+
+    def numbered(number: int) -> Path:
+        return taken.with_stem(f"{taken.stem}-{number}")
+
+    def is_free(number: int) -> bool:
+        return not os.path.lexists(numbered(number))
+
+    free = 2
+    while not is_free(free):
+        free *= 2
+    return numbered(bisect.bisect_left(range(free), True, lo=free // 2 + 1, key=is_free))
 
 
 def _write_all(descriptor: int, content: bytes | memoryview, offset: int) -> None:
