@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from ingestd.calibration import jungfrau
 from ingestd.calibration.images import read_image
+from ingestd.config.corrections import Corrections
 from ingestd.config.fields import file_for, for_channel
-from ingestd.config.schema import Corrections
 from ingestd.errors import ConfigError, UserError
 
 MAX_FLAG_VALUES = 60

@@ -12,11 +12,11 @@ from typing import Any
 import yaml
 
 from ingestd.config.fields import Key
+from ingestd.config.given import MAX_DEPTH, Given
 from ingestd.config.text import read_text
 from ingestd.errors import ConfigError
 
 MAX_VALUES = 1_000_000  # aliases can multiply a short file without bound
-MAX_DEPTH = 32
 
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,30}|0x[0-9a-f]{1,30})")
@@ -35,16 +35,16 @@ class _Parser(yaml.BaseLoader):
         return _UNTAGGED
 
 
-class Document:
-    """One YAML file: `value` holds maps, lists and scalars, and `lines` the line of each."""
+class Document(Given):
+    """One YAML file."""
 
     def __init__(self, path: Path) -> None:
+        super().__init__(str(path), path.absolute().parent)
         self.path = path
-        self.lines: dict[Key, int] = {}
         self._value_count = 0
         text = read_text(path).translate(_PLAIN_CHARACTERS)
         root = self._parse([line.rstrip(" \t") for line in text.split("\n")])
-        self.value: Any = None if root is None else self._convert(root, ())
+        self.value = None if root is None else self._convert(root, ())
 
     def _error(self, line: int, message: str) -> ConfigError:
         return ConfigError(f"{self.path}:{line}: {message}")

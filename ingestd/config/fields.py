@@ -168,8 +168,11 @@ def _endpoint(value: object, info: ValidationInfo) -> Endpoint:
     return value if isinstance(value, Endpoint) else Endpoint.parse(str(value), _folder(info))
 
 
+_PER_CHANNEL = Tag("<per channel>")
+
+
 def _form(value: object) -> str:
-    return "<per channel>" if isinstance(value, Mapping) else "<all channels>"
+    return _PER_CHANNEL.tag if isinstance(value, Mapping) else "<all channels>"
 
 
 _NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
@@ -184,10 +187,17 @@ Address = Annotated[
 
 # The discriminator keeps a mistake from being reported once for each form.
 PerChannel = Annotated[
-    Annotated[T, Tag("<all channels>")] | Annotated[dict[str, T], Tag("<per channel>")],
+    Annotated[T, Tag("<all channels>")] | Annotated[dict[str, T], _PER_CHANNEL],
     Discriminator(_form),
 ]
 PerChannelFile = PerChannel[FilePath]
+
+
+def is_per_channel(annotation: Any) -> bool:
+    """Whether a key of this type takes a map of channels."""
+    if get_origin(annotation) not in (Annotated, Union, UnionType):
+        return False
+    return any(member == _PER_CHANNEL or is_per_channel(member) for member in get_args(annotation))
 
 
 def for_channel(value: T | dict[str, T] | None, channel: str) -> T | None:

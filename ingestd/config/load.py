@@ -1,18 +1,20 @@
-"""A configuration file into a checked `Config`."""
+"""A configuration file, or a dict, into checked settings."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic.json_schema import models_json_schema
 
 from ingestd.config.document import Document
 from ingestd.config.fields import AnalysisSettings, Section, SettingError, suggest
+from ingestd.config.given import Given, GivenDict
 from ingestd.config.messages import Mistake, mistakes_in, report
-from ingestd.config.schema import DEFAULT_ANALYSIS, Config
+from ingestd.config.schema import DEFAULT_ANALYSIS, BaseConfig, Config
 from ingestd.errors import ConfigError
 
+C = TypeVar("C", bound=BaseConfig)
 SettingsByType = Mapping[str, type[AnalysisSettings]]
 """The settings class of each analysis type that a configuration may name."""
 
@@ -20,17 +22,32 @@ SettingsByType = Mapping[str, type[AnalysisSettings]]
 def load_config(path: Path, settings_by_type: SettingsByType) -> Config:
     """Read and check the file. A ConfigError has one line for each mistake."""
     document = Document(path)
-    given = document.value
-    if not isinstance(given, dict):
+    if not isinstance(document.value, dict):
         raise ConfigError(
             f"{path}: holds no settings; the least that works is\n"
             "  input: {endpoints: tcp://127.0.0.1:31001}\n"
             "  output: {publish: tcp://127.0.0.1:5560}"
         )
-    context = {"folder": path.absolute().parent}
+    return _check(Config, document, settings_by_type)
+
+
+def load_base_config(source: Path | Mapping[str, Any], settings_by_type: SettingsByType) -> BaseConfig:
+    """Like `load_config`, but `input` and `output` may be left out. With both, all rules are checked."""
+    document = Document(source) if isinstance(source, Path) else GivenDict(source)
+    if not isinstance(given := document.value, dict):
+        raise ConfigError(
+            f"{source}: holds no settings; the least that works is\n  analyses: {{stats: {{}}}}"
+        )
+    return _check(
+        Config if given.get("input") and given.get("output") else BaseConfig, document, settings_by_type
+    )
+
+
+def _check(model: type[C], document: Given, settings_by_type: SettingsByType) -> C:
+    context = {"folder": document.folder}
     analyses, mistakes = _load_analyses(document, settings_by_type, context)
     try:
-        config = Config.model_validate(given | {"analyses": analyses}, context=context)
+        config = model.model_validate(document.value | {"analyses": analyses}, context=context)
     except ValidationError as error:
         raise ConfigError(report(mistakes + mistakes_in(error, document), document)) from None
     if mistakes:
@@ -39,7 +56,7 @@ def load_config(path: Path, settings_by_type: SettingsByType) -> Config:
 
 
 def _load_analyses(
-    document: Document, settings_by_type: SettingsByType, context: dict[str, Path]
+    document: Given, settings_by_type: SettingsByType, context: dict[str, Path]
 ) -> tuple[dict[str, AnalysisSettings], list[Mistake]]:
     given = document.value.get("analyses") or {DEFAULT_ANALYSIS: {"type": DEFAULT_ANALYSIS}}
     if not isinstance(given, dict):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from ingestd.config.document import Document
 from ingestd.config.fields import Key, SettingError, UnknownKeyError, alternatives
+from ingestd.config.given import Given, dotted
 from ingestd.config.schema import Config
 
 MAX_REPORTED = 10
@@ -24,12 +24,12 @@ class Mistake:
     message: str
 
 
-def mistakes_in(error: ValidationError, document: Document, under: Key = ()) -> list[Mistake]:
+def mistakes_in(error: ValidationError, document: Given, under: Key = ()) -> list[Mistake]:
     """`under` is the key of the value that was validated."""
     return [_mistake(details, document, under) for details in error.errors()]
 
 
-def report(mistakes: list[Mistake], document: Document) -> str:
+def report(mistakes: list[Mistake], document: Given) -> str:
     # A union fails once for each of its members: those belong on one line.
     messages: dict[Key, list[str]] = {}
     for mistake in sorted(mistakes, key=lambda mistake: _line(mistake.key, document)):
@@ -38,14 +38,14 @@ def report(mistakes: list[Mistake], document: Document) -> str:
     lines = []
     for key, alternative_messages in messages.items():
         line = _line(key, document)
-        place = f"{document.path}:{line}" if line else str(document.path)
-        lines.append(": ".join(filter(None, (place, _dotted(key), "; or ".join(alternative_messages)))))
+        place = f"{document.name}:{line}" if line else document.name
+        lines.append(": ".join(filter(None, (place, dotted(key), "; or ".join(alternative_messages)))))
     if len(lines) > MAX_REPORTED:
         lines[MAX_REPORTED:] = [f"and {len(lines) - MAX_REPORTED} more"]
     return "\n".join(lines)
 
 
-def _mistake(details: ErrorDetails, document: Document, under: Key) -> Mistake:
+def _mistake(details: ErrorDetails, document: Given, under: Key) -> Mistake:
     cause = details.get("ctx", {}).get("error")
     location = details["loc"] + (cause.key if isinstance(cause, SettingError) else ())
     key = under
@@ -101,12 +101,8 @@ def _shown(value: object) -> str:
     return "an empty value" if value is None else repr(value)[:80]
 
 
-def _line(key: Key, document: Document) -> int:
+def _line(key: Key, document: Given) -> int:
     """The line of the key or, if that is absent, of its section; 0 if there is neither."""
     while key and key not in document.lines:
         key = key[:-1]
     return document.lines.get(key, 0)
-
-
-def _dotted(key: Key) -> str:
-    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in key).removeprefix(".")

@@ -1,7 +1,6 @@
-"""Every key of the configuration, and the rules between keys."""
+"""The sections of the configuration, and the rules between their keys."""
 
 import itertools
-import math
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
@@ -9,24 +8,20 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    Discriminator,
     Field,
     SerializeAsAny,
-    Tag,
     field_validator,
     model_validator,
 )
 
+from ingestd.config.corrections import Corrections
 from ingestd.config.endpoint import Endpoint
 from ingestd.config.fields import (
     Address,
     AnalysisSettings,
     Count,
     Duration,
-    FilePath,
     Key,
-    PerChannel,
-    PerChannelFile,
     Section,
     SettingError,
     Size,
@@ -61,72 +56,8 @@ def _curve_key(key: str) -> str:
     return key
 
 
-def _number(value: object) -> int | float:
-    """Integers stay exact, since they are compared with raw pixels."""
-    text = str(value).strip()
-    for parse in (int, lambda text: int(text, 0), float):
-        try:
-            number: int | float = parse(text)
-        except ValueError:
-            continue
-        if not (isinstance(number, float) and math.isnan(number)):
-            return number
-    raise ValueError(f"expected a number, not {value!r}")
-
-
-def _range_limit(value: object) -> int | float | None:
-    if value is None or str(value).lower() in ("none", "null"):
-        return None
-    limit = _number(value)
-    return None if limit in (math.inf, -math.inf) else limit
-
-
-def _invalid_value(value: object) -> int | float | str:
-    if (word := str(value).strip().lower()) in ("min", "max"):
-        return word
-    try:
-        return _number(value)
-    except ValueError:
-        raise ValueError(f"expected a number, min or max, not {value!r}") from None
-
-
-def _items(count: int, expected: str) -> BeforeValidator:
-    def check(value: object) -> object:
-        if not isinstance(value, list | tuple) or len(value) != count:
-            raise ValueError(f"expected {expected}")
-        return value
-
-    return BeforeValidator(check)
-
-
-def _non_zero_gain(gain: float) -> float:
-    if gain == 0 or not math.isfinite(gain):
-        raise ValueError(f"pixels are divided by the gain, so it cannot be {gain}")
-    return gain
-
-
-_ONE_OR_LIST = Discriminator(lambda value: "<list>" if isinstance(value, list | tuple) else "<one>")
-
 Addresses = Annotated[list[Address], BeforeValidator(as_list)]
 CurveKey = Annotated[str, AfterValidator(_curve_key)]
-RangeLimit = Annotated[int | float | None, BeforeValidator(_range_limit)]
-InvalidValue = Annotated[int | float | Literal["min", "max"], BeforeValidator(_invalid_value)]
-InvalidValues = Annotated[
-    Annotated[Literal["auto"], Tag("<auto>")]
-    | Annotated[list[InvalidValue], BeforeValidator(as_list), Tag("<list>")],
-    Discriminator(lambda value: "<auto>" if value == "auto" else "<list>"),
-]
-StageGain = Annotated[float, AfterValidator(_non_zero_gain)]
-Pedestal = Annotated[
-    Annotated[FilePath, Tag("<one>")]
-    | Annotated[list[FilePath], _items(3, "one file, or three: for G0, G1 and G2"), Tag("<list>")],
-    _ONE_OR_LIST,
-]
-Gain = Annotated[
-    Annotated[FilePath, Tag("<one>")]
-    | Annotated[list[StageGain], _items(3, "a file, or three numbers: for G0, G1 and G2"), Tag("<list>")],
-    _ONE_OR_LIST,
-]
 
 
 class Curve(Section):
@@ -225,50 +156,6 @@ class Ring(Section):
     """Decoded bytes in one launch; left out, it follows the device."""
 
 
-class Jungfrau(Section):
-    """JUNGFRAU's three-gain conversion from raw words to energy or photons."""
-
-    pedestal: PerChannel[Pedestal]
-    """One file with all gain stages, or three files."""
-    gain: PerChannel[Gain]
-    """ADU per keV: a file, or three numbers."""
-    photon_energy: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
-    """In keV. With it pixels are photons; without it, keV."""
-    high_gain: bool = False
-    """The detector runs with HG0 in the place of G0."""
-
-    @field_validator("photon_energy", mode="before")
-    @classmethod
-    def _in_kev(cls, energy: object) -> object:
-        match = re.fullmatch(r"(.*?)\s*(k?)ev", str(energy).strip().lower())
-        return energy if match is None else _number(match[1]) / (1 if match[2] else 1000)
-
-
-class Corrections(Section):
-    """What is done to each pixel before any analysis."""
-
-    mask: PerChannelFile | None = None
-    """Non-zero is bad. Joined with the stream's own mask."""
-    dark: PerChannelFile | None = None
-    """Subtracted."""
-    flat: PerChannelFile | None = None
-    """Divided by."""
-    valid_range: Annotated[
-        tuple[RangeLimit, RangeLimit], _items(2, "[lowest, highest], with null for no limit")
-    ] = (None, None)
-    """Raw values outside [lowest, highest] are invalid."""
-    invalid_values: InvalidValues = "auto"
-    """auto, or a list of numbers, min and max."""
-    jungfrau: Jungfrau | None = None
-
-    @model_validator(mode="after")
-    def _check_range(self) -> Self:
-        lowest, highest = self.valid_range
-        if lowest is not None and highest is not None and lowest > highest:
-            raise SettingError(f"no value lies in this range; write [{highest}, {lowest}]", "valid_range")
-        return self
-
-
 class Output(Section):
     """The sockets that the daemon binds."""
 
@@ -304,12 +191,12 @@ class Cluster(Section):
         return address
 
 
-class Config(Section):
-    """An ingestd configuration."""
+class BaseConfig(Section):
+    """Every key of a configuration. Files and arrays are processed with this, and need no sockets."""
 
     version: Literal[1] = 1
     """The version of this file's format."""
-    input: Input
+    input: Input | None = None
     ring: Ring = Ring()
     device: str = "auto"
     """auto, gpu, cpu, or part of a device's name."""
@@ -328,6 +215,38 @@ class Config(Section):
     device_timeout: Annotated[Duration, Field(gt=0)] = 30.0
     """A batch that takes longer counts as hung."""
     cluster: Cluster | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_version(cls, given: Any) -> Any:
+        # First of all, since another version's keys would only be reported as unknown.
+        version = given.get("version") if isinstance(given, dict) else None
+        if version is not None and str(version).strip() not in (f"{VERSION}", f"{VERSION}.0"):
+            raise SettingError(
+                f"this ingestd reads version {VERSION} of the configuration, not {version}; "
+                f"upgrade ingestd, or write version: {VERSION}",
+                "version",
+            )
+        return given
+
+    @field_validator("device")
+    @classmethod
+    def _tidy_device(cls, device: str) -> str:
+        device = device.strip() or "auto"
+        return device.lower() if device.lower() in ("auto", "gpu", "cpu") else device
+
+    @field_validator("analyses")
+    @classmethod
+    def _check_analysis_names(cls, analyses: dict[str, AnalysisSettings]) -> dict[str, AnalysisSettings]:
+        for name in analyses:
+            _check_name(name)
+        return analyses
+
+
+class Config(BaseConfig):
+    """An ingestd configuration."""
+
+    input: Input
 
     def for_worker(self, index: int) -> Self:
         """What one worker of the cluster runs. Without a cluster, this is all there is."""
@@ -373,32 +292,6 @@ class Config(Section):
                 "list one address for each connection to keep each one's order"
             ]
         return []
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_version(cls, given: Any) -> Any:
-        # First of all, since another version's keys would only be reported as unknown.
-        version = given.get("version") if isinstance(given, dict) else None
-        if version is not None and str(version).strip() not in (f"{VERSION}", f"{VERSION}.0"):
-            raise SettingError(
-                f"this ingestd reads version {VERSION} of the configuration, not {version}; "
-                f"upgrade ingestd, or write version: {VERSION}",
-                "version",
-            )
-        return given
-
-    @field_validator("device")
-    @classmethod
-    def _tidy_device(cls, device: str) -> str:
-        device = device.strip() or "auto"
-        return device.lower() if device.lower() in ("auto", "gpu", "cpu") else device
-
-    @field_validator("analyses")
-    @classmethod
-    def _check_analysis_names(cls, analyses: dict[str, AnalysisSettings]) -> dict[str, AnalysisSettings]:
-        for name in analyses:
-            _check_name(name)
-        return analyses
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

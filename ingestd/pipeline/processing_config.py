@@ -16,8 +16,8 @@ from ingestd.analyses.base import Analysis
 from ingestd.analyses.preview import PREVIEW, RECALL, Preview, Recall
 from ingestd.analyses.registry import analysis_class
 from ingestd.calibration.corrections import MAX_FLAG_VALUES, Calibration, Shape, check_shape, load_calibration
-from ingestd.config.fields import split_dataset
-from ingestd.config.schema import Config
+from ingestd.config.fields import is_per_channel, split_dataset
+from ingestd.config.schema import BaseConfig
 from ingestd.errors import ConfigError, UserError
 
 # Stands for every channel that no setting names, so that they can share what is prepared.
@@ -39,6 +39,13 @@ def nodes_of(value: Any) -> Iterator[Any]:
         yield from nodes_of(child)
 
 
+def _channels_in_maps(section: Any) -> Iterator[str]:
+    """The channels that have a value of their own under one of a section's keys."""
+    for name, field in type(section).model_fields.items() if isinstance(section, BaseModel) else ():
+        if isinstance(value := getattr(section, name), dict) and is_per_channel(field.annotation):
+            yield from value
+
+
 def _file_digest(path: Path) -> str:
     file, dataset = split_dataset(path)
     try:
@@ -55,13 +62,16 @@ def _file_digest(path: Path) -> str:
 class ProcessingConfig:
     """Raises ConfigError for a file that cannot be used."""
 
-    def __init__(self, config: Config, previous: "ProcessingConfig | None" = None) -> None:
-        """`previous` is the one in force, which this one is to replace."""
+    def __init__(
+        self, config: BaseConfig, previous: "ProcessingConfig | None" = None, *, is_live: bool = True
+    ) -> None:
+        """`previous` is the one in force, which this one is to replace. Previews need `is_live`."""
         self.serial = next(_serials)
         """Rises with each reading of the configuration."""
         self.corrections = config.corrections
-        self.field_names = list(config.input.frame_fields)
-        self.settings = config.model_dump(mode="json", exclude={"input": {"curve"}})
+        self._frame_fields = config.input.frame_fields if config.input else {}
+        self.field_names = list(self._frame_fields)
+        self.settings = config.model_dump(mode="json", exclude={"input": {"curve"} if config.input else True})
         if len(self.corrections.invalid_values) > MAX_FLAG_VALUES:
             raise ConfigError(f"corrections.invalid_values takes at most {MAX_FLAG_VALUES}; use valid_range")
 
@@ -69,9 +79,8 @@ class ProcessingConfig:
         maps = [node for node in nodes if isinstance(node, dict)]
         listed = {channel for settings in config.analyses.values() for channel in settings.channels or ()}
         self._mentioned = listed.union(*maps)
-        file_maps = [node for node in maps if any(isinstance(value, Path | list) for value in node.values())]
-        self.channels = sorted(listed.union(*file_maps)) or [OTHER_CHANNELS]
-        """The channels to be ready for."""
+        self.channels = sorted(listed.union(*map(_channels_in_maps, nodes))) or [OTHER_CHANNELS]
+        """The channels to be ready for: those that the settings name."""
 
         self.analyses: dict[str, Analysis[Any]] = {}
         for name, settings in config.analyses.items():
@@ -83,7 +92,7 @@ class ProcessingConfig:
         self.name = self._hash_of(config, list(self.analyses))
         self.analysis_hashes = {name: self._hash_of(config, [name]) for name in self.analyses}
         """Each covers all that the results of that one analysis depend on."""
-        self.preview = Preview() if config.http else None
+        self.preview = Preview() if config.http and is_live else None
         # These serve the dashboard and change no result, so they are in neither the name nor the settings.
         self._unlisted = {PREVIEW: self.preview, RECALL: Recall()} if self.preview else {}
         self.analysis_hashes |= dict.fromkeys(self._unlisted, str(self.serial))
@@ -151,10 +160,10 @@ class ProcessingConfig:
             raise ConfigError(where + str(error).replace("the frames are", "the other files are")) from error
         return shape
 
-    def _hash_of(self, config: Config, names: list[str]) -> str:
+    def _hash_of(self, config: BaseConfig, names: list[str]) -> str:
         analyses = {name: config.analyses[name].model_dump() for name in names}
         referenced = [file for name in names for file in self.analyses[name]._referenced_files()]
-        return self._hash([self.corrections.model_dump(), analyses, config.input.frame_fields, referenced])
+        return self._hash([self.corrections.model_dump(), analyses, self._frame_fields, referenced])
 
     def _hash(self, settings: list[Any]) -> str:
         """Files count by their content, so that a copy of the configuration elsewhere has the same hashes."""
