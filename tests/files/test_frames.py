@@ -215,6 +215,50 @@ def test_hdf5plugin_is_needed_only_for_what_hdf5_decodes(tmp_path):
     assert "needs the package hdf5plugin" in read(tmp_path / "virtual.h5", "absent")
 
 
+def write_virtual(path, *sources):
+    """Each source, a file's name and a dataset's, stands for all of FRAMES."""
+    layout = h5py.VirtualLayout((len(sources), *FRAMES.shape), "u2")
+    for index, (file_name, name) in enumerate(sources):
+        layout[index] = h5py.VirtualSource(file_name, name, FRAMES.shape)
+    with h5py.File(path, "a") as file:
+        file.create_virtual_dataset("frames", layout)
+    return f"{path}::frames"
+
+
+def test_the_sources_of_a_virtual_dataset_are_found_where_hdf5_finds_them(tmp_path, monkeypatch):
+    (tmp_path / "below").mkdir()
+    (tmp_path / "working").mkdir()
+    monkeypatch.chdir(tmp_path / "working")
+    for name in ("beside.h5", "below/a.h5", "moved.h5", "working/here.h5", "virtual.h5"):
+        write(tmp_path / name)
+    names = ["beside.h5", "below/a.h5", str(tmp_path / "gone/moved.h5"), "here.h5", "."]
+    location = write_virtual(tmp_path / "virtual.h5", *((name, "entry/data/data") for name in names))
+    with Hdf5Frames(location) as source:
+        np.testing.assert_array_equal(read_all(source)[1], np.concatenate([FRAMES] * 5))
+        assert source.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("absent", "message"),
+    [
+        (
+            ("b.h5", "entry/data/data"),
+            r"cannot open b\.h5, a source of the virtual dataset .*virtual\.h5::/frames",
+        ),
+        (("a.h5", "entry/other"), r"a\.h5 has no dataset entry/other, which is a source of"),
+        (("a.h5", "link"), r"cannot open data_000002\.h5::/data, a source of"),
+        (("inner.h5", "frames"), r"cannot open c\.h5, a source of the virtual dataset .*inner\.h5"),
+        ((".", "frames"), "is among its own sources"),
+    ],
+)
+def test_an_absent_source_of_a_virtual_dataset_is_named(tmp_path, absent, message):
+    with h5py.File(write(tmp_path / "a.h5"), "a") as file:
+        file["link"] = h5py.ExternalLink("data_000002.h5", "/data")
+    write_virtual(tmp_path / "inner.h5", ("c.h5", "entry/data/data"))
+    with pytest.raises(UserError, match=message):
+        Hdf5Frames(write_virtual(tmp_path / "virtual.h5", ("a.h5", "entry/data/data"), absent))
+
+
 @pytest.mark.parametrize(
     ("array", "dtype"),
     [

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ingestd.errors import UserError
 from ingestd.files.frames import hdf5_contents
 from ingestd.files.frames.hdf5_chunks import ChunkIndex, ParallelReader, stored_codec
+from ingestd.files.frames.hdf5_virtual import stored_datasets
 from ingestd.files.frames.source import FrameSource, UnreadableFrameError
 from ingestd.formats.chunks import FRAMED_CODECS
 from ingestd.formats.events import Codec, FormatError, Layout, make_layout
@@ -79,7 +80,7 @@ class Hdf5Frames(FrameSource):
             kinds.add((dataset.shape[-2:], dataset.dtype))
             counts.append(math.prod(dataset.shape[:-2]))
             self.codecs.append(stored_codec(dataset))
-            warnings += _unwritten(dataset)
+            warnings += [warning for stored in stored_datasets(dataset) for warning in _unwritten(stored)]
         if len(kinds) > 1:
             raise UserError(f"the data files of {path} differ in shape or type: take them one by one")
         shape, self.stored_dtype = kinds.pop()
@@ -89,6 +90,7 @@ class Hdf5Frames(FrameSource):
         self.metadata = hdf5_contents.read_metadata(self._file)
         self.has_detector_group = hdf5_contents.has_detector_group(self._file, self._names[0])
         if (mask := hdf5_contents.find_mask(self._file, self.shape)) is not None:
+            self.warnings += [warning for stored in stored_datasets(mask) for warning in _unwritten(stored)]
             try:
                 self.mask = _read_mask(mask)
             except (ValueError, FormatError) as error:
