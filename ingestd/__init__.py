@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ingestd.files.nexus.reader import open as open
+    from ingestd.files.processing.api import process
     from ingestd.results.client import Client
     from ingestd.results.messages import End, Message, MessageError, Result, Start, Status, Summary
     from ingestd.results.series_data import SeriesData
@@ -21,6 +22,7 @@ __all__ = [
     "Status",
     "Summary",
     "__version__",
+    "process",
 ]
 
 __version__: str
@@ -29,6 +31,7 @@ _MODULES = {
     "Client": "results.client",
     "SeriesData": "results.series_data",
     "open": "files.nexus.reader",
+    "process": "files.processing.api",
     **dict.fromkeys(
         ("End", "Message", "MessageError", "Result", "Start", "Status", "Summary"), "results.messages"
     ),

@@ -19,7 +19,7 @@ FORMATS = ".npy, TIFF, EDF, CBF, Fit2D .msk and HDF5"
 
 _NPY_MAGIC = b"\x93NUMPY"
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
-_HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".nxs")  # a user block can come before the magic
+HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".nxs")  # a user block can come before the magic
 _CBF_MAGIC = b"###CBF"
 _CBF_PIXELS_MARK = b"\x0c\x1a\x04\xd5"
 _TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # either byte order, classic and BigTIFF
@@ -61,7 +61,7 @@ def read_image(path: Path) -> NDArray[Any]:
 
 
 def is_hdf5(file: Path) -> bool:
-    return _magic(file) == _HDF5_MAGIC or file.suffix.lower() in _HDF5_SUFFIXES
+    return _magic(file) == _HDF5_MAGIC or file.suffix.lower() in HDF5_SUFFIXES
 
 
 def has_dataset(file: Path, dataset: str) -> bool:

@@ -9,6 +9,7 @@ from ingestd.cli.check import check
 from ingestd.cli.demo.command import demo
 from ingestd.cli.doctor import doctor
 from ingestd.cli.init import init, schema
+from ingestd.cli.process import process
 from ingestd.cli.record import record
 from ingestd.cli.replay import replay
 from ingestd.cli.run import run
@@ -28,6 +29,7 @@ app = typer.Typer(
 )
 
 app.command()(run)
+app.command()(process)
 app.command()(init)
 app.command()(check)
 app.command()(demo)

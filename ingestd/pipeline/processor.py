@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, MutableMapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -68,14 +68,28 @@ class Processor:
     allocating and summarising happen on a worker thread.
     """
 
-    def __init__(self, device_queues: DeviceQueues, config: ProcessingConfig) -> None:
+    def __init__(
+        self,
+        device_queues: DeviceQueues,
+        config: ProcessingConfig,
+        *,
+        expected: FrameSpec | None = None,
+        steps: MutableMapping[tuple[Any, ...], Step] | None = None,
+    ) -> None:
+        """Get ready for the `expected` frames, or else the usual ones. Raises UserError if they do not suit.
+
+        `steps` keeps the analyses' plans for a later Processor on the same queues.
+        """
         self.device_queues = device_queues
         self.totals = Totals()
         self.is_abandoned = False
-        self._steps: WeakValueDictionary[tuple[Any, ...], Step] = WeakValueDictionary()
+        self._steps: MutableMapping[tuple[Any, ...], Step] = WeakValueDictionary() if steps is None else steps
         self._prepared: dict[int, ChainCache] = {}
-        self.prepare(config)
-        self._chains = self._prepared.pop(config.serial)
+        self._chains = self._new_chains(config)
+        if expected:
+            self._chains.get(expected)
+        else:
+            self._chains.warm_up()
         self._worker = Worker("prepare")
         self._series: dict[str, SeriesWork] = {}
         self._backlog = Backlog(device_queues)
@@ -200,8 +214,7 @@ class Processor:
 
         Raises ConfigError if they do not fit the frames that `in_use` returns.
         """
-        queues = self.device_queues
-        chains = ChainCache(queues.device, config, queues.batch_bytes, self._steps, queues.reserve)
+        chains = self._new_chains(config)
         chains.warm_up()
         # Twice, for a series that opens during the first pass. The second finds the rest in the cache.
         for series, spec, is_suited in (frames for _ in range(2) for frames in in_use()):
@@ -253,6 +266,10 @@ class Processor:
     @property
     def _may_begin_more(self) -> bool:
         return len(self._conclusions) < MAX_SUMMARISING_SERIES
+
+    def _new_chains(self, config: ProcessingConfig) -> ChainCache:
+        queues = self.device_queues
+        return ChainCache(queues.device, config, queues.batch_bytes, self._steps, queues.reserve)
 
     def _begin_queue(self, queue: FrameQueue) -> None:
         series = queue.series
@@ -372,6 +389,8 @@ class Processor:
             if series.is_closed:
                 if all(queue.is_drained for queue in series.queues.values()):
                     del self._series[series.info.uid]
+                    # Queues refer to their series, and that cycle would keep its accumulators on the device.
+                    series.queues.clear()
                     self._conclude(series, None, Finished(series.info.uid))
             elif series.is_reconfigured:
                 old = [key for key, queue in series.queues.items() if queue.chains is not series.chains]

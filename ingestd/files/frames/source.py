@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingestd.errors import UserError
-from ingestd.formats.events import Codec, FormatError, Layout, make_layout
+from ingestd.formats.chunks import open_chunks
+from ingestd.formats.events import BadFrame, Codec, FormatError, Frames, Layout, make_layout
 
 # Plain pixels that follow compressed chunks in a buffer must be aligned for their type.
 _ALIGNMENT = 16
@@ -100,6 +101,10 @@ class FrameSource(ABC):
             runs.append(Payloads(layout, np.arange(first, first + len(sizes)), ends - sizes, sizes))
             first, used = first + len(sizes), -(-int(ends[-1]) // _ALIGNMENT) * _ALIGNMENT
         return runs
+
+    def open_payloads(self, frames: Frames, buffer: memoryview) -> list[Frames | BadFrame]:
+        """Check the sizes and headers of payloads that `read` gave, as is done for those of a stream."""
+        return open_chunks(frames, buffer)
 
     def close(self) -> None:  # noqa: B027
         """Let go of files and threads."""

@@ -1,0 +1,88 @@
+"""The thread that fills the ring with stored frames while the device works on earlier ones."""
+
+import math
+import threading
+from collections import deque
+from typing import NamedTuple
+
+from ingestd.files.frames.source import FrameSource, UnreadableFrameError
+from ingestd.formats.events import BadFrame, Frames, Kind, SeriesKey
+from ingestd.receive.ring import Lease, Ring
+from ingestd.util.threads import Doorbell
+
+READER = "reader"
+"""The holder of the lease on a slot that is being filled, or waits in `filled`."""
+
+_STOP_CHECK_S = 0.05
+
+
+class FilledSlot(NamedTuple):
+    lease: Lease
+    events: list[Frames | BadFrame]
+
+
+class Reader:
+    """Starts at once. Take slots from `filled` and release their leases, and in the end call `stop`.
+
+    It waits while the ring is full, so no more of a file than that is ever in memory.
+    """
+
+    def __init__(
+        self, source: FrameSource, ring: Ring, key: SeriesKey, channel: str, field_count: int
+    ) -> None:
+        self.filled: deque[FilledSlot] = deque()
+        self.doorbell = Doorbell()
+        """Rings for each slot, and when reading ends."""
+        self._source = source
+        self._key = key
+        self._channel = channel
+        self._fields = [math.nan] * field_count
+        claim = ring.join(READER)
+        assert claim
+        self._claim = claim
+        self._is_stopped = False
+        self._has_ended = False
+        self._failure: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, name="ingestd-reader", daemon=True)
+        self._thread.start()
+
+    def is_exhausted(self) -> bool:
+        """Whether every frame has been taken from `filled`. Raises the error that reading has ended with."""
+        has_ended = self._has_ended
+        if self._failure:
+            raise self._failure
+        return has_ended and not self.filled
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._thread.join()
+        self._claim.leave()
+
+    def _run(self) -> None:
+        try:
+            done = 0
+            while done < self._source.count and not self._is_stopped:
+                if lease := self._claim.take(_STOP_CHECK_S):
+                    done += self._fill(lease, done)
+                    self.doorbell.ring()
+        except BaseException as error:
+            self._failure = error
+        self._has_ended = True
+        self.doorbell.ring()
+
+    def _fill(self, lease: Lease, first: int) -> int:
+        """Read from frame `first` on. Returns how many frames that has dealt with."""
+        try:
+            runs = self._source.read(lease.slot.array, first)
+        except UnreadableFrameError as error:
+            self.filled.append(
+                FilledSlot(lease, [BadFrame(self._key, self._channel, error.number, str(error))])
+            )
+            return 1
+        events = []
+        for layout, numbers, offsets, sizes in runs:
+            kind = Kind(self._key, self._channel, layout)
+            frames = Frames.of_columns(kind, numbers, math.nan, offsets, sizes, self._fields)
+            events += self._source.open_payloads(frames, lease.slot.view)
+        self.filled.append(FilledSlot(lease, events))
+        return sum(len(run.numbers) for run in runs)

@@ -1,0 +1,164 @@
+"""One stored series through the daemon's Accounts and Processor, to the messages that a daemon would send."""
+
+import time
+from collections.abc import Callable
+
+from ingestd.errors import DeviceError
+from ingestd.files.frames.source import FrameSource
+from ingestd.files.processing.reader import Reader
+from ingestd.files.processing.settings import Settings
+from ingestd.files.processing.workspace import Workspace
+from ingestd.formats.events import BadFrame, End, Family, Mask, SeriesKey, Start
+from ingestd.pipeline.accounts import Accounts
+from ingestd.pipeline.chains import FrameSpec
+from ingestd.pipeline.outcomes import Dropped, Processed
+from ingestd.pipeline.processor import Processor
+from ingestd.pipeline.reports import EndReport
+from ingestd.pipeline.tables import PendingTables
+from ingestd.results import messages
+from ingestd.results.collector import SeriesCollector
+from ingestd.results.encoding import Envelopes, encode_message
+from ingestd.results.series_data import SeriesData
+from ingestd.series.decisions import ConnectionState, Event
+from ingestd.series.series import SeriesInfo
+from ingestd.series.tracker import Timers
+
+# The tracker is never told that time has passed, so none of its timers runs out.
+_TIMERS = Timers(start_wait=1, end_wait=1, idle_timeout=1)
+_CONNECTION = 0
+_CORRUPT_FRAMES_NAMED = 10
+_SHORTEST_PAUSE_S = 0.0001
+_LONGEST_PAUSE_S = 0.002
+
+Deliver = Callable[[messages.SeriesMessage], None]
+
+
+def process_series(
+    source: FrameSource,
+    settings: Settings,
+    workspace: Workspace,
+    deliver: Deliver,
+    on_progress: Callable[[int], None] = lambda _: None,
+) -> None:
+    """Give each message of the series to `deliver`, from its start to its end.
+
+    `on_progress` is called every few milliseconds with the number of frames done, and may raise to give up.
+    Raises UserError before the first message if the settings do not suit the frames.
+    """
+    channel, family = settings.channel, Family("file", flags_invalid_pixels=source.has_detector_group)
+    masks = {} if source.mask is None else {channel: Mask.of(source.mask)}
+    start = Start(SeriesKey(family, None), source.count, source.metadata, (channel,), masks)
+    spec = FrameSpec.of(SeriesInfo("", start.key, start), channel, source.layout)
+    with workspace.processor_for(source, spec, settings) as (processor, ring):
+        reader = Reader(source, ring, start.key, channel, len(settings.processing.field_names))
+        try:
+            _Loop(source, settings, processor, deliver).run(start, reader, on_progress)
+        finally:
+            reader.stop()
+
+
+def collect_series(source: FrameSource, settings: Settings, workspace: Workspace) -> SeriesData:
+    """Process a series, and keep all its results in memory."""
+    collectors: list[SeriesCollector] = []
+
+    def deliver(message: messages.SeriesMessage) -> None:
+        if isinstance(message, messages.Start):
+            collectors.append(SeriesCollector(message))
+        else:
+            collectors[0].add(message)
+
+    process_series(source, settings, workspace, deliver)
+    return collectors[0].finish()
+
+
+class _Loop:
+    """Does for one series what the engine does for a daemon's connections."""
+
+    def __init__(
+        self, source: FrameSource, settings: Settings, processor: Processor, deliver: Deliver
+    ) -> None:
+        self._processor = processor
+        self._deliver = deliver
+        self._tables = PendingTables(processor)
+        self._accounts = Accounts(_TIMERS, settings.processing)
+        self._accounts.tracker.update(_CONNECTION, ConnectionState())
+        self._envelopes = Envelopes()
+        self._warnings = source.warnings + [
+            f"corrections.{key} has no file for channel {settings.channel!r}, and is not applied."
+            for key in settings.processing.omissions(settings.channel)
+        ]
+        self._corrupt: list[str] = []
+
+    def run(self, start: Start, reader: Reader, on_progress: Callable[[int], None]) -> None:
+        accounts, is_closed, active_at = self._accounts, False, time.monotonic()
+        self._put([start])
+        while accounts.tracker.series:
+            while reader.filled:
+                lease, events = reader.filled.popleft()
+                active_at = time.monotonic()
+                self._put(
+                    [
+                        event
+                        if isinstance(event, BadFrame)
+                        else self._tables.register(event, lease.slot, active_at)
+                        for event in events
+                    ]
+                )
+                lease.release()
+            if not is_closed and reader.is_exhausted():
+                is_closed = True
+                self._put([End(start.key)])
+                accounts.close_all()
+            self._tables.carry_out(accounts.take_commands())
+            has_outcomes = self._poll()
+            on_progress(accounts.counters.processed + accounts.counters.corrupt)
+            self._report()
+            if has_outcomes:
+                active_at = time.monotonic()
+            else:
+                # The device is polled: often just after something has happened, and seldom in a long batch.
+                reader.doorbell.wait(
+                    min(_LONGEST_PAUSE_S, _SHORTEST_PAUSE_S + (time.monotonic() - active_at) / 8)
+                )
+
+    def _put(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, BadFrame):
+                self._note_corrupt(event.number, event.cause)
+        self._accounts.tracker.put(_CONNECTION, events)
+        while self._accounts.tracker.queued(_CONNECTION):
+            self._accounts.advance(0)
+
+    def _poll(self) -> bool:
+        outcomes = self._processor.poll()
+        for outcome in outcomes:
+            if isinstance(outcome, Dropped):
+                # The settings are known to suit the frames, which leaves only this reason to drop them.
+                raise DeviceError(
+                    f"{self._processor.device_queues.device.name} has too little memory for the summaries: "
+                    "lower ring.batch_size, or leave out an analysis"
+                )
+            if isinstance(outcome, Processed):
+                for position, cause in sorted(outcome.corrupt.items()):
+                    self._note_corrupt(outcome.frames.item(position), cause)
+            self._accounts.record(outcome)
+        return bool(outcomes)
+
+    def _note_corrupt(self, number: int | None, cause: str) -> None:
+        if len(self._corrupt) < _CORRUPT_FRAMES_NAMED:
+            self._corrupt.append(f"Frame {number} is corrupt, and has no results: {cause}.")
+
+    def _report(self) -> None:
+        for report in self._accounts.take_reports():
+            for topic, header, arrays in report.messages():
+                if isinstance(report, EndReport):
+                    header["warnings"] = self._warnings + self._corrupt + header["warnings"]
+                    if unnamed := report.ledger["corrupt"] - len(self._corrupt):
+                        header["warnings"].append(
+                            f"{unnamed} more frames are corrupt: see the ledger's `failed`."
+                        )
+                # The wire format copies no array, and leaves the message just as a client would get it.
+                parts = encode_message(topic, header | self._envelopes.next(topic), arrays)
+                message = messages.decode([memoryview(part) for part in parts])
+                assert isinstance(message, messages.SeriesMessage)
+                self._deliver(message)
