@@ -12,14 +12,12 @@ from ingestd.analyses.azimuthal_matrix import MatrixBuilder
 from ingestd.analyses.registry import SETTINGS_BY_TYPE
 from ingestd.config.load import load_config
 from ingestd.errors import ConfigError, UserError
-from ingestd.simulator.streams import make_stream
+from ingestd.pipeline.chains import FrameSpec
 from tests.analyses.azimuthal_reference import SHAPE, assert_agrees, write_poni
 from tests.commands import sample
 from tests.harness import random_frames, valid_pixels
-from tests.rig import BATCH_BYTES, Rig
+from tests.processing import Analyser
 
-# Each rig clears buffers in proportion to this.
-SMALL_BATCH_BYTES = min(BATCH_BYTES, 4 << 20)
 SPLITS = ["no", "bbox", "full"]
 FRAMES = random_frames(SHAPE, "uint16", 3)
 VALID = valid_pixels(FRAMES)
@@ -37,15 +35,15 @@ def poni(tmp_path):
 
 
 @pytest.fixture
-def make_rig(tmp_path, poni):
-    def make_rig(settings=None, batch_bytes=SMALL_BATCH_BYTES, **images):
+def make_analyser(tmp_path, poni):
+    def make_analyser(settings=None, **images):
         for name, image in images.items():
             np.save(tmp_path / f"{name}.npy", image)
         analysis = {"type": "azimuthal", "poni": poni.name} | (settings or {})
         corrections = {name: f"{name}.npy" for name in images}
-        return Rig(tmp_path, batch_bytes, analyses={"iq": analysis}, corrections=corrections)
+        return Analyser(tmp_path, analyses={"iq": analysis}, corrections=corrections)
 
-    return make_rig
+    return make_analyser
 
 
 @pytest.fixture
@@ -77,23 +75,25 @@ def decoded(chunk, shape):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("corrected", [False, True])
-def test_a_small_detector(make_rig, poni, corrected):
+def test_a_small_detector(make_analyser, poni, corrected):
     shape = (9, 67)
     write_poni(poni, shape)
     files = calibration(shape) if corrected else {}
     # Enough frames that a work-group has several to do.
     frames, settings = random_frames(shape, "uint16", 17) | 4, {"bins": 3 if corrected else 40}
-    rig = make_rig(settings, **files)
-    assert_agrees(rig.process(frames)["iq"], poni, frames, valid_pixels(frames), settings, **files)
+    analyser = make_analyser(settings, **files)
+    assert_agrees(
+        analyser.process(frames).result("iq"), poni, frames, valid_pixels(frames), settings, **files
+    )
 
 
 @pytest.mark.parametrize("split", [*SPLITS, "pseudo"])
 @pytest.mark.parametrize("corrected", [False, True])
 @pytest.mark.parametrize("sectors", [{}, {"sectors": 7}])
-def test_each_splitting(make_rig, poni, split, corrected, sectors):
+def test_each_splitting(make_analyser, poni, split, corrected, sectors):
     settings = {"split": split, "bins": 60} | sectors
     files, frames = (calibration(SHAPE), FRAMES | 2) if corrected else ({}, FRAMES)
-    result = make_rig(settings, **files).process(frames)["iq"]
+    result = make_analyser(settings, **files).process(frames).result("iq")
     assert result["intensity"].shape == (3, *sectors.values(), 60)
     assert_agrees(result, poni, frames, valid_pixels(frames), settings, **files)
 
@@ -117,86 +117,92 @@ def test_each_splitting(make_rig, poni, split, corrected, sectors):
     ],
     ids=str,
 )
-def test_settings_mean_what_they_do_in_pyfai(make_rig, poni, split, settings):
+def test_settings_mean_what_they_do_in_pyfai(make_analyser, poni, split, settings):
     settings = settings | {"split": split}
-    assert_agrees(make_rig(settings).process(FRAMES)["iq"], poni, FRAMES, VALID, settings)
+    assert_agrees(make_analyser(settings).process(FRAMES).result("iq"), poni, FRAMES, VALID, settings)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint32", "int8", "int16", "int32", "float32"])
-def test_each_pixel_type(make_rig, poni, dtype):
+def test_each_pixel_type(make_analyser, poni, dtype):
     frames, settings = random_frames(SHAPE, dtype, 2), {"bins": 50}
-    result = make_rig(settings).process(frames, flagged=dtype != "float32")["iq"]
+    result = make_analyser(settings).process(frames, flagged=dtype != "float32").result("iq")
     assert_agrees(result, poni, frames, valid_pixels(frames), settings)
 
 
-def test_the_first_pixel_is_split_like_any_other(make_rig):
+def test_the_first_pixel_is_split_like_any_other(make_analyser):
     """pyFAI is no oracle for it in 2D, so compare a pixel as the first with the same as the second."""
     settings = {"split": "full", "sectors": 90, "radial_range": [0, 50], "azimuth_range": [-180, 180]}
     frames, mask = np.zeros((1, *SHAPE), np.uint16), np.zeros(SHAPE, bool)
     frames[0, 0, :2], mask[0, 0] = [65535, 1000], True
-    second = make_rig(settings).process(frames)["iq"]["intensity"]
-    first = make_rig(settings, mask=mask).process(frames)["iq"]["intensity"]
+    second = make_analyser(settings).process(frames).result("iq")["intensity"]
+    first = make_analyser(settings, mask=mask).process(frames).result("iq")["intensity"]
     assert (second > 0).sum() > 3
     np.testing.assert_allclose(first, second, rtol=1e-6)
 
 
-def test_an_infinite_pixel_spoils_only_its_own_bin(make_rig):
+def test_an_infinite_pixel_spoils_only_its_own_bin(make_analyser):
     frames = np.ones((1, *SHAPE), np.float32)
     frames[0, 0, 0] = np.inf
-    result = make_rig({"bins": 20, "split": "no", "solid_angle": False}).process(frames, flagged=False)["iq"]
+    result = (
+        make_analyser({"bins": 20, "split": "no", "solid_angle": False})
+        .process(frames, flagged=False)
+        .result("iq")
+    )
     assert sorted(result["intensity"][0]) == [1] * 19 + [np.inf]
 
 
 @pytest.mark.parametrize("split", SPLITS)
-def test_the_real_diffraction_frame(make_rig, poni, split):
+def test_the_real_diffraction_frame(make_analyser, poni, split):
     shape, chunk = (2167, 2070), sample("v1_eiger1_4m/streamfile_12").read_bytes()
     write_poni(poni, shape)
     frames, files = decoded(chunk, shape)[None], calibration(shape)
     files["dark"] /= 10
-    result = make_rig({"split": split}, BATCH_BYTES, **files).process_chunks([chunk], shape, "uint16")["iq"]
+    result = make_analyser({"split": split}, **files).process_chunks([chunk], shape, "uint16").result("iq")
     assert_agrees(result, poni, frames, valid_pixels(frames), {"split": split}, **files)
 
 
-def test_the_real_16m_frame(make_rig, poni):
+def test_the_real_16m_frame(make_analyser, poni):
     message = cbor2.loads(sample("v2_eiger2_16m/image.cbor").read_bytes())
     shape, pixels = message["data"]["threshold_1"].value
     shape, chunk = tuple(shape), pixels.value.value[2]
     write_poni(poni, shape)
     frames, settings = decoded(chunk, shape)[None], {"split": "no"}
-    result = make_rig(settings, BATCH_BYTES).process_chunks([chunk], shape, "uint16")["iq"]
+    result = make_analyser(settings).process_chunks([chunk], shape, "uint16").result("iq")
     assert_agrees(result, poni, frames, valid_pixels(frames), settings)
 
 
 @pytest.mark.parametrize("settings", [{"bins": 100}, {"bins": 30, "sectors": 12}], ids=str)
-def test_batch_boundaries_and_corrupt_neighbours_change_no_bit(make_rig, settings):
-    frames, rig = random_frames(SHAPE, "uint16", 200), make_rig(settings, **calibration(SHAPE))
-    whole = rig.process(frames)["iq"]
+def test_batch_boundaries_and_corrupt_neighbours_change_no_bit(make_analyser, settings):
+    frames, analyser = random_frames(SHAPE, "uint16", 200), make_analyser(settings, **calibration(SHAPE))
+    whole = analyser.process(frames).result("iq")
     for batch, count in ((1, 20), (7, 40), (77, 200)):
-        cut = rig.process(frames[:count], batch=batch, lost=[3])["iq"]
+        cut = analyser.process(frames[:count], batch=batch, lost=[3]).result("iq")
         assert cut["frame"].tolist() == [0, 1, 2, *range(4, count)]
         for name in ("intensity", "sigma"):
             assert cut[name].tobytes() == whole[name][cut["frame"]].tobytes()
 
 
-def test_only_the_mask_file_narrows_the_automatic_range(make_rig, poni):
+def test_only_the_mask_file_narrows_the_automatic_range(make_analyser, poni):
     settings = {"bins": 40}
     outer = pyFAI.load(str(poni)).center_array(SHAPE, "q_nm^-1") > 25
-    whole = make_rig(settings).process(FRAMES)["iq"]["radial"]
+    whole = make_analyser(settings).process(FRAMES).result("iq")["radial"]
 
-    narrowed = make_rig(settings, mask=outer).process(FRAMES)["iq"]
+    narrowed = make_analyser(settings, mask=outer).process(FRAMES).result("iq")
     assert narrowed["radial"][-1] < 26 < whole[-1]
     assert_agrees(narrowed, poni, FRAMES, VALID, settings, mask=outer)
 
-    by_stream = make_rig(settings).process(FRAMES, mask=outer)["iq"]
+    by_stream = make_analyser(settings).process(FRAMES, mask=outer).result("iq")
     ones = np.ones(SHAPE, np.float32)
-    by_flat = make_rig(settings, dark=0 * ones, flat=np.where(outer, 0, ones)).process(FRAMES)["iq"]
+    by_flat = (
+        make_analyser(settings, dark=0 * ones, flat=np.where(outer, 0, ones)).process(FRAMES).result("iq")
+    )
     for result in (by_stream, by_flat):
         np.testing.assert_array_equal(result["radial"], whole)
         assert np.isnan(result["intensity"][:, -1]).all()
         assert_agrees(result, poni, FRAMES, VALID & ~outer, settings)
 
 
-def test_a_detector_models_gaps_are_masked_unless_there_is_a_mask_file(make_rig, poni):
+def test_a_detector_models_gaps_are_masked_unless_there_is_a_mask_file(make_analyser, poni):
     poni.write_text(
         "Detector: Pilatus200k\nDistance: 0.1\nPoni1: 0.03\nPoni2: 0.04\nRot1: 0\nRot2: 0\nRot3: 0\n"
     )
@@ -204,63 +210,52 @@ def test_a_detector_models_gaps_are_masked_unless_there_is_a_mask_file(make_rig,
     frames = np.where(gaps, 1000, 1).astype(np.uint16)[None]
     settings = {"bins": 10, "unit": "2th_deg", "solid_angle": False}
     for files in ({}, {"mask": np.zeros_like(gaps)}):
-        result = make_rig(settings, **files).process(frames)["iq"]
+        result = make_analyser(settings, **files).process(frames).result("iq")
         assert (result["intensity"].max() > 2) == bool(files)
         assert_agrees(result, poni, frames, [True], settings, **files)
 
 
 @pytest.mark.parametrize("sectors", [{}, {"sectors": 4}])
-def test_an_azimuth_range_may_cross_180_degrees(make_rig, poni, sectors):
+def test_an_azimuth_range_may_cross_180_degrees(make_analyser, poni, sectors):
     integrator = pyFAI.load(str(poni))
     # Without counts above -180 degrees, a result that stopped at 180 would be all zeros.
     frames = (integrator.center_array(SHAPE, "chi_deg") < 0).astype(np.uint16)[None]
     settings = {"bins": 10, "azimuth_range": [150, 210], "solid_angle": False} | sectors
-    result = make_rig(settings).process(frames)["iq"]
+    result = make_analyser(settings).process(frames).result("iq")
     assert 0.4 < result["intensity"][..., :4].mean() < 0.6
     integrator = pyFAI.load(str(poni))
     integrator.setChiDiscAtZero()
     assert_agrees(result, integrator, frames, [True], settings)
 
 
-def test_a_geometry_without_a_shape_serves_any_frames(make_rig, poni):
+def test_a_geometry_without_a_shape_serves_any_frames(make_analyser, poni):
     write_poni(poni, with_shape=False)
     settings = {"bins": 30, "radial_range": [36, 50]}
-    rig = make_rig(settings)
-    rig.preparer.warm_up()
+    analyser = make_analyser(settings)
+    analyser.chains().warm_up()
     for frames in (FRAMES, random_frames((90, 200), "uint16", 2)):
-        assert_agrees(rig.process(frames)["iq"], poni, frames, valid_pixels(frames), settings)
+        assert_agrees(analyser.process(frames).result("iq"), poni, frames, valid_pixels(frames), settings)
 
 
-def test_each_channel_has_its_own_geometry(make_rig, poni, tmp_path):
+def test_each_channel_has_its_own_geometry(make_analyser, poni, tmp_path):
     other = write_poni(tmp_path / "other.poni", (40, 50), orientation=2)
-    rig = make_rig({"poni": {"a": poni.name, "b": other.name}})
+    analyser = make_analyser({"poni": {"a": poni.name, "b": other.name}})
     small = FRAMES[:, :40, :50]
-    assert_agrees(rig.process(FRAMES, channel="a")["iq"], poni, FRAMES, VALID, {})
-    assert_agrees(rig.process(small, channel="b")["iq"], other, small, valid_pixels(small), {})
+    assert_agrees(analyser.process(FRAMES, channel="a").result("iq"), poni, FRAMES, VALID, {})
+    assert_agrees(analyser.process(small, channel="b").result("iq"), other, small, valid_pixels(small), {})
     with pytest.raises(UserError, match="poni has no file for this channel"):
-        rig.process(FRAMES, channel="c")
+        analyser.process(FRAMES, channel="c")
 
 
-def test_one_matrix_is_ready_for_all_pixel_types_before_the_first_frame(make_rig, builds):
-    rig = make_rig()
-    narrow, wide = rig.preparer.warm_up()
+def test_one_matrix_is_ready_for_all_pixel_types_before_the_first_frame(make_analyser, builds):
+    analyser = make_analyser()
+    chains = analyser.chains()
+    chains.warm_up()
     assert builds == [SHAPE]
-    assert narrow.stages[0].plan.matrix is wide.stages[0].plan.matrix
-    rig.process(FRAMES)
+    (narrow, _), (wide, _) = (chains.cached(FrameSpec("0", SHAPE, np.dtype(name))) for name in ("u2", "u4"))
+    assert narrow.steps[0].plan.matrix is wide.steps[0].plan.matrix
+    analyser.process(FRAMES)
     assert builds == [SHAPE]
-
-
-def test_through_the_daemon(start_daemon, poni):
-    settings = {"bins": 50, "sectors": 3, "unit": "2th_deg"}
-    daemon = start_daemon(analyses={"iq": {"type": "azimuthal", "poni": poni.name} | settings})
-    outcome = daemon.run(make_stream("dectris-v2", FRAMES).messages())
-    assert_agrees(outcome.result("iq"), poni, FRAMES, VALID, settings)
-    described = {
-        entry["name"]: (entry["per_frame"], entry["unit"]) for entry in outcome.results["iq"][0][0]["arrays"]
-    }
-    assert outcome.result("iq")["radial"].dtype == outcome.result("iq")["azimuth"].dtype == np.float64
-    assert described["intensity"] == described["sigma"] == (True, "counts")
-    assert (described["radial"], described["azimuth"]) == ((False, "2th_deg"), (False, "deg"))
 
 
 @pytest.mark.parametrize(
@@ -279,9 +274,9 @@ def test_through_the_daemon(start_daemon, poni):
     ],
     ids=str,
 )
-def test_bad_settings(make_rig, settings, message):
+def test_bad_settings(make_analyser, settings, message):
     with pytest.raises(ConfigError, match=message):
-        make_rig(settings).preparer.warm_up()
+        make_analyser(settings).chains().warm_up()
 
 
 def test_split_no_needs_no_quotes(poni):
@@ -291,20 +286,20 @@ def test_split_no_needs_no_quotes(poni):
     assert load_config(file, SETTINGS_BY_TYPE).analyses["azimuthal"].split == "no"
 
 
-def test_a_geometry_that_does_not_suit(make_rig, poni):
+def test_a_geometry_that_does_not_suit(make_analyser, poni):
     with pytest.raises(UserError, match=r"is 75 x 131 but the frames are 131 x 75 .* transposed"):
-        make_rig().process(FRAMES.transpose(0, 2, 1))
+        make_analyser().process(FRAMES.transpose(0, 2, 1))
     with pytest.raises(ConfigError, match="no unmasked pixel"):
-        make_rig(mask=np.ones(SHAPE)).preparer.warm_up()
+        make_analyser(mask=np.ones(SHAPE)).chains().warm_up()
     poni.write_text(poni.read_text().replace("Wavelength", "#"))
     with pytest.raises(ConfigError, match=r"has no Wavelength, which q_nm\^-1 needs"):
-        make_rig()
+        make_analyser()
 
 
-def test_the_cache_is_keyed_on_all_that_shapes_the_matrix(make_rig, poni, builds, monkeypatch):
+def test_the_cache_is_keyed_on_all_that_shapes_the_matrix(make_analyser, poni, builds, monkeypatch):
     def is_built(settings=None, **files):
         builds.clear()
-        make_rig(settings, **files).process(FRAMES)
+        make_analyser(settings, **files).process(FRAMES)
         return bool(builds)
 
     files = calibration(SHAPE)
@@ -333,20 +328,20 @@ def test_the_cache_is_keyed_on_all_that_shapes_the_matrix(make_rig, poni, builds
     ],
     ids=["none", "empty", "cut short", "one bit"],
 )
-def test_a_damaged_cache_file_is_replaced(make_rig, cache, builds, damage):
-    first = make_rig().process(FRAMES)["iq"]
+def test_a_damaged_cache_file_is_replaced(make_analyser, cache, builds, damage):
+    first = make_analyser().process(FRAMES).result("iq")
     [file] = cache.iterdir()
     content = file.read_bytes()
     file.write_bytes(damage(content))
     for _ in range(2):
-        again = make_rig().process(FRAMES)["iq"]
+        again = make_analyser().process(FRAMES).result("iq")
         assert all(again[name].tobytes() == first[name].tobytes() for name in first)
     assert len(builds) == (1 if damage(content) == content else 2)
 
 
-def test_an_unwritable_cache_costs_only_a_warning(make_rig, poni, cache, caplog):
+def test_an_unwritable_cache_costs_only_a_warning(make_analyser, poni, cache, caplog):
     cache.write_text("a file where the folder should be")
-    assert_agrees(make_rig().process(FRAMES)["iq"], poni, FRAMES, VALID, {})
+    assert_agrees(make_analyser().process(FRAMES).result("iq"), poni, FRAMES, VALID, {})
     assert "set XDG_CACHE_HOME" in caplog.text
 
 

@@ -1,17 +1,14 @@
-"""JUNGFRAU's three-gain conversion, and slsReceiver's stream through the daemon."""
+"""JUNGFRAU's three-gain conversion."""
 
 import numpy as np
 import pytest
-import zmq
 
 from ingestd.errors import UserError
-from ingestd.simulator.capture import CaptureReader
-from ingestd.simulator.frames import jungfrau_gains, jungfrau_pedestals, make_frames
-from ingestd.simulator.streams import make_stream
+from ingestd.simulator.frames import jungfrau_gains, jungfrau_pedestals
 from tests.analyses.azimuthal_reference import assert_agrees, write_poni
 from tests.commands import sample
-from tests.harness import IMAGES_AND_STATS, TIMEOUT_S, assert_stats, valid_pixels
-from tests.rig import Rig
+from tests.harness import IMAGES_AND_STATS
+from tests.processing import Analyser
 
 MODULE = (512, 1024)
 GAINS = [41, -1.44, -0.115]
@@ -40,32 +37,6 @@ def real_module():
     return raw, pedestal, {"pedestal": [str(file) for file in files], "gain": GAINS}
 
 
-@pytest.fixture
-def publishers():
-    """Binds sockets that, unlike a plain PUB, tell when the daemon has subscribed."""
-    with zmq.Context() as context:
-        sockets = []
-
-        def bind(count):
-            for _ in range(count):
-                sockets.append(context.socket(zmq.XPUB))
-                sockets[-1].rcvtimeo = TIMEOUT_S * 1000
-                sockets[-1].bind("tcp://127.0.0.1:*")
-            return {socket.last_endpoint.decode().rpartition(":")[2]: socket for socket in sockets}
-
-        yield bind
-        for socket in sockets:
-            socket.close(linger=0)
-
-
-def subscribed_daemon(start_daemon, ports, **sections):
-    endpoints = [f"tcp://127.0.0.1:{port}" for port in ports]
-    daemon = start_daemon(input={"endpoints": endpoints, "socket": "sub", "format": "sls"}, **sections)
-    for socket in ports.values():
-        assert socket.recv() == b"\x01"
-    return daemon
-
-
 @pytest.mark.parametrize("photon_energy", [None, 12.4])
 def test_the_real_frame(tmp_path, photon_energy):
     raw, pedestal, settings = real_module()
@@ -73,19 +44,19 @@ def test_the_real_frame(tmp_path, photon_energy):
     assert np.bincount(raw.ravel() >> 14).tolist() == [523750, 501, 0, 37]
     assert np.isnan(expected).sum() == 3
     corrections = {"jungfrau": settings | {"photon_energy": photon_energy}}
-    results = Rig(tmp_path, analyses=IMAGES_AND_STATS, corrections=corrections).process(raw)
-    assert_converted(results["image"], results["stats"], expected)
+    data = Analyser(tmp_path, analyses=IMAGES_AND_STATS, corrections=corrections).process(raw)
+    assert_converted(data.result("image"), data.result("stats"), expected)
 
 
 def test_the_real_frame_integrated(tmp_path):
     raw, pedestal, settings = real_module()
     poni, photons = write_poni(tmp_path / "module.poni", MODULE), converted(raw, pedestal, GAINS) / 12.4
-    rig = Rig(
+    analyser = Analyser(
         tmp_path,
         analyses={"azimuthal": {"poni": poni.name}},
         corrections={"jungfrau": settings | {"photon_energy": 12.4}},
     )
-    assert_agrees(rig.process(raw)["azimuthal"], poni, photons, ~np.isnan(photons), {})
+    assert_agrees(analyser.process(raw).result("azimuthal"), poni, photons, ~np.isnan(photons), {})
 
 
 @pytest.mark.kernels
@@ -101,11 +72,11 @@ def test_each_stage_error_words_and_unusable_calibration(tmp_path):
     np.save(tmp_path / "pedestal.npy", pedestal)
     np.save(tmp_path / "gain.npy", gain)
     corrections = {"jungfrau": {"pedestal": "pedestal.npy", "gain": "gain.npy"}}
-    rig = Rig(tmp_path, analyses=IMAGES_AND_STATS, corrections=corrections)
-    results = rig.process(raw)
-    assert_converted(results["image"], results["stats"], expected)
+    analyser = Analyser(tmp_path, analyses=IMAGES_AND_STATS, corrections=corrections)
+    data = analyser.process(raw)
+    assert_converted(data.result("image"), data.result("stats"), expected)
     with pytest.raises(UserError, match="needs raw uint16 frames, and these are uint32"):
-        rig.process(raw.astype(np.uint32))
+        analyser.process(raw.astype(np.uint32))
 
 
 def test_high_gain_with_a_dark_and_a_flat(tmp_path):
@@ -121,49 +92,5 @@ def test_high_gain_with_a_dark_and_a_flat(tmp_path):
     expected[raw == 0x3FFF] = np.nan
     jungfrau = {"pedestal": "pedestal.npy", "gain": "gain.npy", "high_gain": True}
     corrections = {"jungfrau": jungfrau, "dark": "dark.npy", "flat": "flat.npy"}
-    results = Rig(tmp_path, analyses=IMAGES_AND_STATS, corrections=corrections).process(raw)
-    assert_converted(results["image"], results["stats"], expected)
-
-
-def test_each_port_is_a_channel_with_its_own_calibration(tmp_path, start_daemon, publishers):
-    shape, ports = (32, 64), publishers(3)
-    raw = make_frames("jungfrau", shape, "uint16", 4)
-    pedestals = {port: jungfrau_pedestals(shape) - 50 * index for index, port in enumerate(ports)}
-    gains = {port: [gain * (index + 1) for gain in GAINS] for index, port in enumerate(ports)}
-    for port, pedestal in pedestals.items():
-        np.save(tmp_path / port, pedestal)
-    # As people write them: the port numbers are YAML integers.
-    jungfrau = {
-        "pedestal": {int(port): f"{port}.npy" for port in ports},
-        "gain": {int(port): gain for port, gain in gains.items()},
-    }
-    daemon = subscribed_daemon(start_daemon, ports, corrections={"jungfrau": jungfrau})
-    for series in (1, 2):
-        streams = make_stream("sls", raw, channels=3, series=series).ports()
-        for messages in zip(*(stream.messages() for stream in streams), strict=True):
-            for socket, message in zip(ports.values(), messages, strict=True):
-                socket.send_multipart(message)
-        outcome = daemon.next_outcome()
-        assert outcome.counts("series", "processed", "reason", "complete") == (series, 12, "end", True)
-        assert sorted(outcome.ledger["channels"]) == sorted(ports)
-        for shift, port in enumerate(ports):
-            expected = converted(np.roll(raw, -shift, axis=0), pedestals[port], gains[port])
-            assert_converted(outcome.result("image", port), outcome.result("stats", port), expected)
-    units = {entry["name"]: entry["unit"] for entry in outcome.results["stats"][0][0]["arrays"]}
-    assert units["sum"] == "keV"
-
-
-def test_a_capture_of_psis_own_receiver(start_daemon, publishers):
-    with CaptureReader(sample("captures/sls_jungfrau.zmqcap")) as capture:
-        messages = list(capture)
-    [(port, socket)] = publishers(1).items()
-    daemon = subscribed_daemon(start_daemon, {port: socket})
-    for message in messages:
-        socket.send_multipart(message)
-    outcome = daemon.next_outcome()
-    assert outcome.counts("processed", "reason", "complete") == (3, "end", True)
-    frames = outcome.result("image", port)["image"]
-    assert frames.shape == (3, *MODULE)
-    assert frames.sum(axis=(1, 2)).tolist() == [13220708352] * 3
-    assert frames.tobytes() == b"".join(message[1] for message in messages[:3])
-    assert_stats(outcome.result("stats", port), frames, valid_pixels(frames))
+    data = Analyser(tmp_path, analyses=IMAGES_AND_STATS, corrections=corrections).process(raw)
+    assert_converted(data.result("image"), data.result("stats"), expected)

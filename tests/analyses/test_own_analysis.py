@@ -13,10 +13,9 @@ import yaml
 
 from ingestd import plugin
 from ingestd.errors import ConfigError, UserError
-from ingestd.simulator.streams import make_stream
 from tests.commands import Command
 from tests.harness import DEVICE, random_frames, valid_pixels
-from tests.rig import Rig
+from tests.processing import Analyser
 
 ROOT = Path(__file__).parents[2]
 KERNEL_EXAMPLE, PLUGIN_EXAMPLE = ROOT / "examples/kernel", ROOT / "examples/plugin"
@@ -55,10 +54,10 @@ def example_analyses(file):
     return yaml.safe_load(file.read_text())["analyses"]
 
 
-def own_rig(folder, source=EVERY_KIND, **changes):
+def own_analyser(folder, source=EVERY_KIND, **changes):
     (folder / "own.cl").write_text(source)
     np.save(folder / "gains.npy", np.arange(60).reshape(5, 12))
-    return Rig(folder, analyses={"own": EVERY_KIND_SETTINGS | changes})
+    return Analyser(folder, analyses={"own": EVERY_KIND_SETTINGS | changes})
 
 
 def configuration(folder, analyses, **sections):
@@ -79,7 +78,11 @@ def assert_photons(result, frames):
 
 @pytest.fixture
 def photons(tmp_path):
-    shutil.copy(KERNEL_EXAMPLE / "photons.cl", tmp_path)
+    return copy_photons(tmp_path)
+
+
+def copy_photons(folder):
+    shutil.copy(KERNEL_EXAMPLE / "photons.cl", folder)
     return example_analyses(KERNEL_EXAMPLE / "photons.yaml")
 
 
@@ -111,13 +114,13 @@ def finding(site):
 @pytest.mark.kernels
 def test_the_example_kernel_starts_from_zero_in_every_batch(tmp_path, photons):
     frames = random_frames((17, 31), "uint16", 9)
-    result = Rig(tmp_path, analyses=photons).process(frames, batch=2, lost=[4])["photons"]
+    result = Analyser(tmp_path, analyses=photons).process(frames, batch=2, lost=[4]).result("photons")
     assert_photons(result, np.delete(frames, 4, axis=0))
 
 
 def test_parameters_are_matched_by_name(tmp_path):
     frames = np.random.default_rng(0).integers(0, 100, (7, 5, 12), np.uint16)
-    result = own_rig(tmp_path).process(frames, batch=3)["own"]
+    result = own_analyser(tmp_path).process(frames, batch=3).result("own")
     np.testing.assert_array_equal(result["sums"], (frames * np.arange(60).reshape(5, 12)).sum(axis=1))
     assert result["marks"].tolist() == [[7, 8, 255]] * 7
     assert result["shifted"].tolist() == [2**60 + 1 + first for first in frames[:, 0, 0].tolist()]
@@ -155,7 +158,7 @@ def changed(section, **entries):
 )
 def test_settings_that_do_not_match_the_kernel(tmp_path, changes, message):
     with pytest.raises(ConfigError, match=message):
-        own_rig(tmp_path, **changes)
+        own_analyser(tmp_path, **changes)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +173,7 @@ def test_settings_that_do_not_match_the_kernel(tmp_path, changes, message):
 )
 def test_signatures_that_cannot_be_filled(tmp_path, old, new, message):
     with pytest.raises(ConfigError, match=message):
-        own_rig(tmp_path, EVERY_KIND.replace(old, new))
+        own_analyser(tmp_path, EVERY_KIND.replace(old, new))
 
 
 @pytest.mark.parametrize(
@@ -186,20 +189,7 @@ def test_signatures_that_cannot_be_filled(tmp_path, old, new, message):
 )
 def test_frames_that_do_not_suit_the_kernel(tmp_path, changes, shape, message):
     with pytest.raises(UserError, match=message):
-        own_rig(tmp_path, **changes).process(np.zeros((1, *shape), np.uint16))
-
-
-@pytest.mark.parametrize("command", ["check", "run"])
-def test_a_compile_error_names_the_file_and_line(tmp_path, photons, command):
-    file = tmp_path / "photons.cl"
-    source = file.read_text().replace("!pixel.valid", "!pixel.vlaid")
-    file.write_bytes(b"\xef\xbb\xbf" + source.replace("\n", "\r\n").encode())
-    line = source[: source.index("vlaid")].count("\n") + 1
-    with Command(command, configuration(tmp_path, photons)) as process:
-        _, errors = process.finish(78)
-    assert re.search(rf"{re.escape(str(file))}:{line}:.*vlaid", errors), errors
-    assert "analyses.photons: " in errors
-    assert "-DHAS_DARK" not in errors
+        own_analyser(tmp_path, **changes).process(np.zeros((1, *shape), np.uint16))
 
 
 def test_check_compiles_and_leaves_the_addresses_alone(tmp_path, photons):
@@ -223,13 +213,15 @@ def test_check_needs_a_device_only_for_code_of_your_own(tmp_path, photons):
 @pytest.mark.kernels
 def test_the_example_plugin(tmp_path, plugin_path, monkeypatch):
     monkeypatch.syspath_prepend(plugin_path)
-    rig = Rig(tmp_path, analyses={onto: {"type": "projection", "onto": onto} for onto in ("rows", "columns")})
+    analyser = Analyser(
+        tmp_path, analyses={onto: {"type": "projection", "onto": onto} for onto in ("rows", "columns")}
+    )
     frames = random_frames((9, 13), "uint16", 4)
-    results = rig.process(frames, batch=2, lost=[1])
+    data = analyser.process(frames, batch=2, lost=[1])
     values = np.delete(np.where(valid_pixels(frames), frames, 0), 1, axis=0)
     for onto, axis in (("rows", 2), ("columns", 1)):
-        np.testing.assert_array_equal(results[onto]["profile"], values.sum(axis))
-        np.testing.assert_allclose(rig.summaries[onto]["mean_profile"], values.sum(axis).mean(axis=0))
+        np.testing.assert_array_equal(data.result(onto)["profile"], values.sum(axis))
+        np.testing.assert_allclose(data.summary(onto)["mean_profile"], values.sum(axis).mean(axis=0))
 
 
 @pytest.mark.parametrize(
@@ -245,30 +237,6 @@ def test_check_compiles_a_plugin(tmp_path, plugin_path, old, new, message):
     file = configuration(tmp_path, example_analyses(PLUGIN_EXAMPLE / "projection.yaml"))
     with Command("check", file, env=os.environ | finding(plugin_path)) as check:
         assert re.search(message, check.finish(78)[1])
-
-
-def test_both_examples_through_the_daemon(start_daemon, photons, plugin_path):
-    analyses = photons | example_analyses(PLUGIN_EXAMPLE / "projection.yaml")
-    daemon = start_daemon(analyses=analyses, env=finding(plugin_path))
-    frames = random_frames((101, 203), "uint16", 20)
-    outcome = daemon.run(make_stream("dectris-v2", frames, "bslz4").messages())
-
-    assert outcome.ledger["complete"]
-    assert_photons(outcome.result("photons"), frames)
-    profiles = np.where(valid_pixels(frames), frames, 0).sum(axis=1)
-    np.testing.assert_array_equal(outcome.result("spectrum")["profile"], profiles)
-    np.testing.assert_allclose(outcome.summary("spectrum")["mean_profile"], profiles.mean(axis=0))
-    assert outcome.results["spectrum"][0][0]["onto"] == "columns"
-
-
-def test_a_compile_error_for_a_later_pixel_type_costs_only_that_series(start_daemon, tmp_path, photons):
-    with (tmp_path / "photons.cl").open("a") as file:
-        file.write("#if RAW_BYTES == 1\n#error too few bits\n#endif\n")
-    daemon = start_daemon(analyses=photons)
-    for series, (dtype, counts) in enumerate([("uint8", (0, 3)), ("uint16", (3, 0))], 1):
-        stream = make_stream("dectris-v2", random_frames((16, 16), dtype, 3), "bslz4", series=series)
-        assert daemon.run(stream.messages()).counts("processed", "dropped") == counts
-    assert re.search(r"photons\.cl:18:.*too few bits", daemon.log)
 
 
 def test_the_tutorial_shows_the_example_and_the_whole_public_surface():

@@ -7,14 +7,14 @@ from ingestd.simulator.frames import bragg_spots, make_frames, poni_text
 from ingestd.simulator.geometry import Geometry, module_gaps
 from tests.analyses.peaks_reference import distances, find_peaks, peak_lists, spot_profile
 from tests.harness import valid_pixels
-from tests.rig import Rig
+from tests.processing import Analyser
 
 TINY = (37, 45)
 TINY_CENTER = [17.3, 20.6]
 
 
-def peaks_rig(folder, corrections=None, **settings):
-    return Rig(folder, analyses={"spots": {"type": "peaks", **settings}}, corrections=corrections)
+def peaks_analyser(folder, corrections=None, **settings):
+    return Analyser(folder, analyses={"spots": {"type": "peaks", **settings}}, corrections=corrections)
 
 
 def spotted(shape, count, spots, level=3.0, seed=0):
@@ -31,8 +31,8 @@ def values_of(frames):
     return np.where(valid_pixels(frames), frames.astype(np.float64), np.nan)
 
 
-def assert_matches_reference(rig, result, values, masked=None, channel=""):
-    analysis = rig.preparer.recipe.analyses["spots"]
+def assert_matches_reference(analyser, result, values, masked=None, channel=""):
+    analysis = analyser.settings.processing.analyses["spots"]
     settings, rings = analysis.settings, analysis.rings(channel, values.shape[1:], masked)
     wanted = [find_peaks(frame, rings, settings) for frame in values]
     found = np.array([len(spots) for spots in wanted])
@@ -49,10 +49,10 @@ def assert_matches_reference(rig, result, values, masked=None, channel=""):
 def test_an_overfull_list_keeps_the_strongest(tmp_path):
     frames = np.concatenate([spotted(TINY, 1, 9), spotted(TINY, 1, 2), spotted(TINY, 1, 0)]).astype(np.uint16)
     frames[:, 24] = 65535
-    rig = peaks_rig(tmp_path, center=TINY_CENTER, max_peaks=4, min_peaks=2)
-    result = rig.process(frames)["spots"]
+    analyser = peaks_analyser(tmp_path, center=TINY_CENTER, max_peaks=4, min_peaks=2)
+    result = analyser.process(frames).result("spots")
     assert result["overflow"].tolist() == [True, False, False]
-    assert_matches_reference(rig, result, values_of(frames))
+    assert_matches_reference(analyser, result, values_of(frames))
 
 
 @pytest.mark.kernels
@@ -68,10 +68,12 @@ def test_corrections_apply(tmp_path):
     own_mask = np.zeros(TINY, bool)
     own_mask[30:32] = True
     frames[:, own_mask] = 1e5
-    rig = peaks_rig(tmp_path, {name: f"{name}.npy" for name in ("dark", "flat", "mask")}, center=TINY_CENTER)
-    result = rig.process(frames, mask=own_mask)["spots"]
+    analyser = peaks_analyser(
+        tmp_path, {name: f"{name}.npy" for name in ("dark", "flat", "mask")}, center=TINY_CENTER
+    )
+    result = analyser.process(frames, mask=own_mask).result("spots")
     values = np.where(mask | own_mask, np.nan, (frames.astype(np.float64) - dark) / flat)
-    assert_matches_reference(rig, result, values, mask)
+    assert_matches_reference(analyser, result, values, mask)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int32"])
@@ -81,17 +83,17 @@ def test_other_pixel_types_and_settings(tmp_path, dtype):
     frames[1, :, 40:42] = limits.max
     frames[2, 30:32] = limits.min if limits.min else limits.max
     settings = {"snr": 5, "pixel_snr": 2.5, "min_pixels": 3, "radius": 3, "noise_floor": 0.5, "clip": 3.5}
-    rig = peaks_rig(tmp_path, center=[-10, 30], ring_width=2.5, clip_cycles=3, **settings)
-    assert_matches_reference(rig, rig.process(frames)["spots"], values_of(frames))
+    analyser = peaks_analyser(tmp_path, center=[-10, 30], ring_width=2.5, clip_cycles=3, **settings)
+    assert_matches_reference(analyser, analyser.process(frames).result("spots"), values_of(frames))
 
 
 def test_simulated_crystals_with_a_geometry(tmp_path):
     shape = (401, 433)
     (tmp_path / "geometry.poni").write_text(poni_text(shape))
     frames = make_frames("crystal", shape, np.uint16, 4)
-    rig = peaks_rig(tmp_path, poni="geometry.poni")
-    result = rig.process(frames)["spots"]
-    assert_matches_reference(rig, result, values_of(frames))
+    analyser = peaks_analyser(tmp_path, poni="geometry.poni")
+    result = analyser.process(frames).result("spots")
+    assert_matches_reference(analyser, result, values_of(frames))
     assert result["hit"].tolist() == [True, False, True, False]
     assert result["found"][1::2].tolist() == [0, 0], "powder rings are background"
 
@@ -103,7 +105,7 @@ def test_simulated_crystals_with_a_geometry(tmp_path):
     assert np.all(np.abs(nearest[:, 2] - planted[clear, 2]) < 5 * np.sqrt(planted[clear, 2] + 100))
 
     inner = peak_lists(
-        peaks_rig(tmp_path, poni="geometry.poni", radial_range=[10, 25]).process(frames)["spots"]
+        peaks_analyser(tmp_path, poni="geometry.poni", radial_range=[10, 25]).process(frames).result("spots")
     )
     q = Geometry(shape).q()[tuple(np.rint(inner[0][:, :2]).astype(int).T)]
     assert 0 < len(q) < len(got)
@@ -130,7 +132,9 @@ def test_finds_spots_at_signal_to_noise_10(tmp_path, level):
             expected[row - 4 : row + 5, column - 4 : column + 5] += photons * profile
         frames.append(np.where(gaps, 65535, random.poisson(expected)))
         planted.append(places)
-    result = peaks_rig(tmp_path, center=list(center)).process(np.array(frames, np.uint16))["spots"]
+    result = (
+        peaks_analyser(tmp_path, center=list(center)).process(np.array(frames, np.uint16)).result("spots")
+    )
     recovered = sum(
         (distances(places, got).min(axis=1) < 1.5).sum()
         for places, got in zip(planted, peak_lists(result), strict=True)
@@ -147,7 +151,7 @@ def test_plateaus_hot_pixels_and_blank_frames(tmp_path):
     frames[0, 60, 10] = 60000
     frames[1, 10:17, 100:108] = 500
     frames[3], frames[4] = 40000, 65535
-    result = peaks_rig(tmp_path, center=[60, 60]).process(frames)["spots"]
+    result = peaks_analyser(tmp_path, center=[60, 60]).process(frames).result("spots")
     assert result["found"].tolist() == [2, 1, 0, 0, 0]
     np.testing.assert_allclose(peak_lists(result)[0][:, :3], [[21, 31, 4500], [90.5, 100.5, 2000]], rtol=1e-6)
 
@@ -155,20 +159,22 @@ def test_plateaus_hot_pixels_and_blank_frames(tmp_path):
 def test_equal_spots_are_kept_in_row_order(tmp_path):
     frames = np.zeros((1, 300, 300), np.uint16)
     frames[0, 10::20, 10::20] = 100
-    result = peaks_rig(tmp_path, center=[150, 150], min_pixels=1, max_peaks=20, ring_width=8).process(frames)
-    assert result["spots"]["found"].tolist() == [225]
-    np.testing.assert_array_equal(peak_lists(result["spots"])[0][:, :2], np.argwhere(frames[0])[:20])
+    result = peaks_analyser(tmp_path, center=[150, 150], min_pixels=1, max_peaks=20, ring_width=8).process(
+        frames
+    )
+    assert result.result("spots")["found"].tolist() == [225]
+    np.testing.assert_array_equal(peak_lists(result.result("spots"))[0][:, :2], np.argwhere(frames[0])[:20])
 
 
 def test_batch_boundaries_and_corrupt_frames_change_no_bit(tmp_path):
     frames = spotted((150, 170), 7, 60).astype(np.uint16)
-    rig = peaks_rig(tmp_path, center=[70, 90], max_peaks=56)
-    whole = rig.process(frames)["spots"]
+    analyser = peaks_analyser(tmp_path, center=[70, 90], max_peaks=56)
+    whole = analyser.process(frames).result("spots")
     assert 0 < whole["overflow"].sum() < len(frames)
     for batch in (1, 3):
-        cut = rig.process(frames, batch=batch)["spots"]
+        cut = analyser.process(frames, batch=batch).result("spots")
         assert {name: cut[name].tobytes() for name in cut} == {name: whole[name].tobytes() for name in whole}
-    rest = rig.process(frames, lost=[0, 4], batch=4)["spots"]
+    rest = analyser.process(frames, lost=[0, 4], batch=4).result("spots")
     assert rest["frame"].tolist() == [1, 2, 3, 5, 6]
     for frame, spots in zip(rest["frame"], peak_lists(rest), strict=True):
         np.testing.assert_array_equal(spots, peak_lists(whole)[frame])
@@ -176,12 +182,12 @@ def test_batch_boundaries_and_corrupt_frames_change_no_bit(tmp_path):
 
 def test_each_channel_has_its_own_center(tmp_path):
     frames = spotted(TINY, 1, 5).astype(np.uint16)
-    rig = peaks_rig(tmp_path, center={"a": TINY_CENTER, "b": [0, 0]})
+    analyser = peaks_analyser(tmp_path, center={"a": TINY_CENTER, "b": [0, 0]})
     for channel in "ab":
-        result = rig.process(frames, channel=channel)["spots"]
-        assert_matches_reference(rig, result, values_of(frames), channel=channel)
+        result = analyser.process(frames, channel=channel).result("spots")
+        assert_matches_reference(analyser, result, values_of(frames), channel=channel)
     with pytest.raises(UserError, match="no center for this channel"):
-        rig.process(frames, channel="c")
+        analyser.process(frames, channel="c")
 
 
 def test_rings_cover_the_frame_and_are_sampled_all_round():
@@ -201,8 +207,8 @@ def test_rings_cover_the_frame_and_are_sampled_all_round():
 
 
 def test_a_range_beyond_the_frame_finds_nothing(tmp_path):
-    rig = peaks_rig(tmp_path, center=TINY_CENTER, radial_range=[500, 600])
-    assert rig.process(spotted(TINY, 1, 5).astype(np.uint16))["spots"]["found"].tolist() == [0]
+    analyser = peaks_analyser(tmp_path, center=TINY_CENTER, radial_range=[500, 600])
+    assert analyser.process(spotted(TINY, 1, 5).astype(np.uint16)).result("spots")["found"].tolist() == [0]
 
 
 @pytest.mark.parametrize(
@@ -219,10 +225,10 @@ def test_a_range_beyond_the_frame_finds_nothing(tmp_path):
 def test_bad_settings_are_refused(tmp_path, settings, message):
     (tmp_path / "geometry.poni").write_text(poni_text(TINY))
     with pytest.raises(ConfigError, match=message):
-        peaks_rig(tmp_path, **settings)
+        peaks_analyser(tmp_path, **settings)
 
 
 def test_a_geometry_of_another_shape_is_refused(tmp_path):
     (tmp_path / "geometry.poni").write_text(poni_text(TINY[::-1]))
     with pytest.raises(UserError, match=r"45 x 37 but the frames are 37 x 45.*transposed"):
-        peaks_rig(tmp_path, poni="geometry.poni").process(np.zeros((1, *TINY), np.uint16))
+        peaks_analyser(tmp_path, poni="geometry.poni").process(np.zeros((1, *TINY), np.uint16))

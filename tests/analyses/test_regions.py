@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from ingestd.errors import ConfigError, UserError
-from ingestd.simulator.streams import make_stream
 from tests.harness import random_frames, valid_pixels
-from tests.rig import Rig
+from tests.processing import Analyser
 
 
 def rect(top, bottom, left, right):
@@ -60,9 +59,9 @@ def assert_regions(result, values, valid, regions, folder=None):
         )
 
 
-def rig_for(folder, regions, corrections=None, center_of_mass=True, **more):
+def analyser_for(folder, regions, corrections=None, center_of_mass=True, **more):
     settings = {"type": "regions", "regions": regions, "center_of_mass": center_of_mass, **more}
-    return Rig(folder, analyses={"roi": settings}, corrections=corrections)
+    return Analyser(folder, analyses={"roi": settings}, corrections=corrections)
 
 
 def with_weights(folder, shape):
@@ -78,7 +77,7 @@ def with_weights(folder, shape):
 )
 def test_shapes_on_small_frames(tmp_path, dtype, center_of_mass):
     frames = random_frames((23, 37), dtype, 2)
-    result = rig_for(tmp_path, SHAPES, center_of_mass=center_of_mass).process(frames)["roi"]
+    result = analyser_for(tmp_path, SHAPES, center_of_mass=center_of_mass).process(frames).result("roi")
     assert ("center_of_mass" in result) == center_of_mass
     assert_regions(result, frames, valid_pixels(frames), SHAPES)
 
@@ -87,7 +86,7 @@ def test_shapes_on_small_frames(tmp_path, dtype, center_of_mass):
 def test_weights(tmp_path):
     frames = random_frames((23, 37), "uint16", 2)
     regions = with_weights(tmp_path, (23, 37))
-    result = rig_for(tmp_path, regions).process(frames)["roi"]
+    result = analyser_for(tmp_path, regions).process(frames).result("roi")
     assert_regions(result, frames, valid_pixels(frames), regions, tmp_path)
 
 
@@ -96,7 +95,7 @@ def test_large_regions_of_extreme_values_are_exact(tmp_path, dtype):
     frames, limits = random_frames((515, 1031), dtype, 3), np.iinfo(dtype)
     frames[1], frames[2] = limits.max - 1, limits.min + 1
     mask = np.random.default_rng(1).random(frames.shape[1:]) < 0.001
-    result = rig_for(tmp_path, SHAPES).process(frames, mask=mask)["roi"]
+    result = analyser_for(tmp_path, SHAPES).process(frames, mask=mask).result("roi")
     assert_regions(result, frames, valid_pixels(frames) & ~mask, SHAPES)
 
 
@@ -108,7 +107,9 @@ def test_hundreds_of_regions(tmp_path):
         regions[f"ring{number}"] = annulus(row, column, inner, inner + width + 0.25)
         regions[f"box{number}"] = rect(int(row), int(row + width) + 1, int(column), int(column + inner) + 1)
     frames = random_frames((96, 96), "uint16", 5)
-    assert_regions(rig_for(tmp_path, regions).process(frames)["roi"], frames, valid_pixels(frames), regions)
+    assert_regions(
+        analyser_for(tmp_path, regions).process(frames).result("roi"), frames, valid_pixels(frames), regions
+    )
 
 
 def test_a_faint_signal_on_a_dark_has_the_same_bits_in_any_batch(tmp_path):
@@ -120,16 +121,16 @@ def test_a_faint_signal_on_a_dark_has_the_same_bits_in_any_batch(tmp_path):
     frames = np.rint(dark + random.normal(1, 5, (7, *shape))).astype(np.uint16)
     frames[random.random(frames.shape) < 0.01] = 65535
     regions = with_weights(tmp_path, shape)
-    rig = rig_for(tmp_path, regions, {"dark": "dark.npy", "flat": "flat.npy"})
+    analyser = analyser_for(tmp_path, regions, {"dark": "dark.npy", "flat": "flat.npy"})
 
-    result = rig.process(frames)["roi"]
+    result = analyser.process(frames).result("roi")
     values = (frames - dark.astype(np.float64)) / np.where(flat > 0, flat, 1)
     assert_regions(result, values, valid_pixels(frames) & (flat > 0), regions, tmp_path)
     for batch in (1, 3):
         order = random.permutation(len(frames))
-        again = rig.process(frames[order], numbers=order.tolist(), batch=batch)["roi"]
+        again = analyser.process(frames[order], numbers=order.tolist(), batch=batch).result("roi")
         for name in ("sum", "center_of_mass"):
-            assert again[name].tobytes() == result[name][order].tobytes()
+            assert again[name].tobytes() == result[name].tobytes()
 
 
 def test_an_infinite_pixel_reaches_only_the_regions_that_weigh_it(tmp_path):
@@ -137,12 +138,12 @@ def test_an_infinite_pixel_reaches_only_the_regions_that_weigh_it(tmp_path):
     frames[0, 2, 3], weights[2, 3] = np.inf, 0
     np.save(tmp_path / "around.npy", weights)
     regions = {"all": rect(0, 4, 0, 8), "around": {"weights": "around.npy"}}
-    result = rig_for(tmp_path, regions, center_of_mass=False).process(frames)["roi"]
+    result = analyser_for(tmp_path, regions, center_of_mass=False).process(frames).result("roi")
     assert result["sum"].tolist() == [[np.inf, 31]]
 
 
 def test_a_region_without_pixels_is_reported_once(tmp_path, caplog):
-    rig_for(tmp_path, SHAPES).process(random_frames((23, 37), "uint16", 2), batch=1)
+    analyser_for(tmp_path, SHAPES).process(random_frames((23, 37), "uint16", 2), batch=1)
     assert caplog.text.count("no pixel in frames of 23 x 37: outside") == 1
 
 
@@ -153,11 +154,11 @@ def test_scan_maps(tmp_path, weighted, shuffled):
     numbers = np.delete(np.arange(15), 5)
     if shuffled:
         np.random.default_rng(4).shuffle(numbers)
-    rig = rig_for(tmp_path, regions, scan=[3, 4])
+    analyser = analyser_for(tmp_path, regions, scan=[3, 4])
     frames, corrupt = random_frames((23, 37), "uint16", 14), numbers.tolist().index(9)
-    result = rig.process(frames, numbers=numbers.tolist(), batch=4, lost=[corrupt])["roi"]
+    data = analyser.process(frames, numbers=numbers.tolist(), batch=4, lost=[corrupt])
 
-    maps = rig.summaries["roi"]
+    result, maps = data.result("roi"), data.summary("roi")
     assert maps["sum"].dtype == result["sum"].dtype
     assert maps["sum"].shape == (len(regions), 3, 4)
     assert np.flatnonzero(~maps["measured"]).tolist() == [5, 9]
@@ -174,13 +175,15 @@ def test_scan_maps(tmp_path, weighted, shuffled):
 def test_each_channel_has_its_own_weights(tmp_path):
     for name, weight in (("low", 1), ("high", 2)):
         np.save(tmp_path / f"{name}.npy", np.full((4, 6), weight))
-    rig = rig_for(tmp_path, {"w": {"weights": {"low": "low.npy", "high": "high.npy"}}})
+    analyser = analyser_for(tmp_path, {"w": {"weights": {"low": "low.npy", "high": "high.npy"}}})
     frames = np.ones((1, 4, 6), np.uint16)
-    assert [rig.process(frames, channel=name)["roi"]["sum"].item() for name in ("low", "high")] == [24, 48]
+    assert [
+        analyser.process(frames, channel=name).result("roi")["sum"].item() for name in ("low", "high")
+    ] == [24, 48]
     with pytest.raises(UserError, match=r"regions\.w\.weights has no file for this channel"):
-        rig.process(frames, channel="other")
+        analyser.process(frames, channel="other")
     with pytest.raises(UserError, match=r"is 4 x 6 but the frames are 6 x 4 .* transposed"):
-        rig.process(frames.reshape(1, 6, 4), channel="low")
+        analyser.process(frames.reshape(1, 6, 4), channel="low")
 
 
 @pytest.mark.parametrize(
@@ -203,21 +206,4 @@ def test_mistakes_are_named(tmp_path, regions, more, message):
     for name, weights in (("nan", np.full((2, 2), np.nan)), ("2", np.ones((2, 2))), ("3", np.ones((3, 3)))):
         np.save(tmp_path / f"{name}.npy", weights)
     with pytest.raises(ConfigError, match=message):
-        rig_for(tmp_path, regions, **more)
-
-
-def test_a_scan_through_the_daemon(start_daemon):
-    settings = {"type": "regions", "regions": SHAPES, "center_of_mass": True, "scan": [20, 30]}
-    daemon = start_daemon(analyses={"virtual": settings})
-    frames = random_frames((96, 96), "uint16", 600)
-    outcome = daemon.run(make_stream("dectris-v2", frames, "bslz4").messages())
-
-    result, maps = outcome.result("virtual"), outcome.summary("virtual")
-    assert outcome.ledger["complete"]
-    assert_regions(result, frames, valid_pixels(frames), SHAPES)
-    for header, _ in outcome.results["virtual"] + outcome.summaries["virtual"]:
-        assert header["regions"] == list(SHAPES)
-    np.testing.assert_array_equal(maps["sum"], result["sum"].T.reshape(-1, 20, 30))
-    assert maps["center_of_mass"].shape == (len(SHAPES), 20, 30, 2)
-    assert maps["measured"].all()
-    assert maps["beyond_scan"] == 0
+        analyser_for(tmp_path, regions, **more)

@@ -137,9 +137,9 @@ def test_a_changed_spline_changes_the_config_hash(tmp_path, analysis):
         "input: {endpoints: 'ipc://in'}\noutput: {publish: 'ipc://out'}\n"
         f"analyses: {{{analysis}: {{poni: geometry.poni}}}}\n"
     )
-    recipes = []
+    readings = []
     for displacement in (1.0, 2.0):
         write_spline(tmp_path / "ccd.spline", displacement)
-        recipes.append(ProcessingConfig(load_config(tmp_path / "c.yaml", SETTINGS_BY_TYPE)))
-    assert recipes[0].name != recipes[1].name
-    assert tmp_path / "ccd.spline" in recipes[0].files
+        readings.append(ProcessingConfig(load_config(tmp_path / "c.yaml", SETTINGS_BY_TYPE)))
+    assert readings[0].name != readings[1].name
+    assert tmp_path / "ccd.spline" in readings[0].analyses[analysis]._referenced_files()

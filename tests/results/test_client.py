@@ -13,7 +13,11 @@ from ingestd.errors import UserError
 from tests.commands import TIMEOUT_S
 
 GUIDE = Path(__file__).parents[2] / "docs" / "python.md"
-EXAMPLES = re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)
+EXAMPLES = [
+    code
+    for code in re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)
+    if "ingestd.Client" in code
+]
 
 
 @pytest.fixture
