@@ -10,17 +10,18 @@ from ingestd.device.loader import prepare_opencl_environment
 
 def take_away(idea):
     prepare_opencl_environment()
-    from ingestd.device import assembly, memory
+    from ingestd.device import memory
+    from ingestd.pipeline import assembly
 
     if idea == "pinned":
         assembly.allocate_ring = lambda _device, _kind, slots, slot_bytes: memory.RingMemory(
             "pageable", [np.ones(slot_bytes, np.uint8) for _ in range(slots)]
         )
     elif idea == "second-set":
-        pipeline = assembly.Pipeline
-        assembly.Pipeline = lambda *arguments, **_: pipeline(*arguments, depth=1)
+        queues = assembly.DeviceQueues
+        assembly.DeviceQueues = lambda *arguments, **_: queues(*arguments, depth=1)
     elif idea == "batches":
-        assembly.Pipeline.max_frames = lambda *_: 1
+        assembly.DeviceQueues.max_frames = lambda *_: 1
     elif idea == "warm-slots":
         from ingestd.receive import reader
 

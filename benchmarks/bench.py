@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks import peers
 from benchmarks.bare import DISCARD, WAYS, bare_seconds
 from benchmarks.end_to_end import Trial, host_description
+from benchmarks.on_device import shared_device
 from benchmarks.producer import SMALL_PAYLOAD_BYTES, Producer
 from benchmarks.workloads import frames_of
 from ingestd.device.memory import pinned_ring
-from tests.rig import shared_device
 
 SLOT_BYTES = 64 << 20
 SMALL_FRAMES_PER_S = 400_000

@@ -3,10 +3,10 @@
 import importlib.util
 import statistics
 
-from benchmarks import on_device, peaks, step_scan
+from benchmarks import from_file, on_device, peaks, step_scan
 from benchmarks.bare import WAYS
+from benchmarks.on_device import shared_device
 from benchmarks.workloads import Workload, real_chunks
-from tests.rig import shared_device
 
 SUSTAINED_S = 60
 
@@ -21,7 +21,7 @@ FORWARDING = {"ingestd, forwarding": {"forward": True}}
 
 def usual_cases():
     if not shared_device().is_gpu:
-        return ["cpu-stats", "cpu-azimuthal", "step-scan"]
+        return ["cpu-stats", "cpu-azimuthal", "step-scan", "process"]
     return [name for name in CASES if not name.startswith("cpu-")]
 
 
@@ -117,6 +117,13 @@ def short_series(bench):
     """the CPU time of a one-frame series, by how many wait at once"""
     for format in ("dectris-v2", "dectris-v1"):
         yield from step_scan.measure(bench, format, backlogs=(100, 10_000))
+
+
+@case("process")
+def process(bench):
+    """`ingestd.process`: compressed 4M frames from an HDF5 file in the page cache to I(q), the whole call"""
+    count = 3000 if shared_device().is_gpu else 48
+    yield from from_file.measure(bench, FOUR_M.but(analyses=("azimuthal",)), count)
 
 
 @case("sustained")

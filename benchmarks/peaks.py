@@ -4,19 +4,19 @@ Also compares their lists on a real diffraction frame.
 """
 
 import statistics
-import tempfile
 import time
 
 import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
+from benchmarks.on_device import processing_for, shared_device, time_batches
 from benchmarks.workloads import frames_of, planted_spots
 from ingestd.formats.events import Codec, make_layout
-from ingestd.pipeline.chains import Request
+from ingestd.pipeline.chains import ChainCache, FrameSpec
 from ingestd.simulator.frames import make_frames
 from ingestd.simulator.geometry import Geometry, module_gaps
-from tests.rig import Rig
+from tests.processing import Analyser
 
 SHAPE = (2162, 2068)
 DISTINCT_FRAMES = 4
@@ -41,42 +41,41 @@ PYFAI_SETTINGS = {
 
 class Ours:
     def __init__(self, center, batch_bytes):
-        with tempfile.TemporaryDirectory() as folder:
-            spots = {"type": "peaks", "center": list(center)}
-            self.rig = Rig(folder, batch_bytes, analyses={"spots": spots})
-        self.device = self.rig.pipeline.device
+        self.device, self._batch_bytes = shared_device(), batch_bytes
+        self._sections = {"analyses": {"spots": {"type": "peaks", "center": list(center)}}}
+        self._processing = processing_for(self._sections)
+        self._chains = ChainCache(self.device, self._processing, batch_bytes, {}, reserve=lambda *_: None)
 
     def find(self, frames):
         """For each frame, rows of (row, column, intensity, snr)."""
-        result = self.rig.process(frames)["spots"]
+        result = Analyser(".", **self._sections).process(frames).result("spots")
         flat = np.column_stack([result[name] for name in ("row", "column", "intensity", "snr")])
         return np.split(flat, np.cumsum(result["count"])[:-1])
 
     def time(self, frames, count, repeats):
         """Frames a second in batches of `count`, on the device's clock, with the frames already there."""
-        setup = self.rig.preparer.setup(Request("0", frames.shape[1:], frames.dtype))
-        feed, queue = setup.prepared.feed, self.device.compute_queue
-        count = min(count, setup.prepared.max_frames)
+        chain, validity = self._chains.get(FrameSpec("0", frames.shape[1:], frames.dtype), strict=True)
+        feed, [step], queue = chain.feed, chain.steps, self.device.compute_queue
+        count = min(count, step.max_rows)
         pixels, status = self.device.allocate(count * feed.stride_bytes), self.device.allocate(4 * count)
         for index in range(count):
             cl.enqueue_copy(queue, pixels, frames[index % len(frames)], dst_offset=index * feed.stride_bytes)
-        batch = feed.batch(queue, np.arange(count), pixels, status, setup.validity)
-        ends = []
+        batch = feed.batch(queue, np.arange(count), pixels, status, validity)
+        batch.rows, ends = count, []
         for _ in range(repeats + 1):
-            setup.enqueue(batch, 0, [count])
+            step.plan.enqueue(batch, step.buffers[0])
             ends.append(batch.last_event)
         queue.finish()
         return spread(count * 1e9 / np.diff([event.profile.end for event in ends])) | {"batch": count}
 
     def time_with_unpacking(self, frames, count, repeats):
-        """The pipeline's whole compute stage, which first copies each frame out of the uploaded bytes."""
+        """The Processor's whole compute stage, which first copies each frame out of the uploaded bytes."""
         layout = make_layout(frames.shape[1:], frames.dtype, Codec.RAW)
         payloads = [frame.tobytes() for frame in frames]
-        count = min(count, self.rig.pipeline.wire_bytes // (frames[0].nbytes + 4096))
-        payloads = [payloads[index % len(frames)] for index in range(count * repeats)]
-        self.rig.process_payloads(payloads, layout, batch=count)
-        spans = [(timing.frames, *timing.stages[1]) for timing in self.rig.timings]
-        return spread([size * 1e9 / (end - start) for size, start, end in spans if size == spans[0][0]])
+        timings = time_batches(
+            payloads, layout, self._processing, count, repeats, batch_bytes=self._batch_bytes
+        )
+        return spread([timing.frames / timing.seconds("compute") for timing in timings])
 
 
 class PyFAI:
