@@ -236,7 +236,7 @@ class DectrisV2:
         # A stream whose every header differs should not pay for templates that never match.
         worth_trying = self._misses_in_a_row < 16 or self._misses_in_a_row % 64 == 0
         # Nor should a step scan pay for the templates of earlier series.
-        self._patterns = [pattern for pattern in self._patterns if worth_trying and pattern.key == key]
+        self._patterns = [pattern for pattern in self._patterns if pattern.key == key]
         if (
             self._use_templates
             and worth_trying

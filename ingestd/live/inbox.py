@@ -151,11 +151,12 @@ class Inbox:
         return states
 
     def _count_payloads(self, frames: Frames, span: Span) -> None:
-        total = int(frames.sizes.sum())
+        header_bytes = frames.layout.header_bytes
+        total = int(frames.sizes.sum()) - header_bytes * len(frames)
         self._counters.payload_bytes += total
         # The driver copies what it uploads from ordinary memory.
         if frames.joined is not None or span.slot.index is None:
             self._counters.payload_bytes_copied += total
         elif frames.offsets[0] < span.copied_end:
-            copied = (span.copied_end - frames.offsets).clip(0, frames.sizes)
+            copied = (span.copied_end - header_bytes - frames.offsets).clip(0, frames.sizes - header_bytes)
             self._counters.payload_bytes_copied += int(copied.sum())

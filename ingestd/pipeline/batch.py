@@ -132,7 +132,7 @@ class BatchWork:
         arrays = step.plan.arrays({name: values[rows] for name, values in downloaded.items()})
         own = [Array(column.name, column.values[positions], unit=column.unit) for column in columns]
         if step.is_plug_in:
-            check_arrays(arrays, len(own[0].values), step.label.header)
+            arrays = check_arrays(arrays, len(own[0].values), step.label.header)
         return Rows(step.label, own, arrays)
 
 

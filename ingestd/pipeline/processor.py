@@ -132,10 +132,8 @@ class Processor:
             spec = FrameSpec.of(series.info, frames.channel, frames.layout)
             queue = FrameQueue(series, series.chains, spec, source)
             if len(series.queues) >= MAX_QUEUES_PER_SERIES:
-                log.warn(
-                    "shapes",
-                    f"{series.info}: frames are dropped: it has over {MAX_QUEUES_PER_SERIES} shapes and types",
-                )
+                cause = f"it has over {MAX_QUEUES_PER_SERIES} shapes and types"
+                log.warn("shapes", f"{series.info}: frames are dropped: {cause}")
             elif not self.is_abandoned:
                 self._begin_queue(queue)
         if self.is_abandoned or key not in series.queues:

@@ -74,7 +74,7 @@ def check_arrays(
 
     `frames` is the number of rows that a per-frame array must have. A summary has no such number.
     """
-    if not isinstance(arrays, list):
+    if not isinstance(arrays, list | tuple):
         raise TypeError(f"expected a list of Array, not {type(arrays).__name__}")
     for array in arrays:
         if not isinstance(array, Array) or not isinstance(array.values, np.ndarray | np.generic):
@@ -89,4 +89,4 @@ def check_arrays(
         ):
             raise ValueError(f"the array {array.name!r} has shape {array.values.shape} for {frames} frames")
     _encode_json([header, [array.describe() for array in arrays]])
-    return arrays
+    return list(arrays)

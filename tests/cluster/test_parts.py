@@ -2,6 +2,7 @@
 
 import shutil
 import socket
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -10,13 +11,14 @@ import pytest
 from ingestd.analyses.accumulate import Accumulate
 from ingestd.analyses.registry import SETTINGS_BY_TYPE
 from ingestd.analyses.stats import Stats
-from ingestd.cluster.account import Held
+from ingestd.cluster.account import Outstanding
 from ingestd.cluster.bundle import PackedConfig, UnpackedConfig, with_original_paths
 from ingestd.cluster.gathering import Gathering
 from ingestd.cluster.link import TOKEN_BYTES, Link, LinkClosedError
 from ingestd.config.fields import AnalysisSettings
 from ingestd.config.load import load_config
 from ingestd.pipeline.outcomes import Label, Origin, Processed, Source, Summarised
+from ingestd.pipeline.processing_config import nodes_of
 from ingestd.results.encoding import Array
 from ingestd.series.ledger import MAX_PAGES, PAGE_FRAMES, ChannelLedger
 from ingestd.util.threads import Worker
@@ -48,12 +50,12 @@ def test_a_link_carries_large_and_small_arrays_and_admits_only_who_has_the_token
             link.receive()
 
 
-def test_held_frames_are_known_whatever_the_order_of_answers():
-    random, held, expected = np.random.default_rng(0), Held(), set()
+def test_outstanding_frames_are_known_whatever_the_order_of_answers():
+    random, held, expected = np.random.default_rng(0), Outstanding(), set()
     for batch in range(400):
-        granted = np.arange(10 * batch, 10 * batch + 10)
-        held.grant(granted)
-        expected |= set(granted.tolist())
+        assigned = np.arange(10 * batch, 10 * batch + 10)
+        held.assign(assigned)
+        expected |= set(assigned.tolist())
         settled = random.choice(sorted(expected), len(expected) if batch % 150 == 0 else 9, replace=False)
         held.settle(settled)
         expected -= set(settled.tolist())
@@ -74,13 +76,16 @@ def test_forgotten_frames_are_missing_even_at_the_ends(count, expected):
 
 
 def gather(analysis, processed, shares):
-    recipe = type("ProcessingConfig", (), {"analyses": {"total": analysis(AnalysisSettings(type="any"))}})
-    gathering = Gathering(recipe, SOURCE, merger := Worker("merge"))
-    gathering.add_batch(Processed(Origin(1), SOURCE, "counts", np.arange(processed), {}, [], [LABEL], 0))
+    gathering = Gathering(
+        "uid", LABEL, SOURCE, analysis(AnalysisSettings(type="any")), merger := Worker("merge")
+    )
+    gathering.add_batch(
+        Processed("uid", 0, Origin(1, processed), SOURCE, "counts", np.arange(processed), {}, [], [LABEL], 0)
+    )
     for frames, *values in shares:
         arrays = [Array(str(index), np.array(one)) for index, one in enumerate(values)]
-        gathering.add_share(Summarised(LABEL, SOURCE, arrays, frames, False))
-    return merger.submit(lambda: gathering.finish(False)).result(30)
+        gathering.add_share(Summarised("uid", 0, LABEL, SOURCE, arrays, frames, False))
+    return merger.submit(lambda: gathering.finish(processed, has_failed=False)).result(30)
 
 
 def test_a_pixel_that_one_worker_never_saw_valid_keeps_the_others_negative_maximum():
@@ -132,4 +137,5 @@ def test_a_worker_gets_the_calibration_that_the_files_hold(tmp_path, corrections
         assert expected.masked.any()
         np.testing.assert_array_equal(found.masked, expected.masked)
         np.testing.assert_array_equal(found.maps(), expected.maps())
-    assert all(with_original_paths(str(file)).startswith(f"{folder}/") for file in unpacked.files)
+    files = [node for node in nodes_of(unpacked.corrections) if isinstance(node, Path)]
+    assert files and all(with_original_paths(str(file)).startswith(f"{folder}/") for file in files)

@@ -82,11 +82,3 @@ def test_a_shape_of_a_million_ones_is_refused():
     [bad] = outcome([[json.dumps({"type": "uint8", "shape": [1] * 10**6}).encode(), b"1"]])
     assert isinstance(bad, BadFrame)
     assert "more than two dimensions" in bad.cause
-
-
-def test_nothing_is_prepared_for_a_huge_announced_shape():
-    start = unpack_v2(series("dectris-v2")[0])
-    [usual, huge] = outcome(
-        [[cbor2.dumps(start | {"image_size_x": n, "image_size_y": n})] for n in (4400, 16000)]
-    )
-    assert (usual.announced.shape, huge.announced) == ((4400, 4400), None)

@@ -40,9 +40,10 @@ def test_a_backlog_over_four_connections_has_true_ledgers(start_daemon, format, 
 def test_waiting_series_share_batches_and_a_corrupt_frame_costs_only_its_own(start_daemon):
     daemon, scan = start_daemon(analyses=STATS | {"image": {"every": 2}}), StepScan(frames=3)
     messages = list(scan.messages(range(200)))
-    # The middle of the compressed block of frame 2 of series 100.
+    # Frame 2 of series 100 gets a wrong length for its block, which follows the chunk's 12-byte header.
     image = messages[5 * 100 + 3]
-    image[0] = image[0][:-120] + b"\xff" * 100 + image[0][-20:]
+    at = image[0].index((16 * 16 * 2).to_bytes(8, "big")) + 12
+    image[0] = image[0][:at] + b"\xff" * 4 + image[0][at + 4 :]
     send_while_paused(daemon, messages)
     outcomes = [daemon.next_outcome() for _ in range(200)]
     for number, outcome in enumerate(outcomes):

@@ -14,8 +14,9 @@ from ingestd.simulator.frames import make_frames
 from ingestd.simulator.geometry import module_gaps, poni_text
 from ingestd.simulator.streams import make_stream
 from tests.analyses.peaks_reference import peak_lists
-from tests.harness import Daemon, valid_pixels
-from tests.service.web import CHROMIUM, free_http_address
+from tests.harness import Daemon, valid_pixels, wait_until
+from tests.service.test_reload import applied, reload, scan_analyses, send_and_wait
+from tests.service.web import CHROMIUM, free_http_address, get, read_panels
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="no chromium on PATH, and INGESTD_CHROMIUM names none")
 
@@ -218,6 +219,29 @@ def test_channels_and_markup_from_the_detector(daemon, open_page, series_numbers
         page.select_option("#channel", label=channel)
         expect(trace(page, "totals: sum")).to_have_text(f"{COUNTS[(7 + offset) % 8].sum():,}")
     assert page.locator("b, img[src=x]").count() == 0
+
+
+def test_moving_one_region_clears_only_its_own_map(start_daemon, open_page):
+    daemon = start_daemon(http=free_http_address(), analyses=scan_analyses(10))
+    stream = make_stream("dectris-v2", np.ones((1, 33, 47), np.uint16), count=12)
+    page = open_page(daemon)
+    daemon.send([stream.start()])
+    send_and_wait(daemon, stream, range(5))
+    applied(reload(daemon, analyses=scan_analyses(20)))
+    daemon.run([*map(stream.image, range(5, 12)), stream.end()])
+    expect(page.locator("#maps-caption")).to_contain_text("100%")
+
+    def maps():
+        panels = read_panels(get(daemon.config["http"], "/page/live").body)
+        return {
+            header["name"]: arrays["images"].reshape(-1, 12)
+            for header, arrays in panels
+            if header.get("kind") == "maps"
+        }
+
+    wait_until(lambda: all(np.isfinite(images[:, -1]).all() for images in maps().values()), "the last frame")
+    np.testing.assert_array_equal(maps()["steady"], [[470] * 12])
+    np.testing.assert_array_equal(maps()["edited"], [[470] * 12, [np.nan] * 5 + [235] * 7])
 
 
 def test_a_reload_the_limit_and_the_end_of_the_daemon(start_daemon, open_page):

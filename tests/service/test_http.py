@@ -170,14 +170,15 @@ def test_a_viewer_changes_no_result(daemon, series_numbers, tmp_path):
 def test_no_frame_is_binned_until_a_viewer_asks(daemon, cl_device):
     from ingestd.analyses.preview import MAX_SIDE, PREVIEW
     from ingestd.device.context import Device
-    from ingestd.pipeline.chains import Preparer, Request
+    from ingestd.pipeline.chains import ChainCache, FrameSpec
 
-    recipe = ProcessingConfig(load_config(daemon.config_file, SETTINGS_BY_TYPE))
-    prepared, _ = Preparer(Device(cl_device), recipe, 1).prepare(Request("0", (9, 4000), np.dtype("uint16")))
-    [plan] = (stage.plan for stage in prepared.stages if stage.name == PREVIEW)
+    config = ProcessingConfig(load_config(daemon.config_file, SETTINGS_BY_TYPE))
+    chains = ChainCache(Device(cl_device), config, 1, {}, lambda *_: None)
+    chain, _ = chains.get(FrameSpec("0", (9, 4000), np.dtype("uint16")))
+    [plan] = (step.plan for step in chain.steps if step.name == PREVIEW)
     assert max(plan.outputs["image"].shape) <= MAX_SIDE
     assert plan.select(np.arange(5)).tolist() == []
-    recipe.preview.wanted = 1
+    config.preview.wanted = 1
     assert plan.select(np.arange(5)).tolist() == [4]
 
 
