@@ -44,11 +44,12 @@ class _StatsPlan(Plan):
 
     def arrays(self, rows: Mapping[str, NDArray[Any]]) -> list[Array]:
         tiles = rows["tiles"]
-        valid = tiles["valid"].sum(axis=1, dtype=np.int64)
-        largest = tiles["max"].max(axis=1)
-        largest[valid == 0] = 0
+        valid = np.add.reduce(tiles["valid"], axis=1, dtype=np.int64)
+        largest = np.maximum.reduce(tiles["max"], axis=1)
+        if np.count_nonzero(valid) < len(valid):
+            largest[valid == 0] = 0
         if self._exact:
-            total = tiles["sum"].sum(axis=1)
+            total = np.add.reduce(tiles["sum"], axis=1)
         else:
             residue = np.where(np.isfinite(tiles["sum"]), tiles["residue"], 0)
             with np.errstate(invalid="ignore"):

@@ -26,10 +26,16 @@ def plan_uploads(groups: list[FrameGroup], table: PayloadTable) -> Iterator[tupl
     for group in groups:
         frames, source = group.frames, group.source
         offsets, sizes, header_bytes = frames.offsets, frames.sizes, frames.layout.header_bytes
-        cuts = [0, len(frames)]
-        if len(frames) > 1:
-            gaps = offsets[1:] - offsets[:-1] - sizes[:-1]
-            cuts[1:1] = (np.flatnonzero(gaps >= _SKIPPED_GAP_BYTES) + 1).tolist()
+        if len(frames) == 1:
+            # NumPy's calls below would add to the latency of a lone frame.
+            begin, size = offsets.item(), sizes.item()
+            table[row] = position + header_bytes, size - header_bytes
+            if size:
+                yield source[begin : begin + size], position
+            position, row = position + size, row + 1
+            continue
+        gaps = offsets[1:] - offsets[:-1] - sizes[:-1]
+        cuts = [0, *(np.flatnonzero(gaps >= _SKIPPED_GAP_BYTES) + 1).tolist(), len(frames)]
         for first, stop in itertools.pairwise(cuts):
             begin, end = offsets.item(first), offsets.item(stop - 1) + sizes.item(stop - 1)
             table[row + first : row + stop, 0] = offsets[first:stop] + (position - begin + header_bytes)

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,12 +75,12 @@ class Job:
     groups: list[FrameGroup]
     frames: NDArray[np.int64]
     tasks: list[Task]
+    on_timed: Callable[[Timing], None]
     submitted_at: float = 0.0
     corrupt: dict[int, str] = field(default_factory=dict)
     """Causes, by position in the batch."""
     results: list[dict[str, NDArray[Any]]] = field(default_factory=list)
     """The rows that each task brought back."""
-    timing: Timing | None = None
     _is_leased: bool = True
 
     def release(self) -> None:
@@ -147,6 +147,9 @@ class DeviceQueues:
         self.device = device
         self.batch_bytes = batch_bytes
         self.decoder = Decoder(device, batch_bytes)
+        # Both are asked several times for each batch, which adds to the latency of a lone frame.
+        self.host_decode_reason = lru_cache(64)(self.decoder.host_decode_reason)
+        self._max_device_frames = lru_cache(64)(self.decoder.max_frames)
         self.wire_bytes = min(batch_bytes + batch_bytes // 16, MAX_WIRE_BYTES)
         self.timings: deque[Timing] = deque(maxlen=1024)
         self.busy_s = dict.fromkeys(STAGES, 0.0)
@@ -160,6 +163,7 @@ class DeviceQueues:
         self._hosts = [_HostBuffers(device) for _ in range(depth)]
         self._free = self._hosts[:]
         self._launches: deque[_Launch] = deque()
+        self._untimed: list[_Launch] = []
         self._on_host: tuple[_Launch, Future[None]] | None = None
         self._since_progress = Stopwatch()
         self._growing = threading.Lock()
@@ -192,9 +196,9 @@ class DeviceQueues:
                     host.result_buffer = allocate_pinned(device.side_queue, needed_bytes)
 
     def max_frames(self, layout: Layout) -> int:
-        if self.decoder.host_decode_reason(layout):
+        if self.host_decode_reason(layout):
             return max(1, self._host_decode_bytes // frame_stride(layout.frame_bytes))
-        return self.decoder.max_frames(layout)
+        return self._max_device_frames(layout)
 
     def is_read_in_place(self, group: FrameGroup) -> bool:
         is_in_ring = group.lease.slot.index is not None and group.frames.joined is None
@@ -204,7 +208,7 @@ class DeviceQueues:
         """Start a batch. What must first be decoded or allocated on the host is left to another thread."""
         launch, first = _Launch(job, next(self._turns), self._free.pop()), job.groups[0]
         job.submitted_at = time.monotonic()
-        if self.decoder.host_decode_reason(first.frames.layout):
+        if self.host_decode_reason(first.frames.layout):
             self._on_host = launch, self._host_worker.submit(partial(self._decode_on_host, launch))
         elif (extent := first.frames.extent) > launch.buffers.wire.size:
             # A payload that is much larger than its frame has a batch to itself, and may still not fit.
@@ -236,6 +240,20 @@ class DeviceQueues:
         self._note_progress()
         self._finish(launch)
         return launch.job
+
+    def note_timings(self) -> None:
+        """Read the collected batches' times, and delete their events. Results need not wait for this."""
+        start, end = cl.profiling_info.START, cl.profiling_info.END
+        while self._untimed:
+            launch = self._untimed.pop(0)
+            spans: Any = tuple(
+                (events[0].get_profiling_info(start), events[-1].get_profiling_info(end))
+                for events in (launch.uploads, launch.kernels, launch.downloads)
+            )
+            self.timings.append(timing := Timing(len(launch.job.frames), spans))
+            launch.job.on_timed(timing)
+            for stage in STAGES:
+                self.busy_s[stage] += timing.seconds(stage)
 
     def close(self) -> None:
         """End the threads. No batch may be under way."""
@@ -291,7 +309,7 @@ class DeviceQueues:
             task.enqueue(batch, task.buffers[buffers.index])
             if batch.last_event and batch.last_event is not launch.kernels[-1]:
                 launch.kernels.append(batch.last_event)
-        buffers.computed = [cl.enqueue_marker(device.compute_queue)]
+        buffers.computed = launch.kernels[-1:]
         device.compute_queue.flush()
 
         self._download(launch, launch.status, buffers.status)
@@ -307,7 +325,7 @@ class DeviceQueues:
         """Returns the buffer in which the decoder finds the payloads, and their layout there."""
         job, host, wire = launch.job, launch.host, launch.buffers.wire
         layout = job.groups[0].frames.layout
-        if self.decoder.host_decode_reason(layout):
+        if self.host_decode_reason(layout):
             assert host.decoded
             job.release()
             stretches = iter([(host.decoded.array[: len(job.frames) * job.feed.stride_bytes], 0)])
@@ -355,15 +373,7 @@ class DeviceQueues:
             job.corrupt.setdefault(position, STATUS_CAUSES[int(launch.status[position])])
         # Copied out of pinned memory, which the next batch needs and a slow reader must not hold.
         job.results = [{name: values.copy() for name, values in rows.items()} for rows in job.results]
-        start, end = cl.profiling_info.START, cl.profiling_info.END
-        spans: Any = tuple(
-            (events[0].get_profiling_info(start), events[-1].get_profiling_info(end))
-            for events in (launch.uploads, launch.kernels, launch.downloads)
-        )
-        job.timing = Timing(len(job.frames), spans)
-        self.timings.append(job.timing)
-        for stage in STAGES:
-            self.busy_s[stage] += job.timing.seconds(stage)
+        self._untimed.append(launch)
         self._free.append(launch.host)
         if launch.buffers.downloaded[0] is launch.downloads[-1]:
             launch.buffers.computed, launch.buffers.downloaded = [], []

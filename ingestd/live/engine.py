@@ -15,13 +15,14 @@ from typing import Any, NamedTuple, TypeVar
 from ingestd.config.schema import Input
 from ingestd.device.frame_group import DEVICE
 from ingestd.live.accounting import Accounting, InputReport
-from ingestd.live.inbox import PARSER, Inbox, Parsed
+from ingestd.live.inbox import PARSER, Inbox
 from ingestd.live.pacing import MAX_POLL_S, MIN_POLL_S, Manner, Pacing
 from ingestd.pipeline.processor import Processor
 from ingestd.pipeline.tables import TRACKER, PendingTables
 from ingestd.receive.intake import RECEIVE
 from ingestd.receive.ring import Ring
 from ingestd.receive.span import Connection, Span
+from ingestd.series.decisions import Event
 from ingestd.util.clock import Stopwatch
 from ingestd.util.logs import RateLimitedLog
 from ingestd.util.threads import Doorbell, fulfil, spin_while
@@ -75,7 +76,7 @@ class Engine:
         self._finish_by = math.inf
         self.wake = ring.on_full = self._doorbell.ring
         self.statistics = self._take_statistics()
-        """Replaced by a new object at least once a round, so an old one shows an engine that is stuck."""
+        """Replaced by a new object several times a second, so an old one shows an engine that is stuck."""
 
     def deliver(self, span: Span) -> None:
         self._inbox.put(span)
@@ -112,44 +113,54 @@ class Engine:
                     return
 
     def _go_round(self, is_finishing: bool) -> None:
-        began, inbox, accounting = time.monotonic(), self._inbox, self._accounting
-        held_back, elapsed_s = self._ring.holding_back, self._clock.restart()
-        # Time for which we hold the input back counts toward no timer. But if the ring is full of frames
-        # that wait for a start message, `start_wait` must keep running, or the input would stay blocked.
-        if held_back and self._ring.has_holders_besides(_INPUT_HOLDERS):
-            elapsed_s = 0.0
+        began, parsed = time.monotonic(), None
         while self._calls:
             fulfil(*self._calls.popleft())
         if self._processor.is_busy:
             self._poll()
-
-        parsed = Parsed([], 0, 0)
+        held_back = self._ring.holding_back
         if began >= self._pacing.next_intake_at or held_back:
-            parsed = inbox.parse(accounting.wants_events)
-        states = inbox.connection_states(input_has_ended=is_finishing)
-        may_shed = self._drops and (held_back or inbox.is_filling_up)
-        report = InputReport(elapsed_s, states, parsed.events, may_shed, self._processor.is_abandoned)
-        commands = accounting.advance(report)
+            parsed = self._inbox.parse(self._accounting.wants_events)
+        if parsed or self._accounting.is_behind:
+            self._place(parsed.events if parsed else [], held_back, is_finishing)
+            self._flush()
+        self._busy_s += time.monotonic() - began
+        if parsed and parsed.messages:
+            is_behind = self._accounting.is_behind or bool(self._inbox.left_over)
+            self._pacing.note_intake(
+                parsed.messages, parsed.size_bytes, began, self._busy_s, is_behind=is_behind
+            )
+
+    def _place(self, events: list[tuple[int, list[Event]]], held_back: bool, is_finishing: bool) -> None:
+        """Report the input, and carry out the commands that come back."""
+        elapsed_s = self._clock.restart()
+        # Time for which we hold the input back counts toward no timer. But if the ring is full of frames
+        # that wait for a start message, `start_wait` must keep running, or the input would stay blocked.
+        if held_back and self._ring.has_holders_besides(_INPUT_HOLDERS):
+            elapsed_s = 0.0
+        states = self._inbox.connection_states(input_has_ended=is_finishing)
+        may_shed = self._drops and (held_back or self._inbox.is_filling_up)
+        commands = self._accounting.advance(
+            InputReport(elapsed_s, states, events, may_shed, self._processor.is_abandoned)
+        )
         self._tables.carry_out(commands)
         if self._drops and held_back:
             self._make_room()
         if commands or held_back:
             self._poll()
-        self._busy_s += time.monotonic() - began
-        self.statistics = self._take_statistics()
-        accounting.flush()
-        if parsed.messages:
-            is_behind = accounting.is_behind or bool(inbox.left_over)
-            self._pacing.note_intake(
-                parsed.messages, parsed.size_bytes, began, self._busy_s, is_behind=is_behind
-            )
 
     def _poll(self) -> None:
-        if outcomes := self._processor.poll(may_launch=self._accounting.fullness < 1):
+        # Again after publishing, for the work that the Processor has put off so as not to delay results.
+        for _ in range(2):
+            if not (outcomes := self._processor.poll(may_launch=self._accounting.fullness < 1)):
+                return
             self._accounting.record(outcomes)
-            # First, so that whoever has read a result and then asks for the status finds it counted.
-            self.statistics = self._take_statistics()
-            self._accounting.flush()
+            self._flush()
+
+    def _flush(self) -> None:
+        # In this order, so that whoever has read a result and then asks for the status finds it counted.
+        self.statistics = self._take_statistics()
+        self._accounting.flush()
 
     def _make_room(self) -> None:
         """Drop the oldest waiting frames, from slots that nobody else needs, until the input can go on."""

@@ -152,7 +152,9 @@ class Inbox:
 
     def _count_payloads(self, frames: Frames, span: Span) -> None:
         header_bytes = frames.layout.header_bytes
-        total = int(frames.sizes.sum()) - header_bytes * len(frames)
+        total = (frames.sizes.item() if len(frames) == 1 else int(frames.sizes.sum())) - header_bytes * len(
+            frames
+        )
         self._counters.payload_bytes += total
         # The driver copies what it uploads from ordinary memory.
         if frames.joined is not None or span.slot.index is None:

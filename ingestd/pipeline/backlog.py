@@ -140,12 +140,10 @@ class _Room:
     def admit(self, queue: FrameQueue) -> int:
         """Count in the first frames of a queue. Returns how many fit."""
         # A channel's frames keep their order where their shape, type or settings change within the series.
-        others = (
-            other.groups[0].order
-            for other in queue.series.queues.values()
-            if other.groups and other is not queue and other.spec.channel == queue.spec.channel
-        )
-        stop_order, admitted = min(others, default=math.inf), 0
+        stop_order, admitted = math.inf, 0
+        for other in queue.series.queues.values():
+            if other is not queue and other.groups and other.spec.channel == queue.spec.channel:
+                stop_order = min(stop_order, other.groups[0].order)
         for group in queue.groups:
             frames = group.frames
             if not self.frames or group.order > stop_order or frames.layout != self._layout:

@@ -4,8 +4,9 @@ Every call into an analysis is guarded here, so that one which raises costs only
 """
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from ingestd.device.feed import Batch
+from ingestd.device.frame_group import FrameGroup
 from ingestd.device.queues import Job, Task
 from ingestd.pipeline.backlog import Part
 from ingestd.pipeline.chains import Step
@@ -31,7 +33,7 @@ class BatchWork:
         self.parts = parts
         self._failures: dict[str, str] = {}
         groups = [group for part in parts for group in part.groups]
-        frames = np.concatenate([group.frames.numbers for group in groups])
+        frames = _column(groups, "number")
         tasks = [
             # It is bound to the failures and not to this object, whose buffers a cycle would keep alive.
             Task(
@@ -42,20 +44,26 @@ class BatchWork:
             )
             for step in setup.steps
         ]
-        self.job = Job(setup.chain.feed, setup.validity, groups, frames, tasks)
+        self.job = Job(setup.chain.feed, setup.validity, groups, frames, tasks, setup.chain.limit.note)
 
-    def outcomes(self) -> Iterator[Processed | AnalysisFailed]:
-        """Name the finished job's arrays, and add them to the summaries that gather on the host."""
-        job, first = self.job, 0
-        times = np.concatenate([group.frames.rows["time"] for group in job.groups])
-        columns = [Array("frame", job.frames), Array("time", times, unit="s")]
+    def gather_columns(self) -> None:
+        """Collect the arrays that name the frames. Call it while the device works, when it delays nothing."""
+        groups = self.job.groups
+        self._columns = [Array("frame", self.job.frames), Array("time", _column(groups, "time"), unit="s")]
         if field_names := self.parts[0].queue.chains.config.field_names:
-            fields = np.concatenate([group.frames.rows["fields"] for group in job.groups])
-            columns += [Array(name, fields[:, index]) for index, name in enumerate(field_names)]
-        for part in self.parts:
-            stop = first + sum(len(group.frames) for group in part.groups)
-            yield from self._outcomes_of(part, slice(first, stop), columns)
-            first = stop
+            fields = _column(groups, "fields")
+            self._columns += [Array(name, fields[:, index]) for index, name in enumerate(field_names)]
+        self._bounds = [
+            0,
+            *accumulate(sum(len(group.frames) for group in part.groups) for part in self.parts),
+        ]
+
+    def outcomes(self) -> list[Processed | AnalysisFailed]:
+        """Name the finished job's arrays, and add them to the summaries that gather on the host."""
+        outcomes: list[Processed | AnalysisFailed] = []
+        for index, part in enumerate(self.parts):
+            outcomes += self._outcomes_of(part, slice(*self._bounds[index : index + 2]))
+        return outcomes
 
     def _select(self, step: Step, frames: NDArray[np.int64]) -> NDArray[np.intp] | None:
         if not step.plan.selects:
@@ -71,9 +79,7 @@ class BatchWork:
             return _NO_FRAMES
         return selection
 
-    def _outcomes_of(
-        self, part: Part, span: slice, columns: list[Array]
-    ) -> Iterator[Processed | AnalysisFailed]:
+    def _outcomes_of(self, part: Part, span: slice) -> list[Processed | AnalysisFailed]:
         job, queue, setup = self.job, part.queue, part.queue.setup
         assert setup
         uid, config, frames = queue.series.info.uid, queue.chains.config.serial, job.frames[span]
@@ -84,9 +90,7 @@ class BatchWork:
         for step, task, downloaded in zip(setup.steps, job.tasks, job.results, strict=True):
             running = setup.summaries.get(step.name)
             try:
-                if step.name not in self._failures and (
-                    rows := self._rows(step, task, downloaded, span, columns)
-                ):
+                if step.name not in self._failures and (rows := self._rows(step, task, downloaded, span)):
                     results.append(rows)
                     if running and not running.has_failed:
                         running.summary.add(rows.columns[0].values, rows.arrays)
@@ -96,9 +100,7 @@ class BatchWork:
                 running.frames += len(frames) - len(corrupt)
                 running.config = config
                 running.has_failed |= step.name in failures
-        for name in failures.keys() - queue.series.failed_analyses:
-            yield AnalysisFailed(uid, name, failures[name])
-        yield Processed(
+        processed = Processed(
             uid,
             config,
             Origin(self.number, len(job.frames), span.start),
@@ -110,10 +112,12 @@ class BatchWork:
             [running.step.label for running in setup.summaries.values()],
             time.monotonic() - part.groups[0].arrived_at,
         )
+        if not failures:
+            return [processed]
+        new = failures.keys() - queue.series.failed_analyses
+        return [*(AnalysisFailed(uid, name, failures[name]) for name in new), processed]
 
-    def _rows(
-        self, step: Step, task: Task, downloaded: dict[str, NDArray[Any]], span: slice, columns: list[Array]
-    ) -> Rows | None:
+    def _rows(self, step: Step, task: Task, downloaded: dict[str, NDArray[Any]], span: slice) -> Rows | None:
         """One analysis's results for the sound frames in a stretch of the batch, if it has any."""
         if not downloaded:
             return None
@@ -129,11 +133,19 @@ class BatchWork:
                 return None
             # A slice, where possible, saves a copy of what may be whole images.
             rows = slice(None) if len(positions) == len(selected) else np.flatnonzero(is_wanted)
-        arrays = step.plan.arrays({name: values[rows] for name, values in downloaded.items()})
-        own = [Array(column.name, column.values[positions], unit=column.unit) for column in columns]
+        own = self._columns
+        if len(self.parts) > 1 or positions is not span:
+            downloaded = {name: values[rows] for name, values in downloaded.items()}
+            own = [Array(column.name, column.values[positions], unit=column.unit) for column in own]
+        arrays = step.plan.arrays(downloaded)
         if step.is_plug_in:
             arrays = check_arrays(arrays, len(own[0].values), step.label.header)
         return Rows(step.label, own, arrays)
+
+
+def _column(groups: list[FrameGroup], name: str) -> NDArray[Any]:
+    pieces = [group.frames.rows[name] for group in groups]
+    return pieces[0].copy() if len(pieces) == 1 else np.concatenate(pieces)
 
 
 def _enqueue(

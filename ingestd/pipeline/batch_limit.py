@@ -2,6 +2,8 @@
 
 import math
 
+from ingestd.device.queues import Timing
+
 
 class BatchLimit:
     """Keeps batches far shorter than `device_timeout`, so that a slow kernel is not taken for a hung one."""
@@ -11,10 +13,9 @@ class BatchLimit:
         self._timeout_s = timeout_s
         self._shortest_s = math.inf
 
-    def note(self, frames: int, seconds: float) -> None:
-        """A batch of `frames` has kept the device busy for `seconds`."""
-        seconds = max(seconds, 1e-9)
+    def note(self, timing: Timing) -> None:
+        seconds = max(timing.seconds("compute"), 1e-9)
         self._shortest_s = min(self._shortest_s, seconds)
         # On a GPU many frames may take no longer than one, so a batch may always take twice the shortest.
         allowed_s = min(max(self._timeout_s / 100, 2 * self._shortest_s), self._timeout_s / 3)
-        self.frames = max(1, round(frames * allowed_s / seconds))
+        self.frames = max(1, round(timing.frames * allowed_s / seconds))

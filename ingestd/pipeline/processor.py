@@ -154,10 +154,14 @@ class Processor:
 
         Raises DeviceError, or an error of PyOpenCL, when the device fails. Call `abandon` then.
         """
+        if not self.is_abandoned:
+            self.device_queues.note_timings()
         while self._batches and self.device_queues.collect():
             self._finish_batch()
-        self._collect_conclusions()
-        self._set_up_next()
+        if self._to_review or self._conclusions:
+            self._collect_conclusions()
+        if self._to_set_up or self._set_up_ahead:
+            self._set_up_next()
         while may_launch and self._may_begin_more and self._launch():
             pass
         outcomes, self._outcomes = self._outcomes, []
@@ -322,17 +326,18 @@ class Processor:
             part.queue.has_launched = True
         self._batches.append(batch)
         self._last_steps = queue.setup.steps
-        if reason := self.device_queues.decoder.host_decode_reason(batch.job.groups[0].frames.layout):
+        if reason := self.device_queues.host_decode_reason(batch.job.groups[0].frames.layout):
             self.totals.decoded_on_host += len(batch.job.frames)
             if reason not in self._host_decoding_logged:
                 self._host_decoding_logged.add(reason)
                 logger.warning("%s are decoded on the host, which is slower than the device", reason)
         self.device_queues.submit(batch.job)
+        batch.gather_columns()
         return True
 
     def _finish_batch(self) -> None:
         batch, totals = self._batches[0], self.totals
-        outcomes = list(batch.outcomes())
+        outcomes = batch.outcomes()
         # Only now do the frames count as processed: until their results exist, `abandon` must find them.
         self._batches.popleft()
         self._outcomes += outcomes
@@ -346,11 +351,10 @@ class Processor:
             totals.corrupt += len(outcome.corrupt)
             totals.latency_s += 0 if outcome.origin.position else outcome.latency_s
         totals.batches_done += 1
-        assert batch.job.timing
-        batch.setup.chain.limit.note(len(batch.job.frames), batch.job.timing.seconds("compute"))
         for queue, _ in batch.parts:
             queue.batches_under_way -= 1
-            self._to_review[queue.series] = None
+            if queue.series.is_closed or queue.series.is_reconfigured:
+                self._to_review[queue.series] = None
 
     def _drop(self, parts: list[Part]) -> None:
         for queue, groups in parts:

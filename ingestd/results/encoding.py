@@ -63,7 +63,7 @@ def encode_message(
     if arrays is None:
         return [topic.encode(), _encode_json(header)]
     header["arrays"] = [array.describe() for array in arrays]
-    bodies = [np.ascontiguousarray(array.values).reshape(-1).view(np.uint8).data for array in arrays]
+    bodies = [array.values.ravel().view(np.uint8).data for array in arrays]
     return [topic.encode(), _encode_json(header), *bodies]
 
 

@@ -169,7 +169,8 @@ class Series:
         ledger = self._ledger(frames.channel, len(frames))
         if ledger is None:
             return False
-        if (numbers := frames.numbers).min() == UNNUMBERED:
+        numbers = frames.numbers
+        if (numbers.item() if len(numbers) == 1 else numbers.min()) == UNNUMBERED:
             numbers[:] = np.where(numbers == UNNUMBERED, ledger.arrivals + np.arange(len(frames)), numbers)
         self._last_frame_on[connection, frames.channel] = numbers.item(-1)
         clock_known = self.start.clock_known if self.start else None

@@ -46,10 +46,13 @@ def series(number, count, thousands_of_steps, shape=(16, 16)):
 
 def thousands_for(daemon, seconds):
     """What makes a frame take about that long on this device."""
-    daemon.run(series(1, 1, 1))
-    before = daemon.status()["busy_s"]["compute"]
-    daemon.run(series(2, 1, 10_000))
-    return round(10_000 * seconds / (daemon.status()["busy_s"]["compute"] - before))
+    totals_s = [0]
+    for number, thousands in enumerate((1, 10_000), 1):
+        daemon.run(series(number, 1, thousands))
+        totals_s.append(
+            daemon.status(lambda status: status["busy_s"]["compute"] > totals_s[-1])["busy_s"]["compute"]
+        )
+    return round(10_000 * seconds / (totals_s[2] - totals_s[1]))
 
 
 def test_a_backlog_is_cut_into_batches_by_their_measured_cost(start_slow_daemon):
