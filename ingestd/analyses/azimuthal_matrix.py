@@ -23,7 +23,7 @@ from ingestd.errors import ConfigError, UserError
 
 MAX_BINS = 1 << 22
 # Raise this when the same inputs come to give other arrays, so that cached ones are not used.
-_FORMAT = 2
+_CACHE_VERSION = 2
 _MATRIX_SETTINGS = {
     *("bins", "sectors", "unit", "split"),
     *("radial_range", "azimuth_range", "solid_angle", "polarization"),
@@ -121,7 +121,13 @@ class MatrixBuilder:
         """Without a `mask`, pyFAI takes that of its detector model, if there is one."""
         import pyFAI
 
-        layout = [_FORMAT, tiling.SEGMENT, tiling.TILE_COLUMNS, tiling.PITCH, tiling.max_tile_rows(lanes)]
+        layout = [
+            _CACHE_VERSION,
+            tiling.SEGMENT,
+            tiling.TILE_COLUMNS,
+            tiling.PITCH,
+            tiling.max_tile_rows(lanes),
+        ]
         mask_digest = None if mask is None else hashlib.sha256(np.packbits(mask).tobytes()).hexdigest()
         inputs = [pyFAI.version, self._identity, shape, mask_digest, lanes, layout]
         key = hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()
@@ -174,7 +180,7 @@ class MatrixBuilder:
             scale=False,
         )
         if settings.sectors and settings.csr_split == "full":
-            _mend_first_pixel(integrator, engine, shape, (unit, CHI_DEG))
+            _fix_first_pixel(integrator, engine, shape, (unit, CHI_DEG))
         normalization = np.ones(shape, np.float32)
         if settings.solid_angle:
             normalization *= integrator.solidAngleArray(shape)
@@ -196,7 +202,7 @@ def dark_adds_variance(settings: AzimuthalSettings) -> bool:
     return settings.errors == "poisson" and not method.manage_variance
 
 
-def _mend_first_pixel(integrator: Any, engine: Any, shape: Shape, units: tuple[Any, Any]) -> None:
+def _fix_first_pixel(integrator: Any, engine: Any, shape: Shape, units: tuple[Any, Any]) -> None:
     """With full splitting in 2D, pyFAI adds uninitialised memory to the weights of the first pixel it meets.
 
     So have it split two copies of that pixel, and take the weights of the second.

@@ -47,11 +47,11 @@ def run(
             logger.error("%s", error)
         else:
             print(f"ingestd: {error}", file=sys.stderr)
-        _leave(error.exit_status)
+        _exit(error.exit_status)
     except Exception:
         logger.exception("stopping on an internal error")
-        _leave(1)
-    _leave(0)
+        _exit(1)
+    _exit(0)
 
 
 def _serve(path: Path, systemd: Systemd) -> None:
@@ -73,7 +73,7 @@ def _serve(path: Path, systemd: Systemd) -> None:
     uvloop.new_event_loop().run_until_complete(serve(config, source, systemd))
 
 
-def _leave(status: int) -> NoReturn:
+def _exit(status: int) -> NoReturn:
     """Without the interpreter's tear-down, in which releasing a hung device's events would wait for ever."""
     atexit._run_exitfuncs()
     sys.stderr.flush()

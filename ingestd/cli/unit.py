@@ -22,9 +22,9 @@ def unit(
     root: Annotated[Path | None, typer.Option(help="Install below this folder instead of /.")] = None,
 ) -> None:
     """Print or install the systemd unit that runs this installation of ingestd."""
-    from ingestd.service.units import closed_folders, service_files, service_unit
+    from ingestd.service.units import inaccessible_folders, service_files, service_unit
 
-    for folder in closed_folders():
+    for folder in inaccessible_folders():
         print(f"warning: the service's user may not enter {folder}; chmod o+rx it", file=sys.stderr)
     if not (install or root):
         print(service_unit(), end="")

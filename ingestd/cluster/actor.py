@@ -30,9 +30,9 @@ class WorkerActor:
             traceback.print_exc()
             time.sleep(1)
             os._exit(1)
-        start_thread("worker", lambda: self._live(index))
+        start_thread("worker", lambda: self._run_worker(index))
 
-    def _live(self, index: int) -> None:
+    def _run_worker(self, index: int) -> None:
         try:
             import uvloop
 

@@ -126,7 +126,7 @@ class ClusterTracker:
         self._is_closed = True
         self.accounts.close_all()
 
-    def hear(self, member: Member, message: Any) -> None:
+    def handle(self, member: Member, message: Any) -> None:
         if (worker := self._workers.get(member)) is None:
             return
         if isinstance(message, InputReport):
@@ -303,7 +303,7 @@ class ClusterTracker:
             }
             orders = protocol.Orders([], placed, is_full or is_ahead, self._is_closed and worker.is_drained)
             if worker.commands or orders != worker.last_orders:
-                member.tell(orders._replace(commands=worker.commands))
+                member.send(orders._replace(commands=worker.commands))
                 worker.commands, worker.last_orders = [], orders
 
     def _take_statistics(self) -> ClusterStatistics:

@@ -27,7 +27,7 @@ from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.util.clock import wait_while_progressing
 from ingestd.util.limits import ACCOUNTING_GRACE_S, LEDGER_GRACE_S
 from ingestd.util.supervisor import Supervisor
-from ingestd.util.threads import Doorbell, in_thread
+from ingestd.util.threads import Wakeup, in_thread
 
 _SLOW_START_S = 30.0
 _IDLE_WAIT_S, _HOLDING_WAIT_S = 0.2, 0.002
@@ -65,9 +65,9 @@ class Coordinator:
         self._publisher = publisher
         self._supervisor = supervisor
         self._lock = threading.Lock()
-        self._doorbell = Doorbell()
+        self._wakeup = Wakeup()
         self._tracker = ClusterTracker(
-            config.input, roster.processing, len(roster.latest), publisher, self._doorbell.ring
+            config.input, roster.processing, len(roster.latest), publisher, self._wakeup.wake
         )
         self._busy_s = 0.0
         self._had_workers_at = time.monotonic()
@@ -97,7 +97,7 @@ class Coordinator:
         )
 
     def start(self) -> None:
-        self._roster.hand_over(self)
+        self._roster.set_membership_listener(self)
         self._supervisor.watch(in_thread("coordinator", self._keep_flushing))
 
     async def stop(self, timeout_s: float) -> None:
@@ -115,7 +115,7 @@ class Coordinator:
 
         roster.is_closed = True
         for member in roster.ready.values():
-            member.tell(protocol.Stop(timeout_s))
+            member.send(protocol.Stop(timeout_s))
         await until(is_input_reported, 2 * LEDGER_GRACE_S)
         with self._working():
             tracker.close_all()
@@ -162,7 +162,7 @@ class Coordinator:
             asked = [member.ask(protocol.Prepare(processing.bundle)) for member in members]
             for refusal in filter(None, await asyncio.gather(*asked, return_exceptions=True)):
                 for member in members:
-                    member.tell(protocol.Discard(processing.serial))
+                    member.send(protocol.Discard(processing.serial))
                 raise refusal
             roster.processing = processing
             with self._working():
@@ -170,7 +170,7 @@ class Coordinator:
 
     def want_previews(self, count: int) -> None:
         for worker in self._workers:
-            worker.member.tell(protocol.WantPreviews(count))
+            worker.member.send(protocol.WantPreviews(count))
 
     async def recall(self, origin: Origin, position: int) -> NDArray[np.float32] | None:
         if (member := self._workers[origin.worker].member).is_gone:
@@ -180,16 +180,16 @@ class Coordinator:
 
     def admit(self, member: Member) -> None:
         if (worker := self._workers[member.index]).member is not member:
-            worker.pass_to(member)
+            worker.replace_member(member)
             logger.info("%s has joined again, on %s", member, member.host)
         with self._working():
             self._tracker.admit(member, len(worker.heartbeat.status["connections"]))
-        member.tell(protocol.Go())
+        member.send(protocol.Go())
 
-    def hear(self, member: Member, messages: Sequence[Any]) -> None:
+    def on_messages(self, member: Member, messages: Sequence[Any]) -> None:
         with self._working():
             for message in messages:
-                self._tracker.hear(member, message)
+                self._tracker.handle(member, message)
 
     def lose(self, member: Member) -> None:
         with self._working():
@@ -205,12 +205,12 @@ class Coordinator:
             self._tracker.flush()
             self._busy_s += time.monotonic() - began
             if self._tracker.is_holding_back and not was_holding:
-                self._doorbell.ring()
+                self._wakeup.wake()
 
     def _keep_flushing(self) -> None:
         """Act on what no message announces, such as a reader that catches up or a merge that ends."""
         while True:
-            self._doorbell.wait(_HOLDING_WAIT_S if self._tracker.is_holding_back else _IDLE_WAIT_S)
+            self._wakeup.wait(_HOLDING_WAIT_S if self._tracker.is_holding_back else _IDLE_WAIT_S)
             with self._working():
                 if self._roster.ready:
                     self._had_workers_at = time.monotonic()

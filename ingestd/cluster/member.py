@@ -27,7 +27,7 @@ class Member:
     def __str__(self) -> str:
         return f"worker {self.index}"
 
-    def tell(self, message: Any) -> None:
+    def send(self, message: Any) -> None:
         self.link.send([message])
 
     async def ask(self, request: protocol.Assemble | protocol.Prepare | protocol.Recall) -> Any:
@@ -35,12 +35,12 @@ class Member:
         number = next(self._numbers)
         answer = self._answers[number] = Future()
         answer.set_running_or_notify_cancel()
-        self.tell(protocol.Ask(number, request))
+        self.send(protocol.Ask(number, request))
         if self.is_gone:
-            self.give_up()
+            self.disconnect()
         return await asyncio.wrap_future(answer)
 
-    def hear(self, message: Any) -> bool:
+    def handle(self, message: Any) -> bool:
         """Returns whether the message concerned this worker alone."""
         match message:
             case protocol.Heartbeat():
@@ -53,7 +53,7 @@ class Member:
                 return False
         return True
 
-    def give_up(self) -> None:
+    def disconnect(self) -> None:
         self.is_gone = True
         self.link.close()
         for number in list(self._answers):

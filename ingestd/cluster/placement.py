@@ -92,7 +92,7 @@ class Placement:
     async def close(self) -> None:
         await asyncio.wait([asyncio.wrap_future(self._thread.submit(self._close))], timeout=_SHUTDOWN_S)
         if self._reaper:
-            self._reaper.sweep()
+            self._reaper.reap()
 
     def _open(self) -> str:
         address = self._settings.address

@@ -26,7 +26,7 @@ class RayReaper:
         # Ray's processes would write their titles over their environment.
         os.environ.update({_MARK: folder, "SPT_NOENV": "1"})
 
-    def sweep(self) -> None:
+    def reap(self) -> None:
         self._process.communicate()
 
 

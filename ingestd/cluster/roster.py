@@ -21,7 +21,7 @@ from ingestd.util.logs import RateLimitedLog
 from ingestd.util.supervisor import Supervisor
 from ingestd.util.threads import in_thread
 
-_MAX_STRANGERS = 64
+_MAX_UNAUTHENTICATED = 64
 
 logger = logging.getLogger(__name__)
 log = RateLimitedLog(logger)
@@ -29,7 +29,7 @@ log = RateLimitedLog(logger)
 
 class MembershipListener(Protocol):
     def admit(self, member: Member) -> None: ...
-    def hear(self, member: Member, messages: Sequence[Any]) -> None:
+    def on_messages(self, member: Member, messages: Sequence[Any]) -> None:
         """On the member's own thread, which reads no further meanwhile."""
 
     def lose(self, member: Member) -> None: ...
@@ -48,25 +48,25 @@ class Roster:
         self._supervisor = supervisor
         self._membership: MembershipListener | None = None
         self._joined = asyncio.Event()
-        self._strangers = 0
+        self._unauthenticated = 0
         self._listener = Listener(Endpoint("tcp", host, 0), "cluster")
         self.address = self._listener.tcp_address
 
     async def serve(self) -> None:
         with contextlib.closing(self._listener):
             async for sock in self._listener:
-                if self._strangers >= _MAX_STRANGERS:
+                if self._unauthenticated >= _MAX_UNAUTHENTICATED:
                     sock.close()
                 else:
-                    self._strangers += 1
-                    self._supervisor.watch(self._attend(sock))
+                    self._unauthenticated += 1
+                    self._supervisor.watch(self._serve_worker(sock))
 
     async def wait_for(self, count: int) -> None:
         while len(self.ready) < count:
             self._joined.clear()
             await self._joined.wait()
 
-    def hand_over(self, membership: MembershipListener) -> None:
+    def set_membership_listener(self, membership: MembershipListener) -> None:
         """The workers that are ready, and all later ones."""
         self._membership = membership
         for _, member in sorted(self.ready.items()):
@@ -80,16 +80,16 @@ class Roster:
             for member in list(self.ready.values()):
                 if slept_at - member.heard_at > limit_s and not member.is_gone:
                     logger.error("%s has been silent for %g s (device_timeout)", member, limit_s)
-                    member.give_up()
+                    member.disconnect()
                     restart(member.index)
 
-    async def _attend(self, sock: socket.socket) -> None:
+    async def _serve_worker(self, sock: socket.socket) -> None:
         try:
             link = await in_thread("link-greet", lambda: Link.answer(sock, self.token))
         finally:
-            self._strangers -= 1
+            self._unauthenticated -= 1
         if link is None:
-            log.warn("stranger", "cluster: hung up on a peer that is no worker of this daemon")
+            log.warn("unauthenticated", "cluster: hung up on a peer that is no worker of this daemon")
             return
         try:
             [hello] = await in_thread("link-greet", link.receive)
@@ -98,9 +98,9 @@ class Roster:
         member = Member(hello, link)
         reading = self._supervisor.watch(in_thread(f"link-read-{member.index}", lambda: self._read(member)))
         try:
-            await self._bring_in(member)
+            await self._set_up_worker(member)
         except UserError as error:
-            member.give_up()
+            member.disconnect()
             if self._supervisor.stop.is_set():
                 return
             if self._membership is None:
@@ -109,15 +109,15 @@ class Roster:
         await asyncio.wait([reading])
         self._remove(member)
 
-    async def _bring_in(self, member: Member) -> None:
+    async def _set_up_worker(self, member: Member) -> None:
         assigned = self.processing
         member.heartbeat = await member.ask(protocol.Assemble(assigned.bundle))
         async with self.changing:
             if self.processing is not assigned:
                 await member.ask(protocol.Prepare(self.processing.bundle))
-                member.tell(protocol.Orders([Reconfigured(self.processing.serial)], {}))
+                member.send(protocol.Orders([Reconfigured(self.processing.serial)], {}))
             if self.is_closed:
-                member.tell(protocol.Stop(0))
+                member.send(protocol.Stop(0))
                 return
             if earlier := self.ready.get(member.index):
                 self._remove(earlier)
@@ -127,7 +127,7 @@ class Roster:
                 self._membership.admit(member)
 
     def _remove(self, member: Member) -> None:
-        member.give_up()
+        member.disconnect()
         if self.ready.get(member.index) is member:
             del self.ready[member.index]
             if self._membership:
@@ -138,7 +138,7 @@ class Roster:
             while True:
                 messages = member.link.receive()
                 member.heard_at = time.monotonic()
-                if not member.hear(messages[0]) and self._membership:
-                    self._membership.hear(member, messages)
+                if not member.handle(messages[0]) and self._membership:
+                    self._membership.on_messages(member, messages)
         except LinkClosedError:
-            member.give_up()
+            member.disconnect()

@@ -51,7 +51,7 @@ class WorkerStatus:
             name: self._earlier_busy_s[name] + own for name, own in self.heartbeat.status["busy_s"].items()
         }
 
-    def pass_to(self, member: Member) -> None:
+    def replace_member(self, member: Member) -> None:
         self._earlier, self._earlier_busy_s = Counter(self.counters), Counter(self.busy_s)
         self.member = member
         self.restarts += 1

@@ -77,9 +77,9 @@ class _Worker:
                 self._uplink.orders.append(message)
                 self._path.engine.wake()
             else:
-                self._loop.call_soon_threadsafe(self._hear, message)
+                self._loop.call_soon_threadsafe(self._handle, message)
 
-    def _hear(self, message: Any) -> None:
+    def _handle(self, message: Any) -> None:
         match message:
             case protocol.Ask(number, request):
                 self._supervisor.watch(self._answer(number, request))

@@ -10,7 +10,12 @@ _VENDORS = "etc/OpenCL/vendors"
 
 def driver_problems(root: Path = Path("/")) -> list[str]:
     """Each problem with its remedy. `root` is the file system to look at."""
-    return [*_hidden_drivers(), *_broken_registrations(root), *_nvidia_problems(root), *_closed_nodes(root)]
+    return [
+        *_hidden_drivers(),
+        *_broken_registrations(root),
+        *_nvidia_problems(root),
+        *_inaccessible_nodes(root),
+    ]
 
 
 def _hidden_drivers() -> Iterator[str]:
@@ -41,7 +46,7 @@ def _nvidia_problems(root: Path) -> Iterator[str]:
         yield "/dev/nvidia-uvm is missing, and OpenCL needs it. As root: nvidia-modprobe -u -c 0"
 
 
-def _closed_nodes(root: Path) -> Iterator[str]:
+def _inaccessible_nodes(root: Path) -> Iterator[str]:
     for pattern in ("dev/nvidiactl", "dev/nvidia[0-9]*", "dev/kfd", "dev/dri/renderD*"):
         for node in sorted(root.glob(pattern)):
             if not os.access(node, os.R_OK | os.W_OK):

@@ -27,24 +27,24 @@ class _Template:
         self.meaning = meaning
         self.digits: dict[str, slice] = {}
         self._lowest = np.frombuffer(text, np.uint8).copy()
-        self._latitude = np.zeros(len(text), np.uint8)
+        self._spread = np.zeros(len(text), np.uint8)
         for name in varying:
             key = b'"%s"' % name.encode()
             found = re.search(key + rb"\s*:\s*" + (_HASH if name == "hash" else _NUMBER), text)
             if not found or text.count(key) > 1:
                 continue
             hole = slice(*found.span(1))
-            self._lowest[hole], self._latitude[hole] = (
+            self._lowest[hole], self._spread[hole] = (
                 ord("0"),
                 ord("z" if name == "hash" else "9") - ord("0"),
             )
             if name != "hash":
                 self.digits[name] = hole
                 if len(found[1]) > 1:
-                    self._lowest[hole.start], self._latitude[hole.start] = ord("1"), 8
+                    self._lowest[hole.start], self._spread[hole.start] = ord("1"), 8
 
     def misfits(self, rows: NDArray[np.uint8]) -> NDArray[np.intp]:
-        wrong = (rows - self._lowest > self._latitude) | (rows == _BACKSLASH)
+        wrong = (rows - self._lowest > self._spread) | (rows == _BACKSLASH)
         return np.flatnonzero(wrong.any(axis=1) if wrong.any() else [])
 
     def numbers(self, rows: NDArray[np.uint8], name: str) -> NDArray[np.int64]:

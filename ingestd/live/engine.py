@@ -16,7 +16,7 @@ from ingestd.config.schema import Input
 from ingestd.device.frame_group import DEVICE
 from ingestd.live.accounting import Accounting, InputReport
 from ingestd.live.inbox import PARSER, Inbox, Parsed
-from ingestd.live.pacing import MAX_POLL_S, MIN_POLL_S, Manner, Pacing
+from ingestd.live.pacing import MAX_POLL_S, MIN_POLL_S, Pacing, WaitMode
 from ingestd.pipeline.processor import Processor
 from ingestd.pipeline.tables import TRACKER, PendingTables
 from ingestd.receive.intake import RECEIVE
@@ -24,7 +24,7 @@ from ingestd.receive.ring import Ring
 from ingestd.receive.span import Connection, Span
 from ingestd.util.clock import Stopwatch
 from ingestd.util.logs import RateLimitedLog
-from ingestd.util.threads import Doorbell, fulfil, spin_while
+from ingestd.util.threads import Wakeup, fulfil, spin_while
 
 T = TypeVar("T")
 
@@ -67,13 +67,13 @@ class Engine:
         self._accounting = accounting
         self._tables = PendingTables(processor)
         self._inbox = Inbox(settings, connections, self._tables, accounting.counters)
-        self._doorbell = Doorbell()
+        self._wakeup = Wakeup()
         self._calls: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._pacing = Pacing(ring, may_spin=processor.device_queues.device.is_gpu)
         self._clock = Stopwatch(5 * IDLE_WAIT_S)
         self._busy_s = 0.0
         self._finish_by = math.inf
-        self.wake = ring.on_full = self._doorbell.ring
+        self.wake = ring.on_full = self._wakeup.wake
         self.statistics = self._take_statistics()
         """Replaced by a new object at least once a round, so an old one shows an engine that is stuck."""
 
@@ -171,17 +171,17 @@ class Engine:
             return
         submitted_at = self._processor.oldest_batch_submitted_at
         if submitted_at is not None:
-            manner, seconds = pacing.for_batch(now, submitted_at)
+            mode, seconds = pacing.for_batch(now, submitted_at)
         elif (
             self._processor.is_busy
             or inbox.has_arrivals
             or accounting.is_behind
             or self._finish_by != math.inf
         ):
-            manner, seconds = pacing.for_at_most(now, MAX_POLL_S if accounting.fullness >= 1 else MIN_POLL_S)
+            mode, seconds = pacing.for_at_most(now, MAX_POLL_S if accounting.fullness >= 1 else MIN_POLL_S)
         else:
-            manner, seconds = pacing.for_input(now, IDLE_WAIT_S * (1 if accounting.has_timers else 4))
-        if manner is Manner.SPIN:
+            mode, seconds = pacing.for_input(now, IDLE_WAIT_S * (1 if accounting.has_timers else 4))
+        if mode is WaitMode.SPIN:
             queues = self._processor.device_queues
             spin_while(
                 lambda: (
@@ -190,8 +190,8 @@ class Engine:
                 ),
                 seconds,
             )
-        elif manner is Manner.LISTEN:
-            self._doorbell.wait(seconds)
+        elif mode is WaitMode.SLEEP_UNTIL_WOKEN:
+            self._wakeup.wait(seconds)
         else:
             time.sleep(seconds)
 

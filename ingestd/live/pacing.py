@@ -19,15 +19,15 @@ AWAKE_S = 0.003
 MIN_POLL_S, MAX_POLL_S = 0.0002, 0.002
 
 
-class Manner(enum.Enum):
+class WaitMode(enum.Enum):
     SPIN = enum.auto()
-    LISTEN = enum.auto()
+    SLEEP_UNTIL_WOKEN = enum.auto()
     """Sleep, unless a span comes."""
     SLEEP = enum.auto()
 
 
 class Wait(NamedTuple):
-    manner: Manner
+    mode: WaitMode
     seconds: float
 
 
@@ -57,16 +57,16 @@ class Pacing:
     def for_batch(self, now: float, submitted_at: float) -> Wait:
         age_s = now - submitted_at
         if self._may_spin and not self._is_fast and age_s < SPIN_S:
-            return Wait(Manner.SPIN, SPIN_S - age_s)
+            return Wait(WaitMode.SPIN, SPIN_S - age_s)
         shortest_s = MAX_POLL_S / 2 if self._is_fast else MIN_POLL_S
         return self.for_at_most(now, min(MAX_POLL_S, max(shortest_s, age_s / 4)))
 
     def for_input(self, now: float, timeout_s: float) -> Wait:
         if now < self._awake_until:
-            return Wait(Manner.SPIN, self._awake_until - now)
+            return Wait(WaitMode.SPIN, self._awake_until - now)
         return self.for_at_most(now, timeout_s)
 
     def for_at_most(self, now: float, timeout_s: float) -> Wait:
         if now < self.next_intake_at:
-            return Wait(Manner.SLEEP, min(timeout_s, MAX_POLL_S, self.next_intake_at - now))
-        return Wait(Manner.LISTEN, timeout_s)
+            return Wait(WaitMode.SLEEP, min(timeout_s, MAX_POLL_S, self.next_intake_at - now))
+        return Wait(WaitMode.SLEEP_UNTIL_WOKEN, timeout_s)

@@ -110,7 +110,7 @@ class Outlet(ABC):
 
     async def serve(self) -> None:
         try:
-            await self._listener.serve(self._attend)
+            await self._listener.serve(self._serve_reader)
         finally:
             self._listener.close()
 
@@ -156,7 +156,7 @@ class Outlet(ABC):
             reader.taken, reader.written_bytes, reader.writing = entries, written, True
             self._changed.notify_all()
 
-    async def _attend(self, sock: socket.socket) -> None:
+    async def _serve_reader(self, sock: socket.socket) -> None:
         with sock:
             try:
                 await sockets.shake_hands(sock, self.socket_type)
@@ -223,14 +223,14 @@ class Outlet(ABC):
                     size = int.from_bytes(stream.read(8 if head[0] & zmtp.LONG else 1), "big")
                     if size > zmtp.MAX_COMMAND_BYTES:
                         raise zmtp.ProtocolError(f"it sent a part of {size} bytes")
-                    self._hear(reader, head[0], stream.read(size))
+                    self._handle_part(reader, head[0], stream.read(size))
         except zmtp.ProtocolError as error:
             log.warn("reader", f"{self._key}: hung up on a reader: {error}")
         except OSError:
             pass
         self._hang_up(reader)
 
-    def _hear(self, reader: _Reader, flags: int, body: bytes) -> None:
+    def _handle_part(self, reader: _Reader, flags: int, body: bytes) -> None:
         name, data = zmtp.split_command(body) if flags & zmtp.COMMAND else (body[:1], body[1:])
         if name == b"PING":
             with self._changed:

@@ -25,7 +25,7 @@ _WAIT_FOR_ALL_BYTES = 64 << 10
 logger = logging.getLogger(__name__)
 
 
-class _Pace:
+class _ReadCoalescer:
     """Decides when to read several large messages in one call.
 
     Each return from a read has to win the GIL back, which on a fast stream costs a third of the rate.
@@ -53,7 +53,7 @@ class _Pace:
         self._window_bytes, self._window_began = 0, now
         # A reader that is starved of the GIL is slow too, but has a backlog.
         if rate < self.FAST_BYTES_PER_S and sockets.unread_bytes(self._socket) < self.BACKLOG_BYTES:
-            self.slow_down()
+            self.stop_coalescing()
             return
         if not self.coalesce_bytes:
             # Bounds the wait for a coalesced read that the end of a series leaves unfilled.
@@ -61,7 +61,7 @@ class _Pace:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, self.LOW_WATER_BYTES)
         self.coalesce_bytes = int(4 * max(rate, self.FAST_BYTES_PER_S) * self.COALESCE_S)
 
-    def slow_down(self) -> bool:
+    def stop_coalescing(self) -> bool:
         """Returns whether reads were being coalesced."""
         was_on, self.coalesce_bytes = self.coalesce_bytes > 0, 0
         if was_on:
@@ -107,16 +107,16 @@ class _Receiver(RingSink):
         reader, connection, intake = self._reader, self._connection, self._intake
         receive_into = self._socket.recv_into
         silent_ticks = 0
-        pace = _Pace(self._socket)
+        coalescer = _ReadCoalescer(self._socket)
         while True:
-            buffer = reader.buffer(pace.coalesce_bytes)
+            buffer = reader.buffer(coalescer.coalesce_bytes)
             try:
                 if reader.bytes_due >= _WAIT_FOR_ALL_BYTES:
                     count = receive_into(buffer, reader.bytes_due, socket.MSG_WAITALL)
                 else:
                     count = receive_into(buffer)
             except BlockingIOError:
-                if pace.slow_down():
+                if coalescer.stop_coalescing():
                     continue
                 silent_ticks += 1
                 self._on_silence(silent_ticks)
@@ -126,7 +126,7 @@ class _Receiver(RingSink):
             silent_ticks = 0
             connection.bytes_received += count
             now = time.monotonic()
-            pace.note(count, now)
+            coalescer.note(count, now)
             reader.advance(count)
             if now >= intake.stop_at:
                 raise Stopped

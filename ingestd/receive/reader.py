@@ -127,7 +127,7 @@ class MessageReader:
             self._lease.release()
             self._lease = self._slot = None
 
-    def _fill(self, lease: Lease) -> Slot:
+    def _use_slot(self, lease: Lease) -> Slot:
         self._lease, self._slot = lease, lease.slot
         return lease.slot
 
@@ -196,12 +196,12 @@ class MessageReader:
         if message_ends:
             self._starts, self._ends = starts[first_part:], ends[first_part:]
             self._deliver(starts[:first_part], ends[:first_part], message_ends)
-        return cursor < start <= filled and self._meet_part(flags, start, end)
+        return cursor < start <= filled and self._handle_part(flags, start, end)
 
-    def _meet_part(self, flags: int, start: int, end: int) -> bool:
+    def _handle_part(self, flags: int, start: int, end: int) -> bool:
         """Deal with a part that is unfinished, a command, or too much. Returns whether to go on."""
         if flags >= COMMAND:
-            return self._meet_command(flags, start, end)
+            return self._handle_command(flags, start, end)
         size = self._size_from(0) + end - start
         too_many_parts = flags & MORE and len(self._ends) + 1 >= MAX_PARTS
         if size > self._max_message_bytes or too_many_parts:
@@ -216,7 +216,7 @@ class MessageReader:
             self._largest_small = size
         return False
 
-    def _meet_command(self, flags: int, start: int, end: int) -> bool:
+    def _handle_command(self, flags: int, start: int, end: int) -> bool:
         assert self._slot is not None
         if flags & ~(COMMAND | LONG):
             raise ProtocolError(f"a part has the flags {flags:#04x}")
@@ -250,7 +250,7 @@ class MessageReader:
             return False
         end = start + int.from_bytes(view[cursor + 1 : start], "big")
         if flags >= COMMAND:
-            return self._meet_command(flags, start, end)
+            return self._handle_command(flags, start, end)
         self._skipping = bool(flags & MORE)
         if end > self._filled:
             self._bytes_to_discard = end - self._filled
@@ -283,7 +283,7 @@ class MessageReader:
     def _slot_with_room(self) -> Slot:
         slot = self._slot
         if slot is None:
-            return self._fill(self._sink.take_slot())
+            return self._use_slot(self._sink.take_slot())
         begin = self._begin
         needed = self._part_end or self._cursor + LONG_HEADER_BYTES
         between_messages = self._filled - begin <= LONG_HEADER_BYTES
@@ -311,7 +311,7 @@ class MessageReader:
         carried = old.array[shift : self._filled].copy()
         self.close()
         fits = needed_bytes <= self._slot_bytes
-        slot = self._fill(self._sink.take_slot() if fits else self._sink.take_overflow(overflow_bytes))
+        slot = self._use_slot(self._sink.take_slot() if fits else self._sink.take_overflow(overflow_bytes))
         slot.array[: carried.size] = carried
         self._begin, self._filled, self._copied_end = 0, carried.size, carried.size
         self._cursor -= shift

@@ -202,11 +202,11 @@ class ChannelLedger:
     def _page(self, number: int) -> bytearray:
         page = self._pages.pop(number, None) or bytearray(PAGE_FRAMES)
         if len(self._pages) == MAX_PAGES:
-            self._retire(next(iter(self._pages)))
+            self._compact_page(next(iter(self._pages)))
         self._pages[number] = page
         return page
 
-    def _retire(self, number: int) -> None:
+    def _compact_page(self, number: int) -> None:
         states = np.frombuffer(self._pages.pop(number), np.uint8)
         seen = union([self._seen, _ranges_of(states >= _ARRIVED, number * PAGE_FRAMES)])
         failed = union([self._failed, _ranges_of(states == _FAILED, number * PAGE_FRAMES)])

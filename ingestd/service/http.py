@@ -18,7 +18,7 @@ from ingestd.results.encoding import RESULT_VERSION
 from ingestd.service import metrics
 from ingestd.service.dashboard.buffer import DashboardBuffer
 from ingestd.service.dashboard.live import Live
-from ingestd.service.frugal_server import FrugalServer
+from ingestd.service.throttled_server import ThrottledServer
 from ingestd.service.view import DaemonView
 
 CACHE_S = 0.1
@@ -56,7 +56,7 @@ class HttpService:
     def __init__(self, daemon: DaemonView) -> None:
         assert daemon.config.http
         app = web.Application(middlewares=[_refuse_in_plain_text])
-        self._server = FrugalServer(daemon.config.http.host, daemon.config.http.port, app)
+        self._server = ThrottledServer(daemon.config.http.host, daemon.config.http.port, app)
         self._daemon = daemon
         self._meter = LoadMeter(daemon.backend.reading)
         buffer, collector = DashboardBuffer(), metrics.Metrics(daemon, self._meter)
@@ -76,7 +76,7 @@ class HttpService:
 
     async def serve(self) -> None:
         """Serve until cancelled."""
-        await self._server.serve(beside=self._meter.keep_measuring)
+        await self._server.serve(background=self._meter.keep_measuring)
 
     async def _get_health(self, request: web.Request) -> web.Response:
         if self._daemon.is_healthy:

@@ -36,7 +36,7 @@ def service_unit() -> str:
     return unit.replace("ProtectHome=tmpfs\n", f"ProtectHome=tmpfs\n{binds}")
 
 
-def closed_folders() -> list[Path]:
+def inaccessible_folders() -> list[Path]:
     """Folders on the way to this installation that the service's user may not enter."""
     bound = _folders_to_bind()
     return sorted(

@@ -22,30 +22,30 @@ class CaptureWriter:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        with self._explained():
+        with self._as_user_errors():
             self._file = path.open("xb")
             self._file.write(MAGIC + _UINT32.pack(VERSION))
 
     def write(self, parts: Sequence[bytes | memoryview]) -> None:
-        with self._explained():
+        with self._as_user_errors():
             self._file.write(_UINT32.pack(len(parts)))
             for part in parts:
                 self._file.write(_UINT64.pack(len(part)))
                 self._file.write(part)
 
     def flush(self) -> None:
-        with self._explained():
+        with self._as_user_errors():
             self._file.flush()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._explained():
+        with self._as_user_errors():
             self._file.close()
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_user_errors(self) -> Iterator[None]:
         try:
             yield
         except FileExistsError:

@@ -51,20 +51,20 @@ def spin_while(condition: Callable[[], bool], timeout_s: float) -> None:
             return
 
 
-class Doorbell:
+class Wakeup:
     """Wakes one waiting thread. `SimpleQueue.get` can miss a short timeout, and then waits for ever."""
 
     def __init__(self) -> None:
-        self._silent = threading.Lock()
+        self._lock = threading.Lock()
 
-    def ring(self) -> None:
-        if self._silent.locked():
+    def wake(self) -> None:
+        if self._lock.locked():
             with contextlib.suppress(RuntimeError):
-                self._silent.release()
+                self._lock.release()
 
     def wait(self, timeout_s: float) -> None:
         """Returns at once if it has rung since the last wait."""
-        self._silent.acquire(timeout=timeout_s)
+        self._lock.acquire(timeout=timeout_s)
 
 
 class Worker:

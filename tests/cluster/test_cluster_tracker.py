@@ -30,7 +30,7 @@ class Played:
 
     def say(self, *messages):
         for message in messages:
-            self._tracker.hear(self.member, message)
+            self._tracker.handle(self.member, message)
             self._tracker.flush()
 
     def report(self, *events, elapsed_s=0):

@@ -95,7 +95,7 @@ def test_a_worker_that_dies_as_the_daemon_becomes_ready_keeps_its_place(config):
 
         results = Publisher(config.output, may_discard=False, on_new_reader=None)
         coordinator = Coordinator(config, roster, results, supervisor)
-        roster.hand_over(coordinator)
+        roster.set_membership_listener(coordinator)
 
         def states():
             return [(worker["state"], worker["restarts"]) for worker in coordinator.status()["workers"]]

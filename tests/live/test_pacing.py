@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ingestd.live.pacing import AWAKE_S, MAX_GATHER_S, SPIN_S, Manner, Pacing
+from ingestd.live.pacing import AWAKE_S, MAX_GATHER_S, SPIN_S, Pacing, WaitMode
 from ingestd.receive.ring import Ring
 
 WORK_S = 0.001
@@ -24,26 +24,26 @@ def after_a_stream(interval_s, messages, *, may_spin=True, slots_held=0, is_behi
 
 def test_close_frames_keep_the_engine_awake_but_not_once_they_stop():
     pacing, now = after_a_stream(0.002, 1)
-    assert pacing.for_input(now + WORK_S, 1) == (Manner.SPIN, pytest.approx(AWAKE_S - WORK_S))
-    assert pacing.for_input(now + AWAKE_S, 1) == (Manner.LISTEN, 1)
+    assert pacing.for_input(now + WORK_S, 1) == (WaitMode.SPIN, pytest.approx(AWAKE_S - WORK_S))
+    assert pacing.for_input(now + AWAKE_S, 1) == (WaitMode.SLEEP_UNTIL_WOKEN, 1)
 
 
 def test_rare_frames_are_spun_for_only_while_the_device_should_be_done_soon():
     pacing, now = after_a_stream(0.1, 1)
-    assert pacing.for_input(now, 1) == (Manner.LISTEN, 1)
-    assert pacing.for_batch(now, now).manner is Manner.SPIN
-    assert pacing.for_batch(now + 2 * SPIN_S, now).manner is Manner.LISTEN
+    assert pacing.for_input(now, 1) == (WaitMode.SLEEP_UNTIL_WOKEN, 1)
+    assert pacing.for_batch(now, now).mode is WaitMode.SPIN
+    assert pacing.for_batch(now + 2 * SPIN_S, now).mode is WaitMode.SLEEP_UNTIL_WOKEN
 
 
 def test_nothing_spins_beside_a_device_that_needs_the_cores():
     pacing, now = after_a_stream(0.002, 1, may_spin=False)
-    assert pacing.for_input(now, 1).manner is pacing.for_batch(now, now).manner is Manner.LISTEN
+    assert pacing.for_input(now, 1).mode is pacing.for_batch(now, now).mode is WaitMode.SLEEP_UNTIL_WOKEN
 
 
 def test_a_fast_stream_gathers_while_the_engine_sleeps():
     pacing, now = after_a_stream(0.002, 100)
     assert now + WORK_S < pacing.next_intake_at <= now + MAX_GATHER_S
-    assert pacing.for_input(now, 1).manner is pacing.for_batch(now, now).manner is Manner.SLEEP
+    assert pacing.for_input(now, 1).mode is pacing.for_batch(now, now).mode is WaitMode.SLEEP
 
 
 @pytest.mark.parametrize("pressure", [{"slots_held": 7}, {"is_behind": True}])

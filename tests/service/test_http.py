@@ -20,8 +20,8 @@ from ingestd.analyses.registry import SETTINGS_BY_TYPE
 from ingestd.config.load import load_config
 from ingestd.errors import UserError
 from ingestd.pipeline.processing_config import ProcessingConfig
-from ingestd.service import frugal_server
-from ingestd.service.frugal_server import BURST_S, CPU_SHARE, MAX_CONNECTIONS, FrugalServer
+from ingestd.service import throttled_server
+from ingestd.service.throttled_server import BURST_S, CPU_SHARE, MAX_CONNECTIONS, ThrottledServer
 from ingestd.simulator.streams import make_stream
 from tests.commands import Command, refusal
 from tests.harness import TIMEOUT_S, Daemon, assert_came_through, random_frames, wait_until
@@ -191,7 +191,7 @@ def test_idle_clients_do_not_lock_a_health_check_out(daemon):
 
 def test_an_address_in_use_is_the_users_to_mend(daemon):
     with pytest.raises(UserError, match=r"http: cannot bind .* already in use"):
-        FrugalServer("127.0.0.1", int(daemon.address.split(":")[1]), web.Application())
+        ThrottledServer("127.0.0.1", int(daemon.address.split(":")[1]), web.Application())
 
 
 @contextlib.contextmanager
@@ -199,10 +199,10 @@ def serving(handler):
     address, done = free_http_address(), threading.Event()
     app = web.Application()
     app.router.add_get("/", handler)
-    server = FrugalServer("127.0.0.1", int(address.split(":")[1]), app)
+    server = ThrottledServer("127.0.0.1", int(address.split(":")[1]), app)
 
     async def serve():
-        task = asyncio.create_task(server.serve(beside=asyncio.Event().wait))
+        task = asyncio.create_task(server.serve(background=asyncio.Event().wait))
         await asyncio.to_thread(done.wait)
         task.cancel()
 
@@ -234,7 +234,7 @@ def test_busy_clients_get_a_bounded_share_of_the_cpu():
 
 
 def test_a_slow_client_is_cut_off_and_a_fault_costs_one_answer(monkeypatch):
-    monkeypatch.setattr(frugal_server, "CONNECTION_LIFETIME_S", 0.2)
+    monkeypatch.setattr(throttled_server, "CONNECTION_LIFETIME_S", 0.2)
 
     async def faulty(request):
         raise ValueError

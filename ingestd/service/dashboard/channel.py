@@ -21,7 +21,7 @@ class ChannelView:
         self.refreshed_at = -math.inf
         self._channel = channel
         self._serial = 0
-        self._folded_at = -math.inf
+        self._extended_at = -math.inf
         self._histories: dict[str, tuple[_Version, Traces | Waterfall]] = {}
         self._results: dict[tuple[str, str], Panel] = {}
         self._picture: Picture | None = None
@@ -44,8 +44,8 @@ class ChannelView:
             }
             self._results = {key: panel for key, panel in self._results.items() if key[1] in self._histories}
             for name in dict.fromkeys(name for sample in new for name in sample.results):
-                self._fold(name, new, now)
-            self._serial, self._folded_at = new[-1].serial, now
+                self._extend_history(name, new, now)
+            self._serial, self._extended_at = new[-1].serial, now
             for (channel, name), maps in snapshot.maps.items():
                 if (
                     channel == self._channel
@@ -57,12 +57,12 @@ class ChannelView:
                     )
         self.refreshed_at = now
 
-    def _fold(self, name: str, samples: list[Sample], now: float) -> None:
+    def _extend_history(self, name: str, samples: list[Sample], now: float) -> None:
         version = _version(samples[-1], name)
         alike = itertools.takewhile(lambda one: _version(one, name) == version, reversed(samples))
         if not (own := [sample for sample in alike if name in sample.results][::-1]):
             return
-        since_s = min(now - self._folded_at, 3600) if name in self._histories else 3600
+        since_s = min(now - self._extended_at, 3600) if name in self._histories else 3600
         if name not in self._histories:
             is_curve = own[-1].settings["analyses"][name]["type"] == "azimuthal"
             self._histories[name] = version, Waterfall(name) if is_curve else Traces(name)

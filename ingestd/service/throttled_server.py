@@ -35,7 +35,7 @@ _silent = logger.getChild("aiohttp")
 _silent.disabled = True
 
 
-class _FrugalSelector(selectors.EpollSelector):
+class _ThrottledSelector(selectors.EpollSelector):
     """Before each round of the event loop, sleeps until the thread is back within its CPU allowance."""
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class _FrugalSelector(selectors.EpollSelector):
         return super().select(0)
 
 
-class FrugalServer:
+class ThrottledServer:
     """Serves `app`, one request for each connection. The constructor binds, or raises UserError."""
 
     def __init__(self, host: str, port: int, app: web.Application) -> None:
@@ -62,8 +62,8 @@ class FrugalServer:
         self._app = app
         app.middlewares.insert(0, _answer_once)
 
-    async def serve(self, beside: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Serve until cancelled. `beside` runs on the server's thread too, and within its allowance."""
+    async def serve(self, background: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Serve until cancelled. `background` runs on the server's thread too, and within its allowance."""
         # Cancelling closes `ours`, which tells the server's thread to end.
         ours, theirs = socket.socketpair()
 
@@ -71,19 +71,21 @@ class FrugalServer:
             with (
                 theirs,
                 contextlib.closing(self._listener),
-                asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(_FrugalSelector())) as runner,
+                asyncio.Runner(
+                    loop_factory=lambda: asyncio.SelectorEventLoop(_ThrottledSelector())
+                ) as runner,
             ):
-                runner.run(self._until_closed(theirs, beside))
+                runner.run(self._until_closed(theirs, background))
 
         with ours:
             await in_thread("http", run)
 
     async def _until_closed(
-        self, stop_signal: socket.socket, beside: Callable[[], Coroutine[Any, Any, None]]
+        self, stop_signal: socket.socket, background: Callable[[], Coroutine[Any, Any, None]]
     ) -> None:
         stop_signal.setblocking(False)
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self._accept()), group.create_task(beside())]
+            tasks = [group.create_task(self._accept()), group.create_task(background())]
             await asyncio.get_running_loop().sock_recv(stop_signal, 1)
             for task in tasks:
                 task.cancel()
