@@ -31,7 +31,7 @@ def measure_upload(device: cl.Device) -> UploadRates:
 
 
 def _best_rate(queue: cl.CommandQueue, target: cl.Buffer, source: NDArray[np.uint8]) -> float:
-    # The host's clock, since event times leave out a driver's staging copy of pageable memory.
+    # Time on the host, because OpenCL's event times leave out the driver's staging copy of pageable memory.
     seconds = []
     for _ in range(_REPEATS):
         started = time.perf_counter()

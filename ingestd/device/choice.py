@@ -1,4 +1,4 @@
-"""Which OpenCL device to use. A listed device proves nothing, so each must first run a kernel."""
+"""Chooses the OpenCL device. A listed device may not work, so each candidate must first run a test kernel."""
 
 import logging
 import platform
@@ -34,7 +34,8 @@ def list_devices() -> list[cl.Device]:
         platforms = cl.get_platforms()
     except cl.Error:  # how the loader says that there is no driver
         return []
-    # Whole platforms are compared, since two cards of one model look alike and both count.
+    # A driver can be listed twice. Remove duplicates by platform, not by device, since two cards of one model
+    # look alike and must both be kept.
     by_driver: dict[tuple[str, ...], list[cl.Device]] = {}
     for driver in platforms:
         try:

@@ -15,12 +15,13 @@ STATUS_CAUSES = {
     3: "a compressed block is damaged",
 }
 MAX_BLOCK_BYTES = 1 << 17
-# The index of a batch's blocks has room for blocks of this size. Smaller ones make for smaller batches.
+# The index of block starts is sized for a full batch of blocks this large. With smaller blocks, `max_frames`
+# allows fewer frames in a batch.
 INDEXED_BLOCK_BYTES = 64
 
 _MANY_BLOCKS = 128
 _LZ4_SLACK = 64
-# Some drivers keep kernel arguments in local memory.
+# Local memory that is left unused, because some drivers keep kernel arguments there.
 _LOCAL_HEADROOM = 1024
 _COPY_TILE_BYTES = 1 << 16
 _U32 = np.uint32
@@ -33,7 +34,7 @@ def block_count(layout: Layout) -> int:
 
 
 class Decoder:
-    """Compiles all that it can need in its constructor. For one thread at a time."""
+    """Decodes batches on the device. The constructor compiles every variant. Not thread-safe."""
 
     def __init__(self, device: Device, batch_bytes: int) -> None:
         self._device = device
@@ -58,7 +59,7 @@ class Decoder:
         self._swap = _kernel(program, "swap_bytes", 1, 3)
 
     def host_decode_reason(self, layout: Layout) -> str | None:
-        """What keeps frames like these from being decoded on the device, if anything."""
+        """Why frames of this layout must be decoded on the host, or None if the device can decode them."""
         if layout.column_major:
             return "column-major frames"
         if layout.codec is Codec.RAW:
@@ -86,7 +87,10 @@ class Decoder:
         frames: cl.Buffer,
         wait_for: list[cl.Event],
     ) -> tuple[cl.Event, cl.Event]:
-        """Returns the first launch's event and the last one's."""
+        """Enqueue the kernels that decode `count` payloads into `frames`.
+
+        Returns the first and last event.
+        """
         queue, size = self._device.compute_queue, layout.frame_bytes
         stride, width = frame_stride(size), self._device.group_size
         tiles = (-(-size // _COPY_TILE_BYTES) * width, count), (width, 1)

@@ -1,4 +1,4 @@
-"""Why a machine's GPU is not among the OpenCL devices, from what can be seen without OpenCL."""
+"""Finds reasons why a GPU is missing from the OpenCL devices, by looking at files and the environment."""
 
 import ctypes
 import os
@@ -9,7 +9,7 @@ _VENDORS = "etc/OpenCL/vendors"
 
 
 def driver_problems(root: Path = Path("/")) -> list[str]:
-    """Each problem with its remedy. `root` is the file system to look at."""
+    """A line for each problem found, with its remedy. `root` is the root of the file system to examine."""
     return [
         *_hidden_drivers(),
         *_broken_registrations(root),

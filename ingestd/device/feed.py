@@ -44,15 +44,15 @@ class Batch:
     queue: cl.CommandQueue
     count: int
     frames: NDArray[np.int64]
-    """Their numbers."""
+    """The frame numbers."""
     arguments: tuple[Any, ...]
-    """What BATCH stands for in a kernel's parameters."""
+    """The kernel arguments for the parameters that the BATCH macro expands to."""
     rows: int = 0
-    """How many rows the plan at hand is to fill."""
+    """How many output rows the plan whose `enqueue` is being called has to fill."""
     last_event: cl.Event | None = None
 
     def clear(self, buffer: cl.Buffer, size_bytes: int) -> None:
-        """Zero the start of a buffer, up to a whole 4 bytes, for the kernels that follow."""
+        """Enqueue zeroing the first `size_bytes` of a buffer, rounded up to a multiple of 4."""
         self.last_event = cl.enqueue_fill_buffer(self.queue, buffer, _ZERO_WORD, 0, -(-size_bytes // 4) * 4)
 
 
@@ -67,7 +67,7 @@ class BatchKernel:
             raise ConfigError(
                 f"kernel {kernel.function_name} does not take BATCH and {len(further)} further parameters"
             )
-        # With declared types a launch costs 3 us instead of 40.
+        # Declaring the scalar types cuts PyOpenCL's cost for a launch from 40 us to 3 us.
         kernel.set_scalar_arg_dtypes([*_BATCH_ARGUMENTS, *further])
         self._kernel = kernel
         limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.cl)
@@ -80,7 +80,11 @@ class BatchKernel:
         batch.last_event = self._kernel(batch.queue, global_size, local_size, *batch.arguments, *args)
 
     def over(self, batch: Batch, width: int, height: int, *args: Any) -> None:
-        """Launch `width` x `height` work-items, and some more across, which the kernel must turn away."""
+        """Launch at least `width` x `height` work-items.
+
+        The width is rounded up to whole work-groups, so the kernel must return early where `get_global_id(0)
+        >= width`.
+        """
         self(batch, (-(-width // self._group) * self._group, height), (self._group, 1), *args)
 
 
@@ -90,11 +94,11 @@ class Feed:
 
     device: Device
     channel: str
-    """Empty for a channel that no setting names: all such share one feed."""
+    """The channel's name, or empty for the channels that no setting names, which all share one feed."""
     shape: Shape
     dtype: np.dtype[Any]
     max_frames: int
-    """No batch has more."""
+    """The most frames that a batch can have."""
     calibration: Calibration
     flag_values: int
     maps: cl.Buffer
@@ -125,13 +129,13 @@ class Feed:
     def kernel(
         self, file: str, name: str, *, arguments: Sequence[DTypeLike | None] | None = None, **defines: Any
     ) -> BatchKernel:
-        """A kernel from the built-in files."""
+        """Compile the kernel `name` from one of the files in `kernels/`."""
         return self.kernel_from_source(kernel_source(file), name, arguments=arguments, **defines)
 
     def kernel_from_source(
         self, source: str, name: str, *, arguments: Sequence[DTypeLike | None] | None = None, **defines: Any
     ) -> BatchKernel:
-        """Compile `source` behind pixel.cl.
+        """Compile the kernel `name` from `source`, with pixel.cl in front of it and `defines` as macros.
 
         `arguments` has the type of each parameter after BATCH, None for a buffer; left out, all are buffers.
         """
@@ -161,7 +165,7 @@ class Feed:
         arguments: Sequence[DTypeLike | None] | None = None,
         **defines: Any,
     ) -> BatchKernel:
-        """`kernel_from_source` for the text of someone's `file`, whose mistakes are ConfigErrors."""
+        """Like `kernel_from_source`, but a compiler error is a ConfigError that points into `file`."""
         located = f"#line 1 {json.dumps(str(file), ensure_ascii=False)}\n{source}\n"
         try:
             return self.kernel_from_source(located, name, arguments=arguments, **defines)

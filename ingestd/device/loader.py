@@ -15,9 +15,13 @@ logger = logging.getLogger(__name__)
 
 @functools.cache
 def prepare_opencl_environment() -> None:
-    """Call before importing PyOpenCL if possible, and always before the first platform query."""
+    """Give the drivers a writable cache, and register the bundled CPU driver if it is installed.
+
+    Call this before importing PyOpenCL if possible, and always before the first platform query.
+    """
     _ensure_writable_cache()
-    # PyOpenCL indexes this variable when its cache fails; set but empty, it warns and compiles afresh.
+    # When its cache fails, PyOpenCL raises KeyError unless this variable is set. With an empty value it only
+    # warns, and compiles afresh.
     os.environ.setdefault("PYOPENCL_CACHE_FAILURE_FATAL", "")
     if runtime := bundled_cpu_runtime():
         _add_driver(runtime)
@@ -39,11 +43,14 @@ def _add_driver(library: Path) -> None:
 
 
 def _ensure_writable_cache() -> None:
-    """Without a cache folder PoCL lists no device, and PyOpenCL cannot create a kernel."""
+    """Fall back to a temporary cache folder if the usual one is not writable.
+
+    Without a cache folder PoCL lists no device, and PyOpenCL cannot create a kernel.
+    """
     if "POCL_CACHE_DIR" in os.environ and not _can_write_in(Path(os.environ["POCL_CACHE_DIR"])):
         logger.warning("POCL_CACHE_DIR=%s is not writable, and is ignored", os.environ.pop("POCL_CACHE_DIR"))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path(os.environ.get("HOME", "/")) / ".cache")
-    # Each on its own: one run under sudo leaves these owned by root in a folder that is writable.
+    # Test each subfolder: a run under sudo can leave them owned by root inside a writable cache folder.
     if all(_can_write_in(cache / name) for name in ("pocl", "pyopencl", "pytools")):
         return
     try:

@@ -1,4 +1,4 @@
-"""Host memory that a device can reach: pinned buffers, and the ring's two kinds."""
+"""Host memory that a device can reach: pinned buffers, and the ring's memory, pinned or shared."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _CL_MEM_LOCATION_HOST_NV = 1
 
 @dataclass
 class PinnedBuffer:
-    """An ALLOC_HOST_PTR buffer, mapped for good. Copy from and to `array`, never the buffer itself."""
+    """An ALLOC_HOST_PTR buffer that stays mapped. Copy from and to `array`, never `buffer` itself."""
 
     buffer: cl.Buffer
     array: NDArray[np.uint8]
@@ -29,13 +29,16 @@ def allocate_pinned(queue: cl.CommandQueue, size_bytes: int) -> PinnedBuffer:
     buffer = _host_only_buffer(queue, flags, size_bytes) or cl.Buffer(queue.context, flags, size_bytes)
     access = cast(Any, cl.map_flags.READ | cl.map_flags.WRITE)
     array, _ = cast(Any, cl.enqueue_map_buffer(queue, buffer, access, 0, (size_bytes,), np.dtype(np.uint8)))
-    # Touch every page now, so that the first frames do not pay for it.
+    # Touch every page now, so that the first frames do not pay for the page faults.
     array[::4096] = 0
     return PinnedBuffer(buffer, array)
 
 
 def _host_only_buffer(queue: cl.CommandQueue, flags: int, size_bytes: int) -> cl.Buffer | None:
-    """NVIDIA backs an ordinary ALLOC_HOST_PTR buffer with as much device memory. Its extension does not."""
+    """A pinned buffer from clCreateBufferNV, or None where that extension is missing or fails.
+
+    NVIDIA backs an ordinary ALLOC_HOST_PTR buffer with as much device memory again. The extension does not.
+    """
     if "cl_nv_create_buffer" not in queue.device.extensions:
         return None
     create = _nvidia_create_buffer(queue.device.platform.int_ptr)
@@ -52,7 +55,8 @@ def _host_only_buffer(queue: cl.CommandQueue, flags: int, size_bytes: int) -> cl
 
 @functools.cache
 def _nvidia_create_buffer(platform_handle: int) -> Callable[..., Any] | None:
-    # PyOpenCL has no binding, and the loader must be the very one that it has loaded.
+    # PyOpenCL has no binding for this function. Its address must come from the same ICD loader that PyOpenCL
+    # uses, so find that library among the mapped files.
     mapped = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
     loaders = sorted(
         (path for path in mapped if "/libOpenCL" in path), key=lambda path: "pyopencl" not in path

@@ -1,6 +1,6 @@
-"""A CBOR reader that leaves byte strings where they lie, and can note where each number was.
+"""A CBOR reader that does not copy byte strings, and records the position of each value.
 
-cbor2 would copy every payload out of the ring, and cannot say where it stood.
+cbor2 would copy every payload out of the ring, and cannot report a payload's offset.
 """
 
 import struct
@@ -19,13 +19,13 @@ _INDEFINITE = 31
 _BREAK = 0xFF
 
 
-# Not tuples, which would pass for CBOR arrays wherever a sequence is matched.
+# These are dataclasses, because a NamedTuple would match the sequence patterns meant for CBOR arrays.
 @dataclass(slots=True)
 class Bytes:
     offset: int
     size: int
     joined: bytes | None = None
-    """Where the string came in several pieces, their copy; the offset then points into it."""
+    """A joined copy, if the string came in several pieces. `offset` then points into this copy."""
 
 
 @dataclass(slots=True)
@@ -35,11 +35,14 @@ class Tag:
 
 
 class Spot(NamedTuple):
-    """Bytes of a message that may differ in the next one without changing its structure."""
+    """Where a value lies in a message: bytes that can change without changing the message's structure."""
 
     path: FieldPath
     kind: str
-    """unsigned, tiny (an unsigned in its head byte), negative, float, text, or length (of bytes)."""
+    """unsigned, tiny (an unsigned below 24, held in its head byte), negative, float, text, or length.
+
+    A length is that of a byte string.
+    """
     offset: int
     size: int
 

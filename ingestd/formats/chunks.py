@@ -1,4 +1,4 @@
-"""The first look at a payload: its size, and the 12-byte header of a chunk of blocks."""
+"""Checks a payload's size before decoding, and reads the 12-byte header of a chunk of compressed blocks."""
 
 import itertools
 import struct
@@ -19,19 +19,27 @@ def default_block_bytes(element_bytes: int) -> int:
 
 
 def _longest_payload(layout: Layout) -> int:
-    """Noise in the smallest blocks grows less than this. More would only cost device memory."""
+    """The largest payload accepted for this layout.
+
+    Even noise, compressed in the smallest blocks, stays below it. Accepting more would only cost device
+    memory.
+    """
     return 3 * layout.frame_bytes + 1024
 
 
 def open_chunk(payload: memoryview, layout: Layout) -> Layout:
-    """The layout with the chunk's block size and header size. Raises FormatError for a wrong size."""
+    """Check a payload, and return `layout` with the chunk's block size and header size filled in.
+
+    Raises FormatError if the payload's size or header does not suit the layout.
+    """
     total, size = layout.frame_bytes, len(payload)
     if layout.codec in (Codec.RAW, Codec.NIBBLES, Codec.BITSHUFFLE):
         needed = -(-total // 2) if layout.codec is Codec.NIBBLES else total
         if size != needed:
             raise FormatError(f"the payload has {size} bytes where its shape and type need {needed}")
         return layout
-    # Refusing what cannot expand that far keeps a lying header from costing memory.
+    # Refuse a payload too small to expand to the frame, so that a false shape in a header cannot make us
+    # allocate much memory.
     if size * (_ZSTD_MAX_RATIO if layout.codec is Codec.BSZSTD else _LZ4_MAX_RATIO) < total:
         raise FormatError(f"{size} compressed bytes cannot hold a frame of {total}")
     if size > _longest_payload(layout):
@@ -55,13 +63,14 @@ def open_chunk(payload: memoryview, layout: Layout) -> Layout:
     if block_bytes % group_bytes:
         raise FormatError(f"the block size {block_bytes} is no multiple of 8 elements")
     block_bytes = block_bytes or (default_block_bytes(layout.element_bytes) if shuffled else total)
-    # A block size beyond the frame means one block, and should not look too large for the device.
+    # A block size larger than the frame means a single block. Reduce it to the frame's size, or the block
+    # could seem too large to decode on the device.
     block_bytes = min(block_bytes, max(group_bytes, total - total % group_bytes))
     return layout._replace(block_bytes=block_bytes, header_bytes=header_bytes)
 
 
 def open_chunks(frames: Frames, view: memoryview) -> list[Frames | BadFrame]:
-    """Split a table where block sizes change and frames are bad."""
+    """Apply `open_chunk` to each row, and split the table where the block size changes or a frame is bad."""
     if frames.joined is not None:
         view = memoryview(frames.joined)
 

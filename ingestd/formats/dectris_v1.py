@@ -43,13 +43,13 @@ _CODECS = {
     (False, None): Codec.RAW,
 }
 _TABLES = ("dflatfield", "dpixelmask", "dcountrate_table")
-# Fewer images than this are read sooner one by one.
+# With fewer images than this, parsing them one by one is quicker than the NumPy path.
 _MIN_COUNT = 8
 _MIN_WINDOW, _MAX_WINDOW = 256, 8192
 
 
 def kind_of(header: dict[str, Any] | None) -> str:
-    """`dimage` for a part whose htype is `dimage-1.0`."""
+    """A part's htype without its version, such as `dimage` for `dimage-1.0`. Empty if it has none."""
     htype = header.get("htype") if header else None
     return htype.rpartition("-")[0] if isinstance(htype, str) else ""
 
@@ -69,7 +69,8 @@ def _layout(shape: tuple[int, ...], type_name: str, encoding: str) -> Layout:
 def _described_layout(detail: Any) -> Layout:
     match detail:
         case {"shape": list(shape), "type": str(type_name)} if all(type(n) is int for n in shape):
-            # Cut to what can be valid and a little more, so that the cache holds nothing large.
+            # Truncate the arguments, to just beyond any valid length, so that `_layout`'s cache cannot hold
+            # large keys.
             return _layout(
                 tuple(shape[: MAX_AXES + 1]), type_name[:64], str(detail.get("encoding", "<"))[:64]
             )
@@ -92,12 +93,12 @@ def _key_if_image(first: dict[str, Any], _: bytes) -> SeriesKey | None:
 
 
 def _is_old_firmware(part: bytes) -> bool:
-    """Firmware whose times are not in nanoseconds ends its JSON with a newline."""
+    """Recognise firmware whose times are not in nanoseconds: it ends its JSON with a newline."""
     return part.endswith(b"\n")
 
 
 class _Header:
-    """A header message, taken part by part, since a sender may split it over several messages."""
+    """Builds a `Start` from a series header, part by part, since a sender may split it over messages."""
 
     def __init__(self, first: dict[str, Any]) -> None:
         self.start = Start(_series_key(first))
@@ -114,7 +115,7 @@ class _Header:
 
     @property
     def is_usable(self) -> bool:
-        """Whether all that bears on the results is in."""
+        """Whether the mask has come if one is due, or else the configuration if one is due."""
         if self._is_mask_due:
             return self._has_mask
         return self._has_configuration or self._detail != "basic"
@@ -136,6 +137,7 @@ class _Header:
             self.start.metadata["appendix"] = plain(read_appendix(part))
 
     def abandon(self) -> Start:
+        """The `Start` of a header that ended before it was usable."""
         if self._is_mask_due:
             self.start.mask_fault = "the header ended before its mask"
         return self.start
@@ -182,7 +184,10 @@ class DectrisV1:
         )
 
     def read_known(self, messages: Messages, index: int, events: list[Parsed]) -> int:
-        """Read images that are as the manual describes them, from `index` on. Returns how many."""
+        """The fast path: read consecutive standard images with NumPy, from message `index` on.
+
+        Returns how many were read. With 0, the caller must use `read`.
+        """
         if self._header is not None:
             return 0
         parts = messages.parts_of(index)
@@ -203,7 +208,8 @@ class DectrisV1:
         offsets, sizes = starts[rows], ends[rows] - starts[rows]
         if len(disagreeing := np.flatnonzero(claimed[:count] != sizes)):
             count = int(disagreeing[0])
-        # Look further while headers keep fitting, and waste little work where they do not.
+        # Check more messages at a time while they keep matching. After a short match, skip the fast path for
+        # a while, so that an irregular stream wastes little work.
         self._window = min(_MAX_WINDOW, max(_MIN_WINDOW, 4 * count))
         self._pause = 0 if count >= _MIN_COUNT else 4 * _MIN_COUNT
         if count:

@@ -49,7 +49,7 @@ _TYPED_ARRAYS: dict[int, np.dtype[Any]] = {
 }
 _ALGORITHMS = {"bslz4": Codec.BSLZ4, "bszstd": Codec.BSZSTD, "lz4": Codec.LZ4_BLOCKS}
 _BULKY_KEYS = ("flatfield", "pixel_mask", "countrate_correction_lookup_table")
-# What must be the same in all messages that share a template, payloads aside.
+# Values under these keys, payloads aside, must be identical in all messages that share a template.
 _STRUCTURAL_KEYS = ("type", "series_id", "series_unique_id", "data")
 _MAX_TEMPLATES = 4
 _FEW_MESSAGES = 3
@@ -58,7 +58,7 @@ _MIN_WINDOW, _MAX_WINDOW = 256, 16384
 
 @dataclass
 class _Pattern:
-    """A template, and what the image that it was made from meant."""
+    """A template, with the series, channels, time and fields of the image that it was made from."""
 
     template: Template
     key: SeriesKey
@@ -119,7 +119,10 @@ class DectrisV2:
         self._window = _MIN_WINDOW
 
     def read_known(self, messages: Messages, index: int, events: list[Parsed]) -> int:
-        """Read images like those seen before, from message `index` on. Returns how many there were."""
+        """The fast path: read images that match a template, from message `index` on.
+
+        Returns how many were read. With 0, the caller must use `read`.
+        """
         if len(messages.bounds) - index <= _FEW_MESSAGES + 1:
             return self._read_one_known(messages, index, events)
         for pattern in self._patterns:
@@ -127,7 +130,7 @@ class DectrisV2:
                 break
         else:
             return 0
-        # Look further while templates keep fitting, and waste little work where they do not.
+        # Check more messages at a time while they keep matching, and fewer after a short match.
         self._window = min(_MAX_WINDOW, max(_MIN_WINDOW, 4 * match.count))
         numbers = match.numbers(("image_id",))
         if numbers is None or (numbers.itemsize == 8 and numbers.max() > MAX_FRAME_NUMBER):
@@ -172,7 +175,7 @@ class DectrisV2:
         return 1
 
     def read(self, messages: Messages, index: int, events: list[Parsed]) -> None:
-        """Each part counts as a message: some senders put the first image behind the start."""
+        """Parse a message fully. Each part is a CBOR message: some senders put an image behind the start."""
         for part in messages.parts_of(index):
             start, size = messages.place(part)
             try:
@@ -187,7 +190,7 @@ class DectrisV2:
         except FormatError as error:
             number = whole_number(reader.top.get("image_id"))
             key = _series_key(reader.top)
-            # Without both numbers there is no telling which frame this was.
+            # Without the series number and the frame number, the error cannot be entered in a ledger.
             if reader.top.get("type") != "image" or number is None or key.number is None:
                 raise
             events.append(BadFrame(key, None, number, str(error)))
@@ -233,9 +236,11 @@ class DectrisV2:
             channels.append((channel, layout, ("data", name, *path)))
             payload_bytes += payload.size
         self._misses_in_a_row += 1
-        # A stream whose every header differs should not pay for templates that never match.
+        # Making a template is wasted on a stream whose headers all differ, so after many misses try only now
+        # and then.
         worth_trying = self._misses_in_a_row < 16 or self._misses_in_a_row % 64 == 0
-        # Nor should a step scan pay for the templates of earlier series.
+        # Templates of earlier series can no longer match, and trying them would slow down a step scan's many
+        # short series.
         self._patterns = [pattern for pattern in self._patterns if pattern.key == key]
         if (
             self._use_templates
@@ -254,14 +259,17 @@ class DectrisV2:
         channels: list[tuple[str, Layout, FieldPath]],
         located: list[tuple[Any, FieldPath | None]],
     ) -> None:
+        """Make a template from a fully parsed image, so that images like it can take the fast path."""
         image = reader.top
         payload_paths = {path for _, _, path in channels}
         fields = [
-            # The number inside a tag has the tag's path, and is no field's value.
+            # A number inside a tag has the same path as the tag. Give no path, or the fast path would read
+            # that number where the full parser gives NaN.
             (as_number(value), None if isinstance(value, Tag) else _path_in_image(path))
             for value, path in located
         ]
-        # Text that a field is, or may be, read from has to stay as it is.
+        # The fast path does not read text, so text that a frame field may come from must be identical in
+        # every message that matches.
         read_texts = {path for _, path in fields} | ({("user_data",)} if fields else set())
         holes = [
             spot
@@ -301,7 +309,8 @@ def _read_start(message: dict[Any, Any], view: memoryview) -> Start:
 def _read_masks(start: Start, masks: Any, view: memoryview) -> None:
     if not isinstance(masks, dict):
         masks = dict.fromkeys(start.channels, masks)
-    # A few compressed bytes can stand for a huge mask, and a message for many of them.
+    # Limit the masks' total size: a few compressed bytes can expand to a huge mask, and one message can hold
+    # many masks.
     bytes_left = MAX_FRAME_BYTES
     for channel, item in masks.items():
         # Simulators put null or a few bytes where they have no mask to send.

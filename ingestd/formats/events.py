@@ -1,4 +1,4 @@
-"""What the formats make of messages: series events, and tables of frames."""
+"""What the parsers return: series events, and tables of frames."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Layout(NamedTuple):
     """Little-endian, whatever the payload's order."""
     codec: Codec
     element_bytes: int
-    """What was shuffled as one element; senders need not choose the pixel's size."""
+    """The size of the elements that were bit-shuffled. A sender may choose another size than the pixel's."""
     big_endian: bool = False
     column_major: bool = False
     block_bytes: int = 0
@@ -58,7 +58,10 @@ class Layout(NamedTuple):
 def make_layout(
     shape: object, dtype: np.dtype[Any], codec: Codec, element_bytes: int = 0, *, column_major: bool = False
 ) -> Layout:
-    """Check what a header claims. `shape` is slowest axis first; axes of length 1 beyond two are dropped."""
+    """Build a Layout from a header's values. Raises FormatError if they are invalid or unsupported.
+
+    `shape` has the slowest axis first. Axes of length 1 are dropped until two axes are left.
+    """
     if not isinstance(shape, list | tuple) or not shape or any(type(n) is not int or n < 1 for n in shape):
         raise FormatError(f"the shape {shape!r:.80} is not a list of positive whole numbers")
     axes = [1, *shape]
@@ -99,7 +102,7 @@ def dtype_named(name: object) -> np.dtype[Any]:
 
 
 def announced_layout(rows: object, columns: object, type_name: object) -> Layout | None:
-    """What a start message says of its frames, if that makes sense."""
+    """The layout that a start message announces, or None if its values are invalid."""
     try:
         return make_layout([rows, columns], dtype_named(type_name), Codec.RAW)
     except FormatError:
@@ -114,7 +117,7 @@ def whole_number(value: object) -> int | None:
 
 
 class Family(NamedTuple):
-    """What a wire format says of its series."""
+    """A wire format's traits: which series messages it has, and whether it marks invalid pixels."""
 
     name: str
     has_start: bool = True
@@ -154,6 +157,7 @@ class Start:
     """Why a mask that was sent could not be read."""
     error_value: int | None = None
     clock_known: bool | None = None
+    """Whether the unit of the frames' timestamps is known. None if the start message does not say."""
     announced: Layout | None = None
     """The shape and type that frames are likely to have."""
 
@@ -168,7 +172,7 @@ class Start:
 class End:
     key: SeriesKey
     inferred: bool = False
-    """No end message came, but the next series has begun."""
+    """True if no end message came, and the end is inferred from the next series having begun."""
 
 
 class Kind(NamedTuple):
@@ -178,8 +182,9 @@ class Kind(NamedTuple):
     channel: str
     layout: Layout
     clock_doubtful: bool = False
+    """The timestamps may be in an unknown unit. They count only if the start message has `clock_known`."""
     joined: bytes | None = None
-    """What the offsets point into, for a payload that came in pieces; otherwise it is the span's slot."""
+    """The joined copy of a payload that came in pieces. Offsets point into it, or with None into the slot."""
 
 
 class Frame(NamedTuple):
@@ -265,7 +270,7 @@ class BadFrame:
 
 @dataclass(slots=True)
 class Unreadable:
-    """A message that belongs to no series that can be told."""
+    """A message that cannot be parsed far enough to tell which series it belongs to."""
 
     cause: str
 
@@ -277,7 +282,10 @@ Offsets = NDArray[np.int64]
 
 
 class Messages(NamedTuple):
-    """Part `i` is `view[starts[i]:ends[i]]`. Message `m` has parts `bounds[m]` to `bounds[m + 1]`."""
+    """Messages to parse, as offsets into one buffer.
+
+    Part `i` is `view[starts[i]:ends[i]]`. Message `m` has the parts from `bounds[m]` up to `bounds[m + 1]`.
+    """
 
     view: memoryview
     starts: Offsets
@@ -296,7 +304,7 @@ class Messages(NamedTuple):
         return self.view[self.starts.item(index) : self.ends.item(index)]
 
     def count_alike(self, first: int, limit: int) -> int:
-        """How many messages from `first` on, up to `limit`, have as many parts as it has."""
+        """How many messages in a row, from `first` on and at most `limit`, have the same number of parts."""
         bounds = self.bounds[first : first + limit + 1]
         differs = bounds[1:] - bounds[:-1] != bounds[1] - bounds[0]
         return int(differs.argmax()) or len(differs)

@@ -27,13 +27,15 @@ def read_json(part: memoryview) -> Any:
         try:
             value = _decode_json(text)
         except (msgspec.DecodeError, ValueError):
-            # What Python and C senders write and strict JSON forbids: NaN, Latin-1, a closing NUL.
+            # Accept what Python and C senders write though strict JSON forbids it: NaN, Latin-1, a closing
+            # NUL.
             value = json.loads(text.rstrip(b"\0").decode("utf-8-sig", "replace"))
     except ValueError as error:
         raise FormatError(f"a header is not JSON: {error}") from None
     except RecursionError:
         raise FormatError(_TOO_DEEP) from None
-    # What only just fits on the stack here would overflow it where it is printed or compared.
+    # Limit the nesting. A value that only just decodes here could overflow the stack later, when it is
+    # printed or compared.
     if len(text) > 2 * MAX_DEPTH and text.count(b"[") + text.count(b"{") > MAX_DEPTH and _is_too_deep(value):
         raise FormatError(_TOO_DEEP)
     return value
@@ -52,7 +54,7 @@ def _is_too_deep(value: Any) -> bool:
 
 
 def json_object(part: memoryview) -> dict[str, Any] | None:
-    """None for a part that is anything else, such as pixels or free text."""
+    """The part as a JSON object, or None if it is anything else, such as pixels or free text."""
     if bytes(part[:64]).lstrip(b" \t\r\n\xef\xbb\xbf")[:1] != b"{":
         return None
     try:
@@ -63,7 +65,7 @@ def json_object(part: memoryview) -> dict[str, Any] | None:
 
 
 def read_appendix(part: memoryview) -> Any:
-    """An appendix is free text, and often JSON."""
+    """An appendix, decoded if it is JSON and otherwise as text."""
     try:
         return read_json(part)
     except FormatError:
@@ -71,7 +73,7 @@ def read_appendix(part: memoryview) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """`value` as strict JSON can hold it. What it cannot, such as an array of pixels, becomes null."""
+    """Convert `value` for strict JSON. What JSON cannot hold, such as NaN or a pixel array, becomes None."""
     if isinstance(value, dict):
         return {plain(str(key)): plain(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -93,7 +95,7 @@ class FrameFields:
         return bool(self._paths)
 
     def read(self, header: Any, extra: Any = None) -> tuple[float, ...]:
-        """NaN for a number that is not there."""
+        """Each field's value, or NaN where it is missing. `extra` is the appendix or user data."""
         return tuple(as_number(value) for value, _ in self.locate(header, extra))
 
     def locate(self, header: Any, extra: Any) -> list[tuple[Any, FieldPath | None]]:
@@ -124,7 +126,7 @@ class FrameFields:
 
 
 def as_number(value: Any) -> float:
-    """Text counts too: slsReceiver's user header can hold nothing else."""
+    """`value` as a float, or NaN. Text is converted too, since slsReceiver's user header holds only text."""
     try:
         return float(value) if isinstance(value, int | float | str) else math.nan
     except (ValueError, OverflowError):

@@ -19,7 +19,7 @@ _CACHED_BYTES = 256 << 10
 
 
 def decode_chunk(payload: memoryview, layout: Layout) -> NDArray[Any]:
-    """The frame that a whole payload holds."""
+    """Check and decode a whole payload, header included, into a new frame."""
     layout = open_chunk(payload, layout)
     pixels = np.empty(layout.frame_bytes, np.uint8)
     decode_into(pixels, payload, layout)
@@ -56,7 +56,7 @@ def _zstd_reader() -> Callable[[memoryview, int], bytes]:
     decompressor = zstandard.ZstdDecompressor()
 
     def expand(block: memoryview, size: int) -> bytes:
-        # The library would allocate whatever size the block claims.
+        # Check the size first: zstandard would allocate whatever size the block claims.
         if zstandard.frame_content_size(block) not in (-1, size):
             return b""
         return decompressor.decompress(block, max_output_size=size)

@@ -1,6 +1,6 @@
-"""The fast way through many small JSON headers: check them against one of the same length, with NumPy.
+"""The fast path for many small JSON headers: NumPy compares them with an example of the same length.
 
-A header fits if it differs from the example only in the digits of named numbers and in its `hash`.
+A header matches if it differs from the example only in the digits of named numbers and in its `hash`.
 """
 
 import re
@@ -23,6 +23,8 @@ _HASH = rb'"([0-9a-f]+)"'
 
 
 class _Template:
+    """An example header, as the range of values that each byte of a matching header may have."""
+
     def __init__(self, text: bytes, varying: tuple[str, ...], meaning: Hashable) -> None:
         self.meaning = meaning
         self.digits: dict[str, slice] = {}
@@ -54,9 +56,10 @@ class _Template:
 
 
 class JsonColumn:
-    """Reads one whole number, `wanted`, out of each of many headers that otherwise mean the same.
+    """Reads the integer under the key `wanted` from many headers that are otherwise alike.
 
-    `interpret` says what the rest of a header means, or None for one that must go the slow way.
+    The values of `others` may vary too, and are not read. `interpret` turns an example header into the
+    meaning that all matching headers share, or into None if the header needs the full parser.
     """
 
     def __init__(
@@ -70,7 +73,7 @@ class JsonColumn:
     def read(
         self, view: memoryview, starts: NDArray[np.int64], ends: NDArray[np.int64]
     ) -> tuple[NDArray[np.int64], Any]:
-        """The numbers, as far as the headers are like the first one, and what they mean."""
+        """The numbers of the leading headers that mean the same as the first, and that shared meaning."""
         lengths, numbers, meaning = ends - starts, np.zeros(len(starts), np.int64), None
         unread, count = np.ones(len(starts), np.bool_), len(starts)
         for attempt in range(_MAX_LENGTHS_AT_ONCE + 1):
@@ -97,7 +100,8 @@ class JsonColumn:
             return known
         text = example.tobytes()
         header = json_object(memoryview(text))
-        # Without escapes, a name in quotes that stands once can only be the key itself.
+        # The template finds keys by searching the text. That is safe only without escapes: a quoted name that
+        # occurs once must then be the key itself.
         if header is None or b"\\" in text or self._wanted not in header:
             return None
         template = _Template(text, self._varying, self._interpret(header, text))

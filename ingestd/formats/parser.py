@@ -30,7 +30,7 @@ class Parser:
     def __init__(
         self, wanted_format: str, port: str, field_paths: Mapping[str, str], *, fast: bool = True
     ) -> None:
-        """`fast` is off only in tests, which hold the shortcuts to the answers of the full parsers."""
+        """`fast=False` switches the fast paths off. Tests use it to compare them with the full parsers."""
         self._wanted_format = wanted_format
         self._fields = FrameFields(field_paths)
         self._v1 = DectrisV1(self._fields)
@@ -88,7 +88,7 @@ class Parser:
 
 
 def _tabulate(parsed: list[Parsed]) -> list[Event]:
-    """Gather frames that were read one at a time, so that what follows runs once for all of them."""
+    """Gather frames that were parsed one at a time into tables, so that later steps run once per table."""
     grouped: list[Event | list[Frame]] = []
     latest: dict[str, list[Frame]] = {}
     for item in parsed:

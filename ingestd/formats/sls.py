@@ -1,4 +1,4 @@
-"""slsReceiver's stream: a PUB socket a port, with no start message and an end on every port."""
+"""slsReceiver's stream: one PUB socket for each port, no start message, and an end message on every port."""
 
 import math
 from typing import Any
@@ -35,7 +35,7 @@ class Sls:
 
     def read(self, messages: Messages, index: int, header: dict[str, Any], events: list[Parsed]) -> None:
         if not header.get("data", 1):
-            # The end can be sent again on request.
+            # slsReceiver can repeat its end message on request, so only the first one counts.
             if self._key is not None:
                 events.append(End(self._key))
             self._key = None
@@ -45,7 +45,8 @@ class Sls:
             raise FormatError("an sls image has no frameIndex")
         key = SeriesKey(FAMILY, whole_number(header.get("fileIndex")))
         counter = whole_number(header.get("frameNumber")) or 0
-        # PUB may drop the end. The detector's own counter runs on while frameIndex begins again.
+        # A PUB socket may drop the end message. A new series then shows in frameIndex starting again while
+        # the detector's own counter, frameNumber, runs on.
         began_again = number <= self._last_index and counter > self._last_counter
         if self._key is not None and (key != self._key or began_again):
             events.append(End(self._key, inferred=True))

@@ -1,4 +1,4 @@
-"""The fast way through CBOR images: one is parsed fully, and its like are checked against it with NumPy.
+"""The fast path for CBOR images: one is parsed fully, and NumPy checks later ones against it.
 
 A template is the message with holes: for payloads, and for numbers and texts that may change from frame
 to frame. A message matches only if every other byte is the same and it ends where it must, so the full
@@ -18,7 +18,7 @@ from ingestd.formats.headers import FieldPath
 
 _MAX_FIXED_BYTES = 1 << 14
 _LARGEST_TINY = 23
-# By the head byte of a byte string: how many bytes its length takes. Zero for all other heads.
+# Maps the head byte of a CBOR byte string to the size of its length field, and any other head byte to 0.
 _LENGTH_BYTES = np.zeros(256, np.int64)
 _LENGTH_BYTES[[0x58, 0x59, 0x5A]] = 1, 2, 4
 
@@ -32,13 +32,13 @@ def gather(view: memoryview, offsets: NDArray[np.int64], dtype: Any) -> NDArray[
 
 
 class _Segment:
-    """The bytes up to a payload's head, or to the end of the message."""
+    """The stretch of a template up to the next payload's head byte, or up to the end of the message."""
 
     def __init__(
         self, view: memoryview, start: int, end: int, holes: list[Spot], before_payload: bool
     ) -> None:
         self.size, self.before_payload = end - start, before_payload
-        # Whole words, with room for the payload's head and length.
+        # Round up to 64-bit words, with 5 bytes of room for the payload's head byte and length.
         self.width = (self.size + 5 + 7) // 8 * 8
         expected, compared = np.zeros((2, self.width), np.uint8)
         expected[: self.size], compared[: self.size] = view[start:end], 0xFF
@@ -115,7 +115,7 @@ class Template:
         return message_bytes - payload_bytes <= _MAX_FIXED_BYTES
 
     def match_one(self, view: memoryview, position: int, end: int) -> LoneMatch | None:
-        """`match` without NumPy, whose calls would be a tenth of a lone frame's latency."""
+        """`match` for a single message. It avoids NumPy, whose calls would be a tenth of the latency."""
         found = LoneMatch([], [])
         for segment in self._segments:
             head, position = view[position : position + segment.size], position + segment.size
@@ -136,7 +136,7 @@ class Template:
         return found if position == end else None
 
     def match(self, messages: Messages, first: int, limit: int) -> Match | None:
-        """Up to `limit` messages from `first` on, as far as they fit."""
+        """Match up to `limit` messages from `first` on, stopping at the first misfit. None if none fits."""
         view, starts, ends, _ = messages
         parts, count = messages.parts_of(first), messages.count_alike(first, limit)
         if len(parts) != 1 or len(view) < max(segment.width for segment in self._segments):

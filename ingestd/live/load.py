@@ -30,6 +30,7 @@ class Reading:
     bytes_received: int = 0
     batches: int = 0
     latency_s: float = 0.0
+    """The sum of all batches' latencies."""
     busy_s: dict[str, float] = field(default_factory=dict)
     held_back_s: dict[int, float] = field(default_factory=dict)
     """By connection."""
@@ -42,7 +43,7 @@ class Reading:
     batches_under_way: int = 0
     has_backlog: bool = False
     workers: list[Load] | None = None
-    """In a cluster, what each makes of its own readings."""
+    """In a cluster, the load that each worker has computed from its own readings."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Load:
     shares: dict[str, float] = field(default_factory=dict)
     """How much of the time each stage was busy. For `receive`, the busiest thread."""
     limit: str | None = None
+    """The stage that keeps the daemon from keeping up, or None if it does keep up."""
 
 
 def load_between(before: Reading, now: Reading) -> Load:
@@ -83,12 +85,13 @@ def load_between(before: Reading, now: Reading) -> Load:
 
 
 def _with_workers(own: Load, workers: list[Load], push_share: float) -> Load:
-    """Each stage counts where it is busiest."""
+    """A cluster's load: `own` rates, with each stage's share taken from the worker where it is busiest."""
     shares = {"coordinator": own.shares["coordinator"]}
     for worker in workers:
         shares |= {name: max(share, shares.get(name, 0)) for name, share in worker.shares.items()}
     limit = next((worker.limit for worker in workers if worker.limit), None)
-    # To a worker, a full output and a coordinator that falls behind look the same.
+    # A worker reports "push" both for a full output and for a coordinator that falls behind. The real output
+    # queue tells the two apart.
     if push_share >= (0.5 if limit == "push" else 1):
         limit = "push"
     elif limit == "push" or shares["coordinator"] >= _SATURATED_SHARE:
@@ -106,7 +109,8 @@ def _limit(
     if now.push_share >= (0.5 if ring_was_full else 1):
         return "push"
     if not ring_was_full:
-        # Batches grow with the rate, so a stage that is never idle may well keep up. Then no frame is late.
+        # Batches grow with the rate, so a stage that is never idle may still keep up. It is the limit only if
+        # frames also wait and results come late.
         if shares[busiest] >= _SATURATED_SHARE and now.has_backlog and (latency_s or 0) > _LATE_S:
             return busiest
         return "receive" if shares["receive"] >= _SATURATED_SHARE else None
@@ -118,7 +122,7 @@ def _limit(
         return "compute"
     if latency_s is None:
         return "prepare" if now.has_backlog else None
-    # A hold-up that has cleared is not worth naming a stage for that was mostly idle.
+    # Even the busiest stage was idle much of the time, so name it only if frames are still waiting.
     return busiest if now.has_backlog else None
 
 
@@ -148,7 +152,8 @@ def receiving_cpu_seconds() -> dict[int, float]:
     seconds = {}
     for thread in threading.enumerate():
         if thread.name.startswith("receive-") and thread.native_id:
-            # Linux's clock for a thread's id. pthread_getcpuclockid may crash on one that has just ended.
+            # Compute Linux's CPU clock id from the thread id, because pthread_getcpuclockid may crash on a
+            # thread that has just ended.
             with contextlib.suppress(OSError):
                 seconds[thread.native_id] = time.clock_gettime(~thread.native_id << 3 | 6)
     return seconds

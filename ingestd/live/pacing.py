@@ -1,4 +1,4 @@
-"""When the engine takes spans in, and how it waits in between. No clock and no threads."""
+"""Decides when the engine parses new spans, and how it waits in between. The caller passes the time in."""
 
 import enum
 import math
@@ -13,8 +13,8 @@ GATHER_FACTOR = 4
 MAX_GATHER_S = 0.018
 # On a slow stream the engine spins this long for a batch, since a GPU is done before a sleeping thread wakes.
 SPIN_S = 0.001
-# A core that has idled is slower over the next frame, so between frames this close the engine spins. Such
-# frames keep the core a third busy anyway.
+# A core that has idled processes the next frame more slowly, so the engine spins between frames that are this
+# close. At such a rate the core is a third busy anyway.
 AWAKE_S = 0.003
 MIN_POLL_S, MAX_POLL_S = 0.0002, 0.002
 
@@ -22,7 +22,7 @@ MIN_POLL_S, MAX_POLL_S = 0.0002, 0.002
 class WaitMode(enum.Enum):
     SPIN = enum.auto()
     SLEEP_UNTIL_WOKEN = enum.auto()
-    """Sleep, unless a span comes."""
+    """Sleep, but wake early when a span or other work comes."""
     SLEEP = enum.auto()
 
 
@@ -42,7 +42,10 @@ class Pacing:
         self._busy_s_at_intake = 0.0
 
     def note_intake(self, messages: int, size: int, now: float, busy_s: float, *, is_behind: bool) -> None:
-        """So many messages and bytes were parsed. `busy_s` is all the time that the engine has worked."""
+        """Record a round that parsed `messages` and `size` bytes.
+
+        `busy_s` is the engine's total working time.
+        """
         ring = self._ring
         interval_s, worked_s = now - self._last_intake_at, busy_s - self._busy_s_at_intake
         self._last_intake_at, self._busy_s_at_intake = now, busy_s
@@ -55,6 +58,7 @@ class Pacing:
             self.next_intake_at = now + min(MAX_GATHER_S, GATHER_FACTOR * worked_s)
 
     def for_batch(self, now: float, submitted_at: float) -> Wait:
+        """How to wait for the batch that was submitted at `submitted_at`."""
         age_s = now - submitted_at
         if self._may_spin and not self._is_fast and age_s < SPIN_S:
             return Wait(WaitMode.SPIN, SPIN_S - age_s)
@@ -62,11 +66,13 @@ class Pacing:
         return self.for_at_most(now, min(MAX_POLL_S, max(shortest_s, age_s / 4)))
 
     def for_input(self, now: float, timeout_s: float) -> Wait:
+        """How to wait for input when the engine has nothing else to do."""
         if now < self._awake_until:
             return Wait(WaitMode.SPIN, self._awake_until - now)
         return self.for_at_most(now, timeout_s)
 
     def for_at_most(self, now: float, timeout_s: float) -> Wait:
+        """How to wait without spinning. While spans are being left to gather, they do not end the wait."""
         if now < self.next_intake_at:
             return Wait(WaitMode.SLEEP, min(timeout_s, MAX_POLL_S, self.next_intake_at - now))
         return Wait(WaitMode.SLEEP_UNTIL_WOKEN, timeout_s)

@@ -13,7 +13,10 @@ FORWARD = "forward"
 
 
 class Forwarder:
-    """A slot is not free until its messages are written, so a slow or absent reader holds the input back."""
+    """Sends each span to one of the forward outputs, chosen by the span's connection.
+
+    A slot stays leased until its messages are written, so a slow or absent reader holds the input back.
+    """
 
     def __init__(self, endpoints: list[Endpoint]) -> None:
         self.outlets = [PushOutlet(endpoint, "output.forward") for endpoint in endpoints]
@@ -54,7 +57,10 @@ class _ForwardedSpan(OutgoingMessages):
         self._lease.release()
 
     def interrupted(self, written_bytes: int) -> None:
-        """Keep the message that was cut off, and those behind it."""
+        """Drop the messages that were written whole.
+
+        The next reader gets the rest, from a message's start.
+        """
         span = self._span
         if span.contiguous:
             ends = [int(span.ends[stop - 1]) - span.begin for stop in span.message_ends]

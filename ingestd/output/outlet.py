@@ -2,8 +2,10 @@
 
 libzmq bounds its queues in messages, whatever their size, throws a PUSH queue away when its reader leaves,
 and does not say when a message has gone out. These queues are bounded in bytes, keep what was not written,
-and let forwarding send from the ring. Each reader has a thread that writes and one that listens. A small
-message with nothing ahead of it is written by whoever puts it, which is quicker than waking that thread.
+and let forwarding send from the ring.
+
+Each reader has a thread that writes and a thread that listens. A small message with nothing ahead of it is
+written directly by the thread that calls `put`, which is quicker than waking the writing thread.
 """
 
 from __future__ import annotations
@@ -28,14 +30,15 @@ from ingestd.util.threads import in_thread
 
 MAX_READERS = 256
 MAX_SUBSCRIPTIONS = 1024
-# What Python needs to keep a message, beyond its bytes.
+# The memory that Python needs for a queue entry beyond its bytes. It counts toward `queued_bytes`.
 QUEUE_ENTRY_BYTES = 1024
 _WRITE_BYTES = 4 << 20
 _MAX_PIECES = 1024
 _AT_ONCE_BYTES = 64 << 10
 _AT_ONCE_READERS = 4
 _WITHOUT_WAITING = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
-# What waits in the kernel is then still in the processor's cache when it leaves. Bytes in flight are extra.
+# TCP_NOTSENT_LOWAT. With so little unsent data in the kernel, that data is still in the CPU's cache when it
+# is sent. Bytes in flight do not count toward this limit.
 _UNSENT_BYTES = 128 << 10
 
 log = RateLimitedLog(logging.getLogger(__name__))
@@ -54,10 +57,13 @@ class OutgoingMessages:
         self.topic = topic
 
     def sent(self) -> None:
-        """All of it has been written."""
+        """Called once all the bytes have been written."""
 
     def interrupted(self, written_bytes: int) -> None:
-        """Its reader left after this many bytes. What it holds afterwards goes to the next one."""
+        """Called if the reader left after `written_bytes`.
+
+        The `pieces` left afterwards go to the next reader.
+        """
 
 
 @dataclass(eq=False)
@@ -65,13 +71,14 @@ class _Reader:
     socket: socket.socket
     gone: bool = False
     taken: list[OutgoingMessages] = field(default_factory=list)
-    """Being written, and not yet settled."""
+    """Entries that are being written, and have not been passed to `_settle` yet."""
     written_bytes: int = 0
-    """Of those, before its own thread took over."""
+    """How much of `taken` `_write_at_once` wrote before the reader's writing thread took over."""
     writing: bool = False
     pong: bytes = b""
     prefixes: list[bytes] = field(default_factory=list)
     position: int = 0
+    """For PUB: the number of the next queue entry to look at, counted from the first entry ever queued."""
 
 
 def without_first_bytes(pieces: Pieces, count: int) -> Pieces:
@@ -83,7 +90,10 @@ def without_first_bytes(pieces: Pieces, count: int) -> Pieces:
 
 
 def write_pieces(sock: socket.socket, pieces: Pieces) -> int:
-    """Returns how many bytes went out; fewer than all if the reader has gone."""
+    """Write all pieces, blocking as needed.
+
+    Returns the bytes written: fewer than all if the peer has gone.
+    """
     written = 0
     with contextlib.suppress(OSError):
         while pieces:
@@ -130,10 +140,10 @@ class Outlet(ABC):
 
     @abstractmethod
     def _take(self, reader: _Reader) -> list[OutgoingMessages]:
-        """The reader's next entries, if there are any. Called with the lock held."""
+        """Take the entries to write to this reader next, if there are any. Called with the lock held."""
 
     def _settle(self, entries: list[OutgoingMessages], written_bytes: int) -> None:  # noqa: B027
-        """Called with the lock held, after a write."""
+        """Account for entries after a write, which may have been partial. Called with the lock held."""
 
     def _subscribe(self, reader: _Reader, prefix: bytes, wanted: bool) -> None:  # noqa: B027
         pass
@@ -142,7 +152,10 @@ class Outlet(ABC):
         return len(self._queue) == 1 and self._queue[0].size <= _AT_ONCE_BYTES
 
     def _write_at_once(self, reader: _Reader) -> None:
-        """Never waits. Called with the lock held, which keeps the socket open."""
+        """Write the one queued entry without blocking, and leave any rest to the reader's writing thread.
+
+        Called with the lock held, which keeps the socket from being closed meanwhile.
+        """
         if not (entries := self._take(reader)):
             return
         [entry] = entries
@@ -197,7 +210,7 @@ class Outlet(ABC):
 
     def _write_next(self, reader: _Reader) -> bool:
         with self._changed:
-            # What was begun at once must be settled, even if the reader has gone since.
+            # Entries that `_write_at_once` left in `taken` must reach `_settle`, even if the reader has gone.
             while not reader.taken:
                 if reader.gone:
                     return False
@@ -211,7 +224,7 @@ class Outlet(ABC):
         written += write_pieces(reader.socket, without_first_bytes(pieces, written))
         is_whole = written == sum(entry.size for entry in entries) + len(pong)
         with self._changed:
-            # A reader that failed stays busy, so that nothing is written behind half a message.
+            # After a failed write `writing` stays set, so that `put` writes nothing behind half a message.
             reader.taken, reader.writing = [], not is_whole
             self._settle(entries, written)
         return is_whole
@@ -241,7 +254,10 @@ class Outlet(ABC):
 
 
 class PushOutlet(Outlet):
-    """Each entry goes to one reader, and waits until there is one. The caller bounds `queued_bytes`."""
+    """A PUSH socket. Each entry goes to one reader, and stays queued until a reader takes it.
+
+    The queue has no limit of its own: the caller must bound `queued_bytes`.
+    """
 
     socket_type = "PUSH"
 
@@ -252,7 +268,7 @@ class PushOutlet(Outlet):
             if self._can_write_at_once() and (
                 idle := next((r for r in self._readers if not r.writing), None)
             ):
-                # To the back, so that readers take turns.
+                # Move this reader to the end of the list, so that readers take turns.
                 self._readers.append(self._readers.pop(self._readers.index(idle)))
                 self._write_at_once(idle)
             else:
@@ -284,7 +300,10 @@ class PushOutlet(Outlet):
 
 
 class PubOutlet(Outlet):
-    """All readers share one queue, each with a position in it. One that falls too far behind skips ahead."""
+    """A PUB socket. All readers share one queue, each with its own position in it.
+
+    When the queue is over its limit, the oldest entries are dropped, and slow readers miss them.
+    """
 
     socket_type = "PUB"
 
@@ -301,7 +320,8 @@ class PubOutlet(Outlet):
         with self._changed:
             if not any(entry.topic.startswith(tuple(reader.prefixes)) for reader in self._readers):
                 return
-            # On top of the limit, so that one huge summary does not push out its neighbours, nor they it.
+            # The largest entry is allowed on top of the limit. Otherwise one huge summary would push all
+            # other messages out of the queue, and the next message would push the summary out.
             self._largest_bytes = max(self._largest_bytes if self._queue else 0, entry.size)
             self._queue.append(entry)
             self.queued_bytes += entry.size + QUEUE_ENTRY_BYTES
@@ -319,7 +339,8 @@ class PubOutlet(Outlet):
         size, prefixes = 0, tuple(reader.prefixes)
         reader.position = max(reader.position, self._first_position)
         unread = self._first_position + len(self._queue) - reader.position
-        # From the newest end, where a reader that keeps up is, however much a frozen one has left queued.
+        # Index from the newest end. A reader that keeps up is near it, and should not have to step over the
+        # backlog of a stalled reader.
         for entry in reversed(list(itertools.islice(reversed(self._queue), unread))):
             if size >= _WRITE_BYTES:
                 break

@@ -20,10 +20,13 @@ log = RateLimitedLog(logger)
 
 class Publisher:
     def __init__(self, settings: Output, *, may_discard: bool, on_new_reader: Callable[[], None]) -> None:
-        """With `may_discard`, even `push` loses messages rather than let them gather without bound."""
+        """With `may_discard`, a `push` queue far over its limit drops messages other than results."""
         self.last_ledger: dict[str, Any] | None = None
         self.observers: list[Callable[[list[Report]], None]] = []
-        """They see all reports once these are queued, and now and then an empty list. They must be quick."""
+        """Called with all reports once their messages are queued, and now and then with an empty list.
+
+        They run on the publishing thread, so they must be quick.
+        """
         self.publish = self.push = None
         if settings.publish:
 
@@ -49,12 +52,12 @@ class Publisher:
 
     @property
     def fullness(self) -> float:
-        """The share of `queue_size` that waits for the reader of `push`. From 1 on, no batch may start."""
+        """The fraction of `queue_size` that is queued for `push`. At 1 or more, no batch may start."""
         return self.push.queued_bytes / self._limit_bytes if self.push else 0
 
     @property
     def has_room_for_series(self) -> bool:
-        """Whether further series may open and close, with the messages that this makes."""
+        """Whether `push` has room for the messages of further series that open or close."""
         return self._may_discard or not self._is_overfull
 
     def publish_reports(self, reports: list[Report]) -> None:

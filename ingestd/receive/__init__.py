@@ -1,1 +1,1 @@
-"""Bytes from ZeroMQ peers into the ring."""
+"""Receives messages from ZeroMQ peers into the ring."""

@@ -1,7 +1,7 @@
 """`transport: direct`: from the socket straight into the ring.
 
 The event loop connects, accepts and shakes hands. Each connection is then read by a thread of its own,
-because the kernel's copy out of the socket is the cost that limits the rate, and one loop is one core.
+because the kernel's copy out of the socket limits the rate, and the event loop could use only one core.
 """
 
 import asyncio
@@ -35,8 +35,9 @@ class _ReadCoalescer:
     FAST_BYTES_PER_S = 1e9
     BACKLOG_BYTES = 2 << 20
     COALESCE_S = 0.004
-    # Within a coalesced read, the thread is woken for this much, and not for each packet.
+    # SO_RCVLOWAT during coalesced reads: the kernel wakes the thread for this much, not for each packet.
     LOW_WATER_BYTES = 256 << 10
+    # The rate is measured each time this much has been read.
     WINDOW_BYTES = 12 << 20
 
     def __init__(self, sock: socket.socket) -> None:
@@ -46,23 +47,26 @@ class _ReadCoalescer:
         self.coalesce_bytes = 0
 
     def note(self, count: int, now: float) -> None:
+        """Count `count` received bytes. After each window, switch coalescing on or off to suit the rate."""
         self._window_bytes += count
         if self._window_bytes < self.WINDOW_BYTES:
             return
         rate = self._window_bytes / max(1e-6, now - self._window_began)
         self._window_bytes, self._window_began = 0, now
-        # A reader that is starved of the GIL is slow too, but has a backlog.
+        # A thread that is starved of the GIL also measures a low rate. The backlog in its socket shows that
+        # the stream is fast all the same.
         if rate < self.FAST_BYTES_PER_S and sockets.unread_bytes(self._socket) < self.BACKLOG_BYTES:
             self.stop_coalescing()
             return
         if not self.coalesce_bytes:
-            # Bounds the wait for a coalesced read that the end of a series leaves unfilled.
+            # At the end of a series too few bytes come to fill a coalesced read, so the read needs a short
+            # timeout.
             sockets.set_receive_timeout(self._socket, self.COALESCE_S)
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, self.LOW_WATER_BYTES)
         self.coalesce_bytes = int(4 * max(rate, self.FAST_BYTES_PER_S) * self.COALESCE_S)
 
     def stop_coalescing(self) -> bool:
-        """Returns whether reads were being coalesced."""
+        """Go back to reading message by message. Returns whether reads were being coalesced."""
         was_on, self.coalesce_bytes = self.coalesce_bytes > 0, 0
         if was_on:
             sockets.set_receive_timeout(self._socket, TICK_S)
@@ -86,7 +90,7 @@ class _Receiver(RingSink):
         self._reader = MessageReader(connection, self, intake.ring.slot_bytes, settings.max_message_size)
 
     def run(self) -> str:
-        """Returns why the connection ended."""
+        """Read on the calling thread until the connection ends, and return the reason for the log."""
         self.pin_thread()
         try:
             self._socket.setblocking(True)
@@ -148,16 +152,21 @@ class _Receiver(RingSink):
             self._send(zmtp.pong(data))
 
     def while_held_back(self) -> None:
-        # The sender's PING is stuck behind the data that we are not reading. Unanswered, it would hang up.
+        # The sender's PING is stuck behind the data that we are not reading. Send a PONG unasked, or the
+        # sender's heartbeat would time out and it would hang up.
         now = time.monotonic()
         if self._knows_ping and now - self._last_pong >= TICK_S / 2:
             self._last_pong = now
             self._send(zmtp.pong())
 
     def _send(self, command: bytes) -> None:
-        """Never waits. Any traffic satisfies a heartbeat, so a command behind an unsent one is left out."""
+        """Send a PING or PONG without blocking.
+
+        If an earlier command is still partly unsent, only its rest is sent: any traffic satisfies a
+        heartbeat.
+        """
         self._unsent = self._unsent or command
-        # A broken link shows in the next read, after the data that did arrive.
+        # Errors are ignored: the next read reports a broken link, after delivering the data that did arrive.
         with contextlib.suppress(OSError):
             self._unsent = self._unsent[self._socket.send(self._unsent, socket.MSG_DONTWAIT) :]
 
@@ -220,7 +229,8 @@ class DirectTransport:
 
         async def handle(sock: socket.socket) -> None:
             with sock:
-                # Refuse before the handshake: after it, the peer would have sent messages that are then lost.
+                # Refuse before the handshake. After it, the peer would already be sending messages, and they
+                # would be lost.
                 claim = None if intake.stopping else intake.ring.join(RECEIVE)
                 if claim is None:
                     if not intake.stopping:

@@ -1,4 +1,4 @@
-"""What both transports share: a connection's way into the ring, and the signal to stop."""
+"""What both transports share: taking ring slots, passing spans on, and the signal to stop."""
 
 import asyncio
 import logging
@@ -20,29 +20,33 @@ RECEIVE = "receive"
 # How often a waiting thread wakes, to send heartbeats and to notice the signal to stop.
 TICK_S = 0.1
 RECONNECT_AFTER_REFUSAL_S = 1.0
-# A ring holds millions of tiny messages, which could not all be accounted for when it is time to stop.
+# A connection is held back when it is this many messages ahead of the parser. Otherwise the ring could hold
+# millions of tiny messages, too many to enter in the ledgers when the daemon has to stop.
 MAX_UNPARSED_MESSAGES = 24576
 
 logger = logging.getLogger("ingestd.receive")
 
 
 class Stopped(Exception):
-    """The daemon is stopping, and this connection's time is up."""
+    """Ends a connection's reading because the daemon is stopping."""
 
 
 @dataclass
 class Intake:
-    """The input side of a daemon."""
+    """The state that all input connections share."""
 
     config: Config
     ring: Ring
     deliver: Callable[[Span], None]
-    """Called on the connection's thread, which holds the slot until the call returns."""
+    """Receives each span, on the connection's thread. To keep the bytes after the call, take a lease."""
     all_endpoints: list[Endpoint]
-    """Those of every worker of a cluster, so that a channel has one name whoever reads it."""
+    """The input endpoints of all workers of a cluster.
+
+    An ipc endpoint's position in this list can name a channel, so it must be the same on every worker.
+    """
     connections: list[Connection] = field(default_factory=list)
     stop_at: float = math.inf
-    """Once set, a connection ends when it falls silent, and at this time at the latest."""
+    """Infinite until `stop`. From then on a connection ends when it falls silent, or at this time."""
     log: RateLimitedLog = field(default_factory=lambda: RateLimitedLog(logger))
     stop_requested: asyncio.Event = field(default_factory=asyncio.Event)
 

@@ -54,7 +54,8 @@ class _Receiver(RingSink):
         sock.linger = 0
         sock.rcvhwm = LIBZMQ_QUEUED_MESSAGES
         sock.ipv6 = endpoint.is_ipv6
-        # Not libzmq's heartbeats: they hang up on a sender whose answer is stuck behind a full ring.
+        # Use TCP keepalive to find dead links. libzmq's heartbeats would hang up on a live sender whose PONG
+        # is stuck behind data that a full ring keeps us from reading.
         sock.tcp_keepalive, sock.tcp_keepalive_idle = 1, 10
         sock.tcp_keepalive_intvl, sock.tcp_keepalive_cnt = 5, 4
         if settings.socket == "sub":
@@ -101,7 +102,7 @@ class _Receiver(RingSink):
             connection.mark_connected()
             logger.info("%s: connection %d is up", connection.endpoint, connection.number)
         elif event == zmq.EVENT_DISCONNECTED:
-            # It reports a handshake that failed on the socket types as no more than this.
+            # When the socket types do not match, libzmq reports only a disconnect, and no failed handshake.
             if not connection.peers and not self._intake.config.input.bind:
                 self._note_refusal()
             connection.peers = max(0, connection.peers - 1)
@@ -117,7 +118,7 @@ class _Receiver(RingSink):
         )
 
     def _reconnect(self) -> None:
-        """libzmq gives up for good on a peer of the wrong type, though the right one may follow it."""
+        """Connect again, since libzmq gives up for good after a peer of the wrong socket type."""
         self._reconnect_at = math.inf
         with contextlib.suppress(zmq.ZMQError):
             self._socket.disconnect(self._connection.endpoint)

@@ -1,10 +1,14 @@
-"""The sans-IO receiver: says where a connection's next bytes go, and is told how many arrived.
+"""The sans-IO ZMTP reader: `buffer` says where the next bytes go, and `advance` is told how many arrived.
 
 Wire bytes lie back to back in a slot, and a message never spans two. To keep payloads from being moved,
-the reader has two read modes. With large messages it asks for no more than the next part header, so that it
-knows a part's size before choosing its place. With a run of small ones it reads far ahead, which saves
-system calls, and stops doing so well before the end of the slot. When large messages come back to back,
-the caller may ask for a coalesced read of several, which is given only in the first half of a slot.
+the reader has three read modes:
+
+- With large messages it reads no further than the next part header, so that it knows a part's size before
+  it chooses the slot.
+- When large messages come back to back, the caller may ask for a coalesced read of several. The reader
+  allows that only in the first half of a slot.
+- With a run of small messages it reads far ahead, which saves system calls, and stops doing so well before
+  the end of the slot.
 """
 
 import struct
@@ -27,22 +31,24 @@ from ingestd.receive.zmtp import (
 MAX_PARTS = 1024
 SMALL_MESSAGE_BYTES = 128 << 10
 READ_AHEAD_BYTES = 4 << 20
-# While consumers keep up, a connection leaves a slot after this much. It then stays in the part of the slot
-# where reads may be coalesced, and in memory that the CPU may still have cached. A backlog fills slots up.
+# While the slots' consumers keep up, a connection moves to a new slot after this many bytes. It thus stays in
+# the part of a slot where reads may be coalesced, and in memory that the CPU may still have cached. With a
+# backlog, slots are filled to the end.
 WARM_BYTES = 32 << 20
 _READ_AHEAD_MESSAGES = 4096
+# Reading ahead begins after this many small messages in a row.
 _SMALL_RUN = 8
 _BULK_SCAN_BYTES = 64 << 10
 _TRAILER_BYTES = 64 << 10
 
-# Written by all connections, and read by none.
+# Oversized messages are read into this buffer. All connections share it, since nobody reads it.
 _DISCARDED = memoryview(bytearray(1 << 20))
 
 _unpack_length = struct.Struct(">Q").unpack_from
 
 
 class Sink(Protocol):
-    """The reader's surroundings. Taking a slot may block."""
+    """Gives the reader its slots, and takes its messages and commands. Taking a slot may block."""
 
     def take_slot(self) -> Lease: ...
     def take_overflow(self, size_bytes: int) -> Lease: ...
@@ -60,10 +66,10 @@ class MessageReader:
         self._max_message_bytes = max_message_bytes
         self._lease: Lease | None = None
         self._slot: Slot | None = None
-        self._begin = 0  # of what has not been delivered
-        self._cursor = 0  # of the first part header that has not been stepped over
+        self._begin = 0  # offset of the first byte that has not been delivered
+        self._cursor = 0  # offset of the first part header that has not been stepped over
         self._filled = 0
-        self._part_end = 0  # of the unfinished part, once its header is in
+        self._part_end = 0  # offset at which the unfinished part ends; 0 until its header is in
         self._part_has_more = False
         self._starts: list[int] = []
         self._ends: list[int] = []
@@ -77,14 +83,14 @@ class MessageReader:
         self._skipping = False
         self._bytes_to_discard = 0
         self.bytes_due = 0
-        """How many bytes of the last `buffer` a read may wait for: a part's rest, or a coalesced read."""
+        """How many bytes the next read may block for: the rest of a part, or a whole coalesced read."""
 
     @property
     def mid_message(self) -> bool:
         return self._filled > self._begin or self._skipping or self._bytes_to_discard > 0
 
     def buffer(self, coalesce_bytes: int = 0) -> memoryview:
-        """Where the next bytes go."""
+        """The memory to read the next bytes into. `coalesce_bytes` above 0 asks for a coalesced read."""
         if self._bytes_to_discard:
             self.bytes_due = 0
             return _DISCARDED[: self._bytes_to_discard]
@@ -100,13 +106,14 @@ class MessageReader:
             stop = max(stop, min(filled + self._read_ahead_bytes, self._read_ahead_limit()))
         elif coalesce_bytes and slot.index is not None and 0 < self._last_large <= self._slot_bytes // 8:
             limit = min(self._slot_bytes // 2, WARM_BYTES if self._begin < WARM_BYTES else self._slot_bytes)
-            # Past a limit, the unfinished message is read exactly, so that the slot can be left behind it.
+            # Beyond `limit`, read only to the next part header, so that the connection can change slots
+            # between two messages without moving any bytes.
             stop = min(max(stop, min(filled + coalesce_bytes, limit)), self._slot_bytes)
             self.bytes_due, self._coalesce_limit = stop - filled, limit
         return slot.view[filled:stop]
 
     def advance(self, count: int) -> None:
-        """`count` bytes were written to the start of the last `buffer`."""
+        """Take in the `count` bytes that were read into the last `buffer`, and deliver whole messages."""
         if self._bytes_to_discard:
             self._bytes_to_discard -= count
             return
@@ -122,7 +129,7 @@ class MessageReader:
                 pass
 
     def close(self) -> None:
-        """Give up the slot, and with it an unfinished message."""
+        """Release the slot. An unfinished message in it is lost."""
         if self._lease is not None:
             self._lease.release()
             self._lease = self._slot = None
@@ -157,7 +164,7 @@ class MessageReader:
         self._deliver(starts, ends, message_ends)
 
     def _scan(self) -> bool:
-        """Step over whole parts and deliver whole messages. Returns whether to go on."""
+        """Step over complete parts and deliver complete messages. Returns whether to scan again."""
         assert self._slot is not None
         view, filled, cursor = self._slot.view, self._filled, self._cursor
         starts, ends = self._starts, self._ends
@@ -199,7 +206,10 @@ class MessageReader:
         return cursor < start <= filled and self._handle_part(flags, start, end)
 
     def _handle_part(self, flags: int, start: int, end: int) -> bool:
-        """Deal with a part that is unfinished, a command, or too much. Returns whether to go on."""
+        """Handle the part at which `_scan` stopped: it is incomplete, a command, or over a limit.
+
+        Returns whether to scan again.
+        """
         if flags >= COMMAND:
             return self._handle_command(flags, start, end)
         size = self._size_from(0) + end - start
@@ -227,7 +237,7 @@ class MessageReader:
             return False
         self._sink.on_command(*split_command(bytes(self._slot.view[start:end])))
         if self._filled - end <= LONG_HEADER_BYTES:
-            # Take the command out, so that heartbeats on an idle or stalled link use up no room.
+            # Cut the command out of the slot, so that heartbeats on an idle or stalled link do not fill it.
             rest = bytes(self._slot.view[end : self._filled])
             self._filled = self._cursor + len(rest)
             self._slot.view[self._cursor : self._filled] = rest
@@ -238,7 +248,7 @@ class MessageReader:
         return True
 
     def _skip_parts(self) -> bool:
-        """Step over one part of a message that is being left out. Returns whether to go on."""
+        """Step over one part of an oversized message, which is discarded. Returns whether to scan again."""
         assert self._slot is not None
         view, cursor = self._slot.view, self._cursor
         self._begin, self._part_end, self._contiguous = cursor, 0, True
@@ -281,6 +291,7 @@ class MessageReader:
         return self._slot_bytes - max(self._slot_bytes // 8, 2 * self._largest_small)
 
     def _slot_with_room(self) -> Slot:
+        """The slot to read into: the current one, or a new one if the message cannot or should not stay."""
         slot = self._slot
         if slot is None:
             return self._use_slot(self._sink.take_slot())
@@ -296,18 +307,19 @@ class MessageReader:
         elif between_messages and self._small_run >= _SMALL_RUN and begin > self._slot_bytes // 2:
             stays = needed <= self._read_ahead_limit()
         else:
-            # A payload may be followed by small parts, which must not force it to move.
+            # Leave room for small parts that may follow the payload. If they did not fit, the whole payload
+            # would have to be copied to another slot.
             trailer = min(_TRAILER_BYTES, self._slot_bytes // 16) if self._part_has_more else 0
             stays = needed + (trailer if self._part_end else 0) <= self._slot_bytes
         return slot if stays else self._move(slot, needed - begin)
 
     def _move(self, old: Slot, needed_bytes: int) -> Slot:
-        """Carry the unfinished message over to the start of another slot."""
+        """Copy the unfinished message to the start of a new slot, and release the old slot."""
         overflow_bytes = self._max_message_bytes + MAX_PARTS * LONG_HEADER_BYTES + READ_AHEAD_BYTES
         if needed_bytes > overflow_bytes:
             raise ProtocolError("a message is drowned in commands")
         shift = self._begin
-        # Through a copy, so that the old slot is not held while we wait for a new one.
+        # Copy to a temporary array first, so that the old slot is not held while we wait for a new one.
         carried = old.array[shift : self._filled].copy()
         self.close()
         fits = needed_bytes <= self._slot_bytes

@@ -22,7 +22,7 @@ class Lease:
     __slots__ = ("_is_released", "holder", "slot")
 
     def __init__(self, slot: Slot, holder: str) -> None:
-        """Use `Slot.lease` or `Claim.take`, which hold the ring's lock around this."""
+        """Needs the ring's lock. Get leases from `Slot.lease` or `Claim.take`, which hold it."""
         self.slot = slot
         self.holder = holder
         self._is_released = False
@@ -51,7 +51,7 @@ class Slot:
         self._leases: dict[str, int] = {}
 
     def lease(self, holder: str) -> Lease:
-        """A further lease. The caller must know that another one is still in force."""
+        """Take another lease. The caller must be sure that the slot is still leased, or it may be reused."""
         with self._ring._lock:
             if not self._leases:
                 raise RuntimeError("a free slot cannot be leased")
@@ -74,7 +74,10 @@ class Claim:
         self._waits_for: Callable[[], bool] | None = None
 
     def take(self, timeout_s: float) -> Lease | None:
-        """A lease on a free slot. After None, the claim counts as waiting until a later call succeeds."""
+        """Lease a free slot, or return None after `timeout_s`.
+
+        After a timeout the claim still counts as waiting, until a later call succeeds or `stop_waiting`.
+        """
         with self._ring._lock:
             if not self._wait(self._may_take, timeout_s):
                 return None
@@ -83,7 +86,10 @@ class Claim:
             return self._lease(self._ring._free.pop())
 
     def take_overflow(self, size_bytes: int, timeout_s: float) -> Lease | None:
-        """Ordinary memory, one message at a time. Only the pages that are written take up memory."""
+        """Lease ordinary memory for a message larger than a slot, or return None after `timeout_s`.
+
+        A claim can have one such buffer at a time. Only the pages that are written take up memory.
+        """
         with self._ring._lock:
             if not self._wait(self._may_overflow, timeout_s):
                 return None
@@ -117,13 +123,15 @@ class Claim:
         return True
 
     def _may_overflow(self) -> bool:
-        # Counted for the whole ring too, since a message can outlast the connection that brought it.
+        # The ring has a limit too, because an overflow buffer can outlive its connection: senders that keep
+        # reconnecting could otherwise pile up buffers.
         return not self._overflowing and self._ring._overflows < self._ring.slot_count // SLOTS_PER_CONNECTION
 
     def _may_take(self) -> bool:
         free = len(self._ring._free)
         if self._slots_held < SLOTS_PER_CONNECTION:
             return free > 0
+        # Take more than the guaranteed slots only if enough stay free for every other claim's guarantee.
         return free > sum(max(0, SLOTS_PER_CONNECTION - claim._slots_held) for claim in self._ring._claims)
 
     def _lease(self, slot: Slot) -> Lease:
@@ -136,7 +144,7 @@ class Ring:
         self.slot_count = len(arrays)
         self.slot_bytes = arrays[0].size
         self.on_full: Callable[[], None] = lambda: None
-        """Called when a claim finds no slot. The ring is locked meanwhile, so it may only wake a thread."""
+        """Called when a claim finds no slot. It runs under the ring's lock, so it may only wake a thread."""
         self._lock = threading.Lock()
         self._freed = threading.Condition(self._lock)
         self._free = [Slot(self, array, index) for index, array in enumerate(arrays)][::-1]
@@ -145,7 +153,10 @@ class Ring:
         self._claims: list[Claim] = []
 
     def join(self, holder: str) -> Claim | None:
-        """A claim whose leases go to `holder`, or None if the ring has too few slots for one more."""
+        """Make a claim for a new connection, with leases in the name of `holder`.
+
+        Returns None if the ring has too few slots for another connection.
+        """
         with self._lock:
             if (len(self._claims) + 1) * SLOTS_PER_CONNECTION > self.slot_count:
                 return None

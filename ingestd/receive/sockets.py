@@ -1,4 +1,4 @@
-"""Connecting, listening and shaking hands on the event loop. What follows runs on threads."""
+"""Connecting, listening and the ZMTP handshake, on the event loop. Reads and writes then move to threads."""
 
 import asyncio
 import contextlib
@@ -71,7 +71,8 @@ async def connect(endpoint: Endpoint) -> socket.socket:
                 sock.setblocking(False)
                 async with asyncio.timeout(CONNECT_TIMEOUT_S):
                     await loop.sock_connect(sock, address)
-                # Retrying a local port in the ephemeral range can end in TCP's self-connection.
+                # Connecting again and again to a closed local port in the ephemeral range can make TCP
+                # connect the socket to itself.
                 if family != socket.AF_UNIX and sock.getsockname() == sock.getpeername():
                     sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                     raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
@@ -85,7 +86,7 @@ async def connect(endpoint: Endpoint) -> socket.socket:
 
 
 async def shake_hands(sock: socket.socket, socket_type: str) -> bool:
-    """Returns whether the peer knows PING. Reads no byte beyond the peer's READY."""
+    """Do the ZMTP handshake, reading no byte beyond the peer's READY. Returns whether the peer knows PING."""
     loop = asyncio.get_running_loop()
     steps = zmtp.read_handshake(socket_type)
     try:
@@ -169,7 +170,7 @@ class Listener:
                 _tune(sock)
                 return sock
             except OSError as error:
-                # Such errors pass: a peer gave up while it waited, or no file descriptor is free just now.
+                # These errors are temporary: a peer gave up while it waited, or no file descriptor is free.
                 self._log.warn("accept", f"{self._key}: cannot accept a peer on {self.endpoint}: {error}")
                 await asyncio.sleep(ACCEPT_RETRY_S)
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ingestd.receive import zmtp
 from ingestd.receive.ring import Slot
 
-# A list where there are few, which Python makes sooner, and an array where there are many.
+# A list for a few positions, since a list is quicker to make, and an array for many.
 Positions = list[int] | NDArray[np.int64]
 
 
@@ -23,7 +23,7 @@ class Connection:
     number: int
     endpoint: str
     port: str
-    """Names the channel in formats that have one channel a socket."""
+    """The TCP port, or an ipc endpoint's index. It names the channel in formats with a socket per channel."""
     peers: int = 0
     """0 or 1, except where libzmq accepts several senders on one socket."""
     connects: int = 0
@@ -44,7 +44,10 @@ class Connection:
 
 @dataclass(slots=True)
 class Span:
-    """Part `i` is `slot.view[starts[i]:ends[i]]`; message `m` ends before part `message_ends[m]`."""
+    """Whole messages that lie in one slot.
+
+    Part `i` is `slot.view[starts[i]:ends[i]]`. Message `m` ends before part `message_ends[m]`.
+    """
 
     connection: Connection
     slot: Slot
@@ -55,9 +58,15 @@ class Span:
     contiguous: bool = True
     """Whether the bytes from `begin` on are these messages in wire form, with no command among them."""
     copied_end: int = 0
-    """The host copied the bytes before this into the slot. The others came straight from the socket."""
+    """Bytes before this offset were copied into the slot by the host.
+
+    The rest came straight from the socket.
+    """
     more_follows: bool = False
-    """The connection is about to deliver again, and an engine woken now would keep the GIL from it."""
+    """The connection is about to deliver another span.
+
+    The engine should not be woken yet, since it would take the GIL from the receiving thread.
+    """
     arrived_at: float = field(default_factory=time.monotonic)
 
     def wire_messages(self) -> list[list[bytes | memoryview]]:
@@ -71,7 +80,7 @@ class Span:
 
 
 def merge_spans(spans: list[Span]) -> Span:
-    """One span to parse in the place of several that follow each other in one slot."""
+    """Merge spans that follow each other in one slot, so that they can be parsed together."""
     first = spans[0]
     if len(spans) == 1:
         return first

@@ -9,7 +9,8 @@ COMMAND = 0x04
 LONG_HEADER_BYTES = 9
 MAX_COMMAND_BYTES = 16384
 
-# Version 3.0, so that the one form of subscription that every implementation understands is the right one.
+# We announce ZMTP 3.0, not 3.1. In 3.0 a subscription is an ordinary message, which every implementation
+# understands.
 GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(20, b"\0") + bytes(32)
 SUBSCRIBE_TO_ALL = b"\x00\x01\x01"
 
@@ -18,7 +19,7 @@ _pack_long_header = struct.Struct(">BQ").pack
 
 
 class ProtocolError(Exception):
-    """The peer does not speak as it must. It costs the connection."""
+    """The peer has broken the protocol, or cannot be served. The connection is then closed."""
 
 
 def part_header(size: int, flags: int = 0) -> bytes:
@@ -26,7 +27,7 @@ def part_header(size: int, flags: int = 0) -> bytes:
 
 
 def encode_parts(parts: Sequence[bytes | memoryview]) -> list[bytes | memoryview]:
-    """A message as it goes on the wire, in pieces that borrow the parts."""
+    """A message in wire form, as a list of part headers and parts. The parts are not copied."""
     pieces: list[bytes | memoryview] = []
     last = len(parts) - 1
     for index, part in enumerate(parts):
@@ -57,7 +58,10 @@ def ready(socket_type: str) -> bytes:
 
 
 def read_handshake(socket_type: str) -> Generator[int, bytes, bool]:
-    """Yields how many bytes it needs next, and is sent exactly those. Returns whether the peer knows PING."""
+    """Parse the peer's greeting and READY. Returns whether the peer knows PING.
+
+    The generator yields how many bytes it needs next, and must be sent exactly that many.
+    """
     if (yield 1) != b"\xff":
         raise ProtocolError("the peer does not speak ZeroMQ (or only ZMTP 1.0)")
     signature = yield 10

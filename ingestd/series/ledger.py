@@ -18,7 +18,7 @@ _ARRIVED, _FAILED = 1, 2
 _FEW_FRAMES = 24
 
 Ranges = NDArray[np.int64]
-"""Rows of inclusive [first, last], ascending and apart."""
+"""Rows of inclusive [first, last], ascending and not overlapping."""
 _NO_RANGES: Ranges = np.empty((0, 2), np.int64)
 
 
@@ -55,7 +55,10 @@ def _gaps(seen: Ranges, first: int, last: int) -> Ranges:
 
 
 def _by_page(ascending: NDArray[np.int64]) -> Iterator[tuple[int, int, NDArray[np.int64]]]:
-    """Each page's number, the position of its first frame, and its frames' offsets within it."""
+    """Split frame numbers by page.
+
+    Yields the page, its first position in `ascending`, and offsets within it.
+    """
     start = 0
     while start < len(ascending):
         number = ascending.item(start) // PAGE_FRAMES
@@ -65,13 +68,17 @@ def _by_page(ascending: NDArray[np.int64]) -> Iterator[tuple[int, int, NDArray[n
 
 
 class ChannelLedger:
-    """A byte for each recent frame, in pages. The page used longest ago is folded into lists of ranges."""
+    """The ledger of one channel of a series.
+
+    Recent frames have a state byte each, in pages. To bound memory, the least recently used page is compacted
+    into lists of ranges, and duplicates of its frames are then no longer noticed.
+    """
 
     def __init__(self, expected: int | None) -> None:
         self.expected = expected
         self.received = self.processed = self.dropped = self.corrupt = self.duplicate = 0
         self.arrivals = 0
-        """Like `received`, but it never falls. Frames without a number take theirs from it."""
+        """Like `received`, but `forget` does not lower it. Unnumbered frames are numbered from it."""
         self._distinct_expected = 0
         self._first: int | None = None
         self._last = -1
@@ -85,13 +92,17 @@ class ChannelLedger:
         return self.expected is not None and self._distinct_expected >= self.expected
 
     def is_near_its_end(self, slack: int) -> bool:
-        """Whether no more frames lie beyond the last seen than are missing before it, give or take."""
+        """Whether the sender has plausibly sent its last frame. Always true without `expected`.
+
+        That is so if the frames expected after the highest one seen outnumber those missing before it by at
+        most `slack`.
+        """
         if self.expected is None:
             return True
         return self.expected - 1 - self._last <= self._last + 1 - self._distinct_expected + slack
 
     def learn_expected(self, expected: int | None) -> None:
-        """For a start message that came too late to count as the start."""
+        """Set `expected` from a start message that came after the series had opened without one."""
         self.expected = expected
         if expected is None or self._last < expected:
             self._distinct_expected = self.received - self.duplicate
@@ -100,7 +111,7 @@ class ChannelLedger:
             self._distinct_expected = _size(seen[seen[:, 0] < expected].clip(max=expected - 1))
 
     def count_unseen(self, ascending: NDArray[np.int64]) -> int:
-        """How many of these frames come before the first that would be a duplicate."""
+        """How many of these frames, counted from the first, can be admitted before one is a duplicate."""
         for number, start, offsets in _by_page(ascending):
             page = self._pages.get(number)
             if page and len(seen := np.flatnonzero(np.frombuffer(page, np.uint8)[offsets])):
@@ -126,7 +137,7 @@ class ChannelLedger:
         return duplicates
 
     def fail(self, frames: Sequence[int], *, corrupt: bool) -> None:
-        """Frames that were admitted, and are now known to be corrupt or else dropped."""
+        """Mark admitted frames as corrupt or, with `corrupt` false, as dropped."""
         for frame in frames:
             self._page(frame // PAGE_FRAMES)[frame % PAGE_FRAMES] = _FAILED
         if corrupt:
@@ -135,7 +146,10 @@ class ChannelLedger:
             self.dropped += len(frames)
 
     def forget(self, frames: NDArray[np.int64]) -> None:
-        """Frames that were admitted, each once, and are to count as if they had never come."""
+        """Undo `admit` for these distinct frames, as if they had never come.
+
+        A cluster does this for frames that were lost with a worker.
+        """
         frames = np.sort(frames)
         self.received -= len(frames)
         self._distinct_expected -= (
@@ -152,7 +166,8 @@ class ChannelLedger:
     def report(self) -> dict[str, Any]:
         first, last = (self._first or 0, self._last) if self.expected is None else (0, self.expected - 1)
         counts = {"expected": self.expected, **{name: getattr(self, name) for name in COUNTS}}
-        # The usual case. The search below would be a third of the cost of a one-frame series.
+        # A shortcut for the usual case, with nothing missing or failed. The search below would be a third of
+        # the cost of a one-frame series.
         if self._distinct_expected == last - first + 1 and not (
             self.dropped or self.corrupt or len(self._seen)
         ):
@@ -218,7 +233,10 @@ class ChannelLedger:
 
 
 def combine(channels: dict[str, ChannelLedger], expected: int | None, *, whole: bool) -> dict[str, Any]:
-    """The ledger of a series. Without `whole`, it is incomplete whatever became of its frames."""
+    """Combine the channels' ledgers into the report of a series.
+
+    With `whole` false, the series is reported as incomplete even if every frame was processed.
+    """
     by_channel = {name: ledger.report() for name, ledger in channels.items()}
     reports = list(by_channel.values()) or [ChannelLedger(expected).report()]
     for report in reports:

@@ -1,4 +1,4 @@
-"""One acquisition: its start, its ledgers, and the counters that all series add to."""
+"""A series, with its start message and ledgers, and the daemon-wide counters that all series add to."""
 
 from __future__ import annotations
 
@@ -65,16 +65,23 @@ class Series:
         self.expected = start.expected if start else None
         self.ledgers: dict[str, ChannelLedger] = {}
         self.end_missed = False
+        """Its end was inferred from the next series, and no end message came."""
         self.superseded = False
         self.may_lack_frames = False
-        """A cluster's worker was down. Without `expected`, frames lost at either end would go unnoticed."""
+        """A cluster's worker was down while the series was open.
+
+        Without `expected`, the ledger cannot show frames that were lost before the first or after the last.
+        """
         self.reason: str | None = None
-        """Set when it closes. It then takes no more frames."""
+        """Why the series closed, or None while it is open. A closed series takes no more frames."""
         self.opened_at = self.active_at = now
         self.heard_at = time.monotonic()
-        """Like `active_at`, but on the monotonic clock, which also times reconnections."""
+        """When its last message was entered, on the monotonic clock. `active_at` is on the tracker's clock.
+
+        It is compared with the time at which a sender reconnected.
+        """
         self.is_disorderly = False
-        """Its frames have repeated or gone backwards, and no new series was the cause."""
+        """Frame numbers have repeated or gone backwards, and that did not turn out to be a new series."""
         self.start_connections: set[int] = set()
         self.heard_on: set[int] = set()
         """Connections that have carried its frames or its end."""
@@ -91,7 +98,7 @@ class Series:
 
     @property
     def started(self) -> bool:
-        """False if the start message, or the mask in it, was missed."""
+        """Whether the series has its start message and any mask in it. True in formats without a start."""
         return self.start.mask_fault is None if self.start else not self.key.family.has_start
 
     @property
@@ -100,7 +107,10 @@ class Series:
 
     @property
     def is_ending(self) -> bool:
-        """Its end or a newer start has come, so it closes when it has all frames or `end_wait` has passed."""
+        """Whether its end or a newer start has come.
+
+        It then closes with its last frame, or after `end_wait`.
+        """
         return self.ended or self.superseded
 
     @property
@@ -123,15 +133,15 @@ class Series:
 
     @property
     def may_have_successor(self) -> bool:
-        """Whether a message with its key could be from a new series whose start is still under way."""
+        """Whether a message with this key could belong to a new series whose start has not come yet."""
         if self.key.unique_id is not None and not self.has_all_expected:
             return False
         return self.ended or not self.is_disorderly
 
     def join(self, start: Start, connection: int) -> bool:
-        """Accept a start with this series' key if it is a copy of its own, or its own come late.
+        """Accept a start message with this series' key. Returns False if it must belong to a new series.
 
-        Returns False if the start must be that of a new series.
+        A start is accepted if it is a copy from another connection, or this series' own start arriving late.
         """
         is_unique = self.key.unique_id is not None
         if connection in self.start_connections or (not is_unique and connection in self.heard_on):
@@ -142,14 +152,18 @@ class Series:
             self.expected = start.expected
             for ledger in self.ledgers.values():
                 ledger.learn_expected(start.expected)
-        # A sender with several sockets may tell each something of its own in the metadata.
+        # A sender with several sockets may put different metadata into each copy of the start. With a unique
+        # id to go by, the metadata is therefore not compared.
         elif self.start != (replace(start, metadata=self.start.metadata) if is_unique else start):
             return False
         self.start_connections.add(connection)
         return True
 
     def count_continuing(self, channel: str, numbers: NDArray[np.int64], connection: int) -> int:
-        """How many of these frames go on where the series left off, before one that begins again."""
+        """How many of these frames, counted from the first, continue this series.
+
+        The count stops at a frame number that goes backwards, was seen before, or is beyond `expected`.
+        """
         if numbers.item(0) == UNNUMBERED:
             return len(numbers)
         if numbers.item(0) <= self._last_frame_on.get((connection, channel), -1):
@@ -187,7 +201,7 @@ class Series:
                     self.mark_corrupt(channel, number, bad.cause)
 
     def settle(self, channel: str, frames: NDArray[np.int64], corrupt: dict[int, str]) -> None:
-        """A batch is done. `corrupt` has causes, by position in it."""
+        """Enter a finished batch in the ledger. `corrupt` maps positions in `frames` to causes."""
         self.mark_processed(channel, len(frames) - len(corrupt))
         for position, cause in sorted(corrupt.items()):
             self.mark_corrupt(channel, frames.item(position), cause)

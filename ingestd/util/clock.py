@@ -1,4 +1,4 @@
-"""Timing that a paused process does not upset."""
+"""Timers that do not expire just because the process was paused."""
 
 import asyncio
 import time
@@ -26,7 +26,7 @@ class Stopwatch:
         return self._elapsed_s
 
     def restart(self) -> float:
-        """Returns the reading up to now."""
+        """Reset to zero, and return the seconds measured until now."""
         elapsed_s, self._elapsed_s = self.read(), 0.0
         return elapsed_s
 
@@ -34,9 +34,10 @@ class Stopwatch:
 async def wait_while_progressing(
     is_done: Callable[[], bool], progress: Callable[[], object], deadline: float, patience_s: float
 ) -> bool:
-    """Wait for `is_done`, and return it.
+    """Wait until `is_done()` is true. Returns False if the wait was given up.
 
-    The wait is given up once `deadline` has passed and `progress` has then stayed the same for `patience_s`.
+    The wait is given up once `deadline` has passed and the value of `progress()` has then stayed the same for
+    `patience_s`.
     """
     stalled, seen = Stopwatch(), progress()
     while not is_done():

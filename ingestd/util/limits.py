@@ -1,11 +1,14 @@
 """Sizes and times that several layers must agree on. docs/guarantees.md lists them for users."""
 
-# Each connection has two slots that no other may take, so it can be read whatever waits on the others.
+# Each connection has two slots that no other may take, so it can still be read when frames from other
+# connections fill the rest of the ring.
 SLOTS_PER_CONNECTION = 2
 BUFFER_SETS = 2
+# How many batches may be under way at once.
 PIPELINE_DEPTH = BUFFER_SETS + 1
-# The most that one analysis may bring back from one batch, unless a single frame's result is larger.
+# The most that one analysis may download for one batch, unless a single frame's result is larger.
 RESULT_BYTES = 32 << 20
+# The decoded size of a batch that is decoded on the host, unless a single frame is larger.
 HOST_DECODE_BYTES = 32 << 20
 # Room for `start`, `end` and summaries when `output.push` is already full of results.
 PUSH_SPARE_BYTES = 16 << 20
@@ -14,7 +17,8 @@ LIBZMQ_QUEUED_MESSAGES = 32
 MAX_OPEN_SERIES = 64
 # Series that have closed, and still wait for the device or for their summaries.
 MAX_CLOSING_SERIES = 256
-# Each series that waits for its summaries holds its accumulators, so no batch starts while this many wait.
+# A series keeps its accumulators in memory until its summaries are finished, so no batch starts while this
+# many series wait for theirs.
 MAX_SUMMARISING_SERIES = 4
 # After shutdown_timeout, how long a reader may stall before it loses the last ledgers.
 LEDGER_GRACE_S = 0.5
@@ -25,5 +29,5 @@ UPLINK_BYTES = 32 << 20
 
 
 def open_series_limit(connection_count: int) -> int:
-    """Every connection must be able to begin a series while its previous one is still open."""
+    """How many series may be open: enough for each connection to begin one while its last is still open."""
     return max(MAX_OPEN_SERIES, 2 * connection_count)

@@ -7,7 +7,10 @@ _MAX_TEXT_LENGTH = 500
 
 
 class RateLimitedLog:
-    """At most `burst` warnings of each kind per interval; the next one says how many were left out."""
+    """Logs at most `burst` warnings of each kind per interval.
+
+    The first warning of the next interval says how many were suppressed.
+    """
 
     def __init__(self, logger: logging.Logger, interval_s: float = 10.0, burst: int = 10) -> None:
         self._logger = logger
@@ -29,5 +32,5 @@ class RateLimitedLog:
 
 
 def _printable(text: str) -> str:
-    """Text from a sender must not forge log lines or drive a terminal."""
+    """Truncate and replace control characters, so that a sender cannot forge log lines or escapes."""
     return "".join(c if c.isprintable() else "?" for c in text[:_MAX_TEXT_LENGTH])

@@ -14,14 +14,14 @@ class Supervisor:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def watch(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """A task whose failure is a fault of ours, and ends the process."""
+        """Run `work` as a task. If it raises, the error is recorded as `failure` and `stop` is set."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._check)
         return task
 
     def fail(self, error: BaseException) -> None:
-        """From any thread."""
+        """Record `error` unless there is a failure already, and set `stop`. Safe from any thread."""
         self.failure = self.failure or error
         self._loop.call_soon_threadsafe(self.stop.set)
 

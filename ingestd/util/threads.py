@@ -1,4 +1,4 @@
-"""Blocking work beside the event loop."""
+"""Threads for blocking work, so that it stays off the event loop."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ _libc = ctypes.CDLL(None)
 
 
 def start_thread(name: str, work: Callable[[], object]) -> None:
-    """It does not block the exit, and `top -H` shows the first 15 characters of its name."""
+    """Run `work` on a new daemon thread. `top -H` shows the first 15 characters of `name`."""
 
     def run() -> None:
         _libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
@@ -27,6 +27,7 @@ def start_thread(name: str, work: Callable[[], object]) -> None:
 
 
 def fulfil(future: Future[T], work: Callable[[], T]) -> None:
+    """Run `work` and put its result or exception into `future`, unless the future was cancelled."""
     if not future.set_running_or_notify_cancel():
         return
     try:
@@ -36,14 +37,18 @@ def fulfil(future: Future[T], work: Callable[[], T]) -> None:
 
 
 async def in_thread(name: str, work: Callable[[], T]) -> T:
-    """Run on a thread of its own. Unlike an executor's, a thread that hangs does not block the exit."""
+    """Await `work` on a new thread. Unlike an executor's thread, it cannot block the exit by hanging."""
     future: Future[T] = Future()
     start_thread(name, lambda: fulfil(future, work))
     return await asyncio.wrap_future(future)
 
 
 def spin_while(condition: Callable[[], bool], timeout_s: float) -> None:
-    """Even `time.sleep(0)` idles the core, and `os.sched_yield` may keep the GIL."""
+    """Busy-wait while `condition()` is true, for at most `timeout_s`, and let other threads have the GIL.
+
+    This calls libc's `sched_yield`, because even `time.sleep(0)` idles the core, and `os.sched_yield` may
+    keep the GIL.
+    """
     deadline = time.monotonic() + timeout_s
     while True:
         _libc.sched_yield()
@@ -52,7 +57,10 @@ def spin_while(condition: Callable[[], bool], timeout_s: float) -> None:
 
 
 class Wakeup:
-    """Wakes one waiting thread. `SimpleQueue.get` can miss a short timeout, and then waits for ever."""
+    """Lets any thread wake one waiting thread, like an event that resets itself.
+
+    It is built on a bare lock, because `SimpleQueue.get` can miss a short timeout and then wait for ever.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -63,7 +71,7 @@ class Wakeup:
                 self._lock.release()
 
     def wait(self, timeout_s: float) -> None:
-        """Returns at once if it has rung since the last wait."""
+        """Sleep until `wake` or the timeout. Returns at once if `wake` was called since the last wait."""
         self._lock.acquire(timeout=timeout_s)
 
 
@@ -86,5 +94,5 @@ class Worker:
     def _run(self) -> None:
         while job := self._jobs.get():
             fulfil(*job)
-            # Or the job's buffers would be kept until the next one comes.
+            # Otherwise `job` would keep its buffers alive until the next job comes.
             del job

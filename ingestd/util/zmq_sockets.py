@@ -14,7 +14,7 @@ _REMEDIES = {
 
 
 def attach(socket: zmq.Socket[bytes], endpoint: str, *, bind: bool) -> None:
-    """On failure the socket is closed."""
+    """Bind or connect `socket`. On failure, close it and raise a UserError that names a remedy."""
     try:
         if "[" in endpoint:
             socket.set(zmq.IPV6, 1)
