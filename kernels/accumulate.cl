@@ -1,8 +1,8 @@
 // Adds a batch to each pixel's running sum and maximum. Launched over (span of pixels, slice).
 //
-// Frames too small to fill a GPU are dealt out to several slices, each with running images of its own,
-// which the host merges. Large frames are bound by memory, so an image is touched only where it changes:
-// hence the count of invalid values, which are rare, and not of valid ones.
+// Frames too small to fill a GPU are distributed over several slices, each with running images of its own,
+// which the host merges. For large frames memory bandwidth is the limit, so an image is written only where it
+// changes. That is why invalid values, which are rare, are counted instead of valid ones.
 //
 // A frame's slice follows from how many frames came before it in the series, and a float sum takes its frames
 // one by one. The result is therefore the same, to the bit, wherever the batches are cut.
@@ -10,7 +10,7 @@
 // Build constants:
 //   SPAN        pixels for each work-item: 1 on a GPU; many on a CPU, whose compiler vectorises along them
 //   SLICES      how many sets of running images there are
-//   FOLD_EVERY  after how many frames of a slice a float sum takes its residue back in
+//   FOLD_EVERY  after how many frames of a slice a float sum's rounding error is added back into it
 
 #if !EXACT
 
@@ -29,7 +29,8 @@ static inline BatchSum begin_batch(global const Sum *sum)
     return *sum;
 }
 
-// Over millions of frames the residue would grow, and have rounding errors of its own.
+// Adds the residue (the accumulated rounding error) back into the sum. Over millions of frames it would
+// otherwise grow, and get rounding errors of its own.
 static inline BatchSum fold_residue(BatchSum sum)
 {
     return isfinite(sum.x) ? add_compensated((float2)(sum.x, 0.0f), sum.y) : (float2)(sum.x, 0.0f);
@@ -94,7 +95,8 @@ kernel void accumulate(BATCH, global Sum *restrict sums, global Value *restrict 
 #pragma unroll 4
 #endif
     for (uint frame = first_frame; frame < batch.count; frame += SLICES) {
-        // Not a branch, so that a GPU can have the reads of several frames under way.
+        // Corrupt frames are masked out, not skipped with a branch, so that a GPU can have the reads of
+        // several frames in flight.
         const bool sound = frame_is_sound(&batch, frame);
         sound_frames += sound;
         for (size_t i = 0; i < width; i++) {

@@ -1,6 +1,6 @@
 // Applies pyFAI's sparse matrix, cut into tiles as ingestd/analyses/tiling.py describes.
 //
-// `sum_runs` takes a patch's share of the matrix once, and applies it to frame after frame. Each frame's
+// `sum_runs` loads a patch's part of the matrix once, and applies it to frame after frame. Each frame's
 // tile is read row by row and corrected into fast memory, where scattered reads are cheap.
 // `sum_bins` then adds up each bin's runs. The order of all sums is fixed by the matrix alone.
 //
@@ -9,7 +9,8 @@
 //   TILE_COLUMNS, MAX_TILE_ROWS   bounds on a tile
 //   PITCH                         floats from one row of a tile to the next
 
-// A compiler may not fuse operations in one copy of a loop and leave them apart in another.
+// Forbid implicit FMA. A compiler could fuse operations in one copy of a loop and not in another, and a
+// frame's result would then depend on its place in the batch.
 #pragma OPENCL FP_CONTRACT OFF
 
 #define SEGMENT 16
@@ -62,7 +63,7 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void sum_runs(BATCH, R
     const uint first_frame = get_group_id(1) * frames_per_group;
     const uint end_frame = min(first_frame + frames_per_group, batch.count);
 
-    // Lanes beyond the tile's edge read the edge again, which spares the loop its branches.
+    // Lanes beyond the tile's edge read the edge pixel again, so that the loop needs no branches.
     uint indices[PIXELS_PER_LANE];
     raw_t raw[PIXELS_PER_LANE];
 #pragma unroll
@@ -90,7 +91,7 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void sum_runs(BATCH, R
             if (HAS_DARK)
                 variances[at] = variance_with_dark(pixel, least_variance, dark_variance);
         }
-        // The next frame is on its way while this one is summed.
+        // Prefetch the next frame's pixels while this frame is summed.
         global const raw_t *next = frame_pixels(&batch, min(frame + 1, end_frame - 1));
 #pragma unroll
         for (uint k = 0; k < PIXELS_PER_LANE; k++)
@@ -186,7 +187,8 @@ static inline float rounded_quotient(float dividend, float divisor)
     return isfinite(refined) ? refined : rough;
 }
 
-// `team` work-items share a bin: a power of two, at most GROUP.
+// Adds up each bin's runs into intensity and sigma. `team` work-items share a bin: a power of two, at most
+// GROUP.
 kernel void sum_bins(BATCH, global const uint *restrict bin_starts, global const uint *restrict bin_runs,
                      global const float4 *restrict sums, global float *restrict intensity,
                      global float *restrict sigma, const uint runs, const uint bins, const uint team)
@@ -201,7 +203,7 @@ kernel void sum_bins(BATCH, global const uint *restrict bin_starts, global const
         norm = add_compensated(norm, run.y);
         variance = add_compensated(variance, run.z);
     }
-    // The rounding error of an infinite sum is NaN.
+    // The rounding error of an infinite sum is NaN, and must not be added to it.
     const float4 error = (float4)(signal.y, norm.y, variance.y, 0.0f);
     float4 sum = (float4)(signal.x, norm.x, variance.x, 0.0f) + (error == error ? error : (float4)0.0f);
 #if GROUP > 1

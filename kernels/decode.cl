@@ -1,4 +1,4 @@
-// Payloads into frames, a batch in a launch. No length or offset in a payload is trusted.
+// Decodes the payloads of a whole batch into frames. No length or offset in a payload is trusted.
 //
 // Build constants:
 //   ELEMENT  bytes that were shuffled as one element (1, 2 or 4); 0 for HDF5's lz4 framing, which
@@ -17,7 +17,8 @@
 #define LEFTOVER(frame_bytes) (ELEMENT ? (frame_bytes) % (8 * max(ELEMENT, 1)) : 0)
 
 #if GROUP == 1
-// Some CPU drivers carry out vload16 and vstore16 a byte at a time.
+// AT16 loads or stores 16 unaligned bytes. It replaces vload16 and vstore16, which some CPU drivers carry out
+// a byte at a time.
 typedef struct __attribute__((packed, may_alias)) {
     uchar16 bytes;
 } Unaligned16;
@@ -28,7 +29,7 @@ typedef struct __attribute__((packed, may_alias)) {
 #include "lz4.cl"
 #include "unshuffle.cl"
 
-// One work-group a block. `block` has room for `block_bytes` + LZ4_SLACK.
+// Expands and unshuffles the blocks, one work-group for each. `block` has room for `block_bytes` + LZ4_SLACK.
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void
 decode_blocks(global const uchar *wire, global const ulong2 *payloads, global const uint *starts,
               global int *status, global uchar *frames, local uint4 *block, uint frame_bytes, uint stride,

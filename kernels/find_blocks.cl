@@ -1,7 +1,8 @@
-// Where each block of a chunk begins. A chunk has no index, only a length word in front of each block.
+// Finds where each block of a chunk begins. A chunk has no index, only a length word in front of each block.
 //
-// Both kernels give each frame `blocks` + 1 entries in `starts`: where each length word stands and,
-// last, where the blocks end plus one, or 0 if they do not add up.
+// Both kernels write `blocks` + 1 entries of `starts` for each frame. The first `blocks` are the offsets of
+// the length words. The last is the end of the blocks plus one, or 0 if the lengths do not add up to the
+// payload.
 
 #define STUCK 0xffffffffu
 #define SEGMENTS 32
@@ -20,8 +21,8 @@ static inline uint step_over(global const uchar *chunk, uint position, uint limi
     return length > limit - position - 4 ? STUCK : position + 4 + length;
 }
 
-// Follows the chain from `position` to the first length word at or beyond `stop`, which it returns with
-// the number of blocks on the way. The first `room` of them are noted in `starts`.
+// Follows the chain of length words from `position` to the first one at or beyond `stop`. Returns that offset
+// and the number of blocks passed, and writes the offsets of the first `room` blocks to `starts`.
 static inline uint2 walk(global const uchar *chunk, uint position, uint stop, uint limit, global uint *starts,
                          uint room)
 {
@@ -45,7 +46,7 @@ static inline void conclude(uint2 walked, uint size, uint leftover, uint blocks,
     *status = found;
 }
 
-// One work-item a frame.
+// Walks each frame's chain with one work-item.
 kernel void find_blocks(global const uchar *wire, global const ulong2 *payloads, global uint *starts,
                         global int *status, uint frame_bytes, uint blocks, uint frames)
 {
@@ -71,9 +72,10 @@ static inline bool looks_like_a_block(global const uchar *chunk, uint position, 
     return true;
 }
 
-// One work-group a frame, for frames of many blocks, where a GPU takes 0.2 us for each step of the chain.
-// It guesses the first length word in each of SEGMENTS stretches, and walks them side by side. A guess
-// counts only if the stretch before it ends exactly there, so a wrong one costs time and nothing else.
+// Walks each frame's chain with a whole work-group. This is for frames of many blocks, since a GPU takes 0.2
+// us for each step. It guesses the first length word in each of SEGMENTS stretches, and walks the stretches
+// in parallel. A guess is used only if the walk of the previous stretch ends exactly there, so a wrong guess
+// costs only time.
 kernel __attribute__((reqd_work_group_size(WALKERS, 1, 1))) void
 find_many_blocks(global const uchar *wire, global const ulong2 *payloads, global uint *starts,
                  global int *status, uint frame_bytes, uint blocks, uint block_bytes)

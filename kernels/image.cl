@@ -1,4 +1,5 @@
-// The frames that `selection` names, one row of `images` each. Launched over (output pixel, row).
+// Copies or bins the frames that `selection` lists, each into one row of `images`. Launched over (output
+// pixel, row).
 
 kernel void copy_frames(BATCH, global const uint *selection, global raw_t *images)
 {

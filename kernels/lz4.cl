@@ -1,9 +1,9 @@
-// One bare LZ4 block into local memory, by the GROUP work-items of a group.
+// Expands one bare LZ4 block into local memory, with the GROUP work-items of a work-group.
 
-#define LZ4_SLACK 64  // bytes behind a block that the CPU form may scribble on
+#define LZ4_SLACK 64  // bytes beyond a block's end that the CPU form may overwrite
 
-// Adds the bytes that continue a length of 15. It cannot overflow: `size` is below 2^31, and a sum
-// beyond any block ends the loop.
+// Adds the extension bytes that follow a length field of 15. Returns false if the input ends first. The sum
+// cannot overflow, since the loop gives up at 2^30, which is larger than any block.
 static inline bool lz4_extend(global const uchar *in, uint size, uint *read, uint *length)
 {
     uint more;
@@ -64,7 +64,8 @@ static inline void lz4_literals(global const uchar *in, uint available, local uc
         out[i] = in[i];
 }
 
-// A match that overlaps itself is its first `offset` bytes repeated, so no work-item waits for another.
+// Copies a match. One that overlaps its own output is its first `offset` bytes repeated, so each work-item
+// reads only those, and none has to wait for another.
 static inline void lz4_repeat_bytes(local uchar *out, uint offset, uint length)
 {
     const uint lane = get_local_id(0);
@@ -89,8 +90,8 @@ static inline void lz4_match(local uchar *block, uint at, uint offset, uint leng
         lz4_repeat_bytes(block + at, offset, length);
         return;
     }
-    // Empty bit planes make long runs. Start one bytewise, until it is aligned and a period of whole
-    // words lies behind it; then repeat words.
+    // Empty bit planes make long matches, which are quicker to copy in words. Copy bytes until the output is
+    // aligned and a period of whole words lies behind it, and then copy words.
     const uint period = offset % 4 == 0 ? offset : offset % 2 == 0 ? 2 * offset : 4 * offset;
     const uint head = min(length, (at + period - offset + 3) / 4 * 4 - at);
     lz4_repeat_bytes(block + at, offset, head);
@@ -113,7 +114,7 @@ static inline void lz4_match(local uchar *block, uint at, uint offset, uint leng
 
 #endif
 
-// Returns whether the block was sound and filled exactly `block_size` bytes.
+// Expands a block. Returns whether it was valid and gave exactly `block_size` bytes.
 static inline bool lz4_expand(global const uchar *in, uint size, local uchar *block, uint block_size)
 {
     uint read = 0, written = 0;

@@ -1,17 +1,19 @@
 // Bragg spots, in four steps: clip_rings, find_spots, keep_strongest, measure_spots. docs/peaks.md has the method.
 //
-// Spots are appended in whatever order work-items reach them, so each carries a key that no other has.
-// The key alone decides which are kept and where they stand in the list.
+// Spots are appended in whatever order work-items reach them. To make the result deterministic, each spot has
+// a unique key (its SNR, then its pixel index), which alone decides whether it is kept and where it is
+// listed.
 //
 // Build constants:
 //   RING_GROUP  work-items that share a ring; 1 or a multiple of 8
-//   CHUNKS      each of them holds 8 * CHUNKS of the ring's sample
+//   CHUNKS      each of those work-items holds 8 * CHUNKS pixels of the ring's sample
 //   LIST_GROUP  work-items that share a frame's list
 //   STEPS       how many times a work-item of find_spots screens 8 pixels
 
 #define MIN_BACKGROUND_PIXELS 16
 
-// A Batch must never reach a real call: it would have to live in memory, and Oclgrind rejects the result.
+// Functions that take a Batch must be inlined. In a real call the Batch would have to live in memory, and
+// Oclgrind rejects the code that results.
 #define FLATTENED __attribute__((always_inline, flatten))
 
 #define PASTE(a, b) a##b
@@ -22,7 +24,7 @@ typedef struct {
     uint clip_cycles, min_pixels;
     int radius;
     uint rings;     // the last has no sample, and holds the pixels that are left out
-    uint capacity;  // spots that a frame can have at all
+    uint capacity;  // the most spots that a frame can possibly have
     uint max_peaks;
 } Settings;
 
@@ -62,13 +64,15 @@ static inline float sum_over_ring(float8 terms, local float *shared)
 FLATTENED
 static inline float sampled_value(const Batch *batch, uint frame, global const uint *sample, uint at, uint size)
 {
-    // No branch, so that all of a work-item's reads are under way together. The list has a spare entry.
+    // No branch, so that all of a work-item's reads are in flight together. `samples` has a spare entry at
+    // its end, so reading sample[size] is safe.
     const uint index = sample[min(at, size)];
     const Pixel pixel = correct_pixel(batch, frame_pixels(batch, frame)[index], index);
     return ((at < size) & pixel.valid & (fabs(pixel.value) < INFINITY)) ? pixel.value : NAN;
 }
 
-// A ring's sample is read once and clipped where it lies, in registers. NaN marks what is left out.
+// Computes each ring's sigma-clipped mean and variance. The ring's sample is read once and clipped in
+// registers, where NaN marks a rejected value.
 kernel __attribute__((reqd_work_group_size(RING_GROUP, 1, 1))) void clip_rings(
     BATCH, constant Settings *settings, global const uint *restrict samples, global const uint *restrict starts,
     global float2 *restrict moments, global float *restrict thresholds, global uint *restrict found)
@@ -106,7 +110,8 @@ kernel __attribute__((reqd_work_group_size(RING_GROUP, 1, 1))) void clip_rings(
             break;
         count = remaining;
         mean = sum_over_ring(sums, shared) / count;
-        // About the new mean: one pass would cancel badly once a bright spot has been clipped.
+        // Take the variance about the new mean, in a second pass. A one-pass formula would lose precision to
+        // cancellation once a bright spot has been clipped.
         EACH_CHUNK {
             const float8 deviation = values[chunk] - mean;
             squares += select(deviation * deviation, (float8)0.0f, isnan(deviation));
@@ -180,7 +185,7 @@ static inline uint screen(const Batch *batch, const Background *background, uint
     return BIT(0) | BIT(1) | BIT(2) | BIT(3) | BIT(4) | BIT(5) | BIT(6) | BIT(7);
 }
 
-// The only pass over the whole frame.
+// Appends a key for each spot to `keys`. This is the only kernel that reads the whole frame.
 kernel void find_spots(BATCH, constant Settings *settings, global const ushort *restrict ring_of,
                        global const float2 *restrict moments, global const float *restrict thresholds,
                        global uint *restrict found, global ulong *restrict keys)
@@ -203,13 +208,14 @@ kernel void find_spots(BATCH, constant Settings *settings, global const ushort *
         const uint bit = 31 - clz(candidates), index = 8 * (first + bit / 8 * width) + bit % 8;
         candidates ^= 1u << bit;
         const float snr = spot_snr(&batch, &background, settings, frame, index);
-        // Positive floats order as their bits do.
+        // The bits of positive floats sort like the floats, so the keys sort by SNR.
         if (snr > 0.0f)
             keys[(size_t)frame * settings->capacity + atomic_inc(found + frame)] = upsample(as_uint(snr), ~index);
     }
 }
 
-// Copies the max_peaks highest keys, in any order. In an overfull list, the lowest of them is found bit by bit.
+// Copies the max_peaks highest keys to `kept`, in any order. If there are more keys than that, a binary
+// search over the key's bits first finds the lowest key to keep.
 kernel __attribute__((reqd_work_group_size(LIST_GROUP, 1, 1))) void keep_strongest(
     BATCH, constant Settings *settings, global const uint *restrict found, global const ulong *restrict keys,
     global ulong *restrict kept)

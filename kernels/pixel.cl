@@ -1,4 +1,4 @@
-// What every analysis shares: a batch of decoded frames, and the one rule for what a pixel is worth.
+// What every analysis shares: a batch of decoded frames, and how a pixel is checked and corrected.
 //
 // A kernel's first parameter is BATCH. Its body begins with `const Batch batch = OPEN_BATCH;`.
 //
@@ -7,9 +7,9 @@
 //   EXACT         1 for integer pixels without dark, flat or gain
 //   HAS_DARK, HAS_FLAT, HAS_GAIN, HIGH_GAIN
 //   PARALLEL_FORM 1 on a GPU
-//   FLAG_VALUES   how many single values are invalid, beyond the range
+//   FLAG_VALUES   how many single values are invalid, besides those outside the valid range
 
-#define RULE_BYTES 256  // `validity` holds raw_t low, high and the flag values; then a byte a pixel
+#define RULE_BYTES 256  // `validity`: this many bytes of raw_t low, high and flags, then a mask byte a pixel
 
 #define BATCH                                                                                    \
     global const raw_t *restrict batch_frames, global const int *restrict batch_status,          \
@@ -52,7 +52,7 @@ static inline Batch open_batch(global const raw_t *frames, global const int *sta
     return batch;
 }
 
-// False for a frame that did not decode. Its pixels can be read, and its row is discarded.
+// False for a frame that did not decode. Its pixels are safe to read, and its output row is discarded.
 static inline bool frame_is_sound(const Batch *batch, uint frame)
 {
     return batch->status[frame] == 0;
@@ -63,7 +63,7 @@ static inline global const raw_t *frame_pixels(const Batch *batch, uint frame)
     return batch->frames + (size_t)frame * batch->stride;
 }
 
-// For a kernel that has fetched `raw` itself. `index` is row * columns + column.
+// Checks and corrects a `raw` value that the kernel has loaded itself. `index` is row * columns + column.
 static inline Pixel correct_pixel(const Batch *batch, raw_t raw, size_t index)
 {
     global const float *map = batch->maps + index;
@@ -76,14 +76,16 @@ static inline Pixel correct_pixel(const Batch *batch, raw_t raw, size_t index)
     for (int i = 0; i < FLAG_VALUES; i++)
         valid &= raw != batch->flags[i];
 #if HAS_GAIN
-    // JUNGFRAU: stage codes 0, 1 and 3 above a 14-bit ADC value. The words left out are its error marks.
+    // A JUNGFRAU word has a gain stage code (0, 1 or 3) above a 14-bit ADC value. The words that are made
+    // invalid below are the detector's error marks.
     const uint code = raw >> 14;
     global const float *pedestal = map + (HAS_DARK + HAS_FLAT) * plane, *gain = pedestal + 3 * plane;
 #if PARALLEL_FORM
     const size_t stage = min(code, 2u) * plane;
     pixel.counts = ((float)(raw & 0x3fff) - pedestal[stage]) / gain[stage];
 #else
-    // Three times the reading, but a CPU's compiler cannot vectorise a choice of address.
+    // Read all three stages and then select. That is three times the loads, but a CPU's compiler cannot
+    // vectorise a load whose address depends on the pixel.
     const float p0 = pedestal[0], p1 = pedestal[plane], p2 = pedestal[2 * plane];
     const float g0 = gain[0], g1 = gain[plane], g2 = gain[2 * plane];
     pixel.counts = ((float)(raw & 0x3fff) - (code == 0 ? p0 : code == 1 ? p1 : p2)) /
@@ -106,7 +108,8 @@ static inline Pixel read_pixel(const Batch *batch, uint frame, size_t index)
     return correct_pixel(batch, frame_pixels(batch, frame)[index], index);
 }
 
-// A float sum with its rounding errors kept apart, in .y: float32 alone loses 1e-5 after dark subtraction.
+// Adds a term to a compensated sum: the sum in .x, and its accumulated rounding error in .y. A plain float32
+// sum would be off by 1e-5 after dark subtraction.
 static inline float2 add_compensated(float2 sum, float term)
 {
     const float total = sum.x + term, taken = total - sum.x;

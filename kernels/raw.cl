@@ -1,4 +1,4 @@
-// Uncompressed payloads, which lie at any alignment, into frames that lie `stride` bytes apart.
+// Copies uncompressed payloads, which lie at any alignment, into frames that lie `stride` bytes apart.
 //
 // Build constants:
 //   GROUP  work-items that share a tile
@@ -28,7 +28,8 @@ copy_payloads(global const uchar *wire, global const ulong2 *payloads, global in
 #endif
 }
 
-// Big-endian pixels of 2 or 4 bytes, in place. `stride` is a multiple of 4, so whole words can be turned.
+// Swaps the bytes of big-endian pixels of 2 or 4 bytes, in place. `stride` is a multiple of 4, so swapping
+// whole words never reaches into the next frame.
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void
 swap_bytes(global uchar4 *frames, uint frame_bytes, uint stride, uint pixel_bytes)
 {

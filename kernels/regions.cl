@@ -7,14 +7,14 @@
 //   INTEGER  1 for exact sums, which have no weights
 //   TERMS    1 for the sum alone; 3 with the sums of value * row and value * column
 //   GROUP    work-items that share a tile; a power of two
-//   LANES    those of them that share a run; a power of two
+//   LANES    work-items of a group that share a run; a power of two
 
 #define MAX_RUN 256  // so that the moment of a run of 16-bit pixels fits 32 bits
 
 typedef struct {
     uint row, column;
     uint length;   // at most MAX_RUN
-    uint weights;  // where its first weight is
+    uint weights;  // the index of its first weight
 } __attribute__((aligned(16))) Run;
 
 #if INTEGER
@@ -68,7 +68,7 @@ static inline Term merge_terms(Term a, Term b)
 static inline float weighted_value(const Batch *batch, uint frame, size_t index, float weight)
 {
     const Pixel pixel = read_pixel(batch, frame, index);
-    // A run may bridge pixels of no weight, and those may be infinite.
+    // A run may span pixels of weight 0. Leave them out, since an infinite pixel times 0 would give NaN.
     return (pixel.valid & (weight != 0.0f)) ? pixel.value * weight : 0.0f;
 }
 
@@ -94,7 +94,8 @@ static inline void add_run(Partial *terms, const Batch *batch, uint frame, Run r
 
 #else
 
-// No compiler may vectorise a compensated sum, so a CPU keeps eight: sums in .lo, rounding errors in .hi.
+// A compiler may not reorder a compensated sum to vectorise it, so the CPU form keeps eight sums itself: the
+// sums in .lo, and their rounding errors in .hi.
 typedef float16 Partial;
 
 static inline void add_eight(Partial *sum, const float8 *term)

@@ -73,8 +73,9 @@ static inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end
 #define LANES 16
 #define STRIP (32 * LANES)
 
-// A compiler may not reorder a float sum, so it cannot vectorise one. It does vectorise the corrections,
-// a strip at a time, and the sums are written out as vectors. An invalid pixel is stored as NaN.
+// A compiler may not reorder a float sum, so it cannot vectorise one. This form therefore corrects a strip of
+// pixels in a loop that the compiler does vectorise, and then sums the strip with explicit vectors. An
+// invalid pixel is stored as NaN.
 static inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end)
 {
     float values[STRIP], totals[LANES], residues[LANES], maxima[LANES];

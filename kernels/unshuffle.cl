@@ -1,4 +1,4 @@
-// Bit planes in local memory back into elements in global memory, by the GROUP work-items of a group.
+// Undoes bitshuffle, from local into global memory, with the GROUP work-items of a work-group.
 //
 // A block of n elements is 8 * ELEMENT planes of n / 8 bytes. Plane 8 * j + b has bit b of byte j of
 // every element. One byte from each of eight planes is thus an 8 x 8 matrix of bits to transpose, and
@@ -32,7 +32,7 @@ static inline void unshuffle(local const uchar *block, uint size, global uchar *
     _Pragma("unroll") for (int k = 0; k < 4; k++)                               \
         SWAP_BITS(type, w[2 * k], w[2 * k + 1], 1, 0x55555555u)
 
-// Eight elements, at any alignment.
+// Unshuffles eight elements, at any alignment.
 static inline void unshuffle_byte_column(local const uchar *column, uint plane_bytes, global uchar *out)
 {
     for (int j = 0; j < ELEMENT; j++) {
@@ -51,7 +51,7 @@ static inline void unshuffle_byte_column(local const uchar *column, uint plane_b
 
 #define COLUMN_BYTES 16
 
-// 128 elements. Each round of interleaving is one instruction a vector.
+// Unshuffles 128 elements. Each round of interleaving takes one instruction for each vector.
 static inline void unshuffle_wide_column(local const uchar *column, uint plane_bytes, global uchar *out)
 {
     uchar16 rows[PLANES], mixed[PLANES];
@@ -87,7 +87,7 @@ static inline void unshuffle_wide_column(local const uchar *column, uint plane_b
 
 #define COLUMN_BYTES 4
 
-// 32 elements. The planes must be aligned to words, and `out` to 16 bytes.
+// Unshuffles 32 elements. The planes must be aligned to words, and `out` to 16 bytes.
 static inline void unshuffle_wide_column(local const uchar *column, uint plane_bytes, global uchar *out)
 {
     uint rows[PLANES];

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from ingestd.device.feed import Batch, Feed
 
-# A batch of 16-bit pixels then sums within 32 bits.
+# With at most this many frames, a batch's sum of 16-bit pixels fits into 32 bits.
 _MAX_BATCH_FRAMES = 32768
 _WORK_ITEMS_TO_FILL_A_GPU = 1 << 18
 _MAX_SLICES = 32
@@ -32,7 +32,8 @@ class Accumulate(Analysis[AnalysisSettings]):
     def merge(self, first: list[Array], second: list[Array], frames: tuple[int, int]) -> list[Array]:
         total, mean, largest, count = (array.values for array in first)
         other_total, _, other_largest, other_count = (array.values for array in second)
-        # A maximum of no frames is 0, which must not outdo a negative one.
+        # A pixel with no valid value has the maximum 0, which must not win over the other share's negative
+        # maximum.
         np.copyto(
             largest, other_largest, where=(count == 0) | ((other_count > 0) & (other_largest > largest))
         )
@@ -61,7 +62,7 @@ class _AccumulatePlan(Plan):
         )
 
     def enqueue(self, batch: Batch, outputs: Mapping[str, cl.Buffer]) -> None:
-        """There is no result for a frame: the summary does all the work."""
+        """Does nothing: this analysis has no per-frame result, and its summary launches the kernel."""
 
     def begin_series(self) -> Summary:
         return _RunningImages(self)

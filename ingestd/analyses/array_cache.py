@@ -1,4 +1,4 @@
-"""Arrays that are slow to compute, kept on disk. Whatever happens to the files costs only time."""
+"""A disk cache for arrays that are slow to compute. A missing or damaged file is simply computed again."""
 
 import contextlib
 import logging
@@ -25,7 +25,7 @@ def cache_folder() -> Path:
 
 
 def cached(key: str, compute: Callable[[], Arrays]) -> Arrays:
-    """What `compute` returned for this key before, or else what it returns now."""
+    """The arrays cached under `key`. If there are none, call `compute` and cache its result."""
     file = cache_folder() / f"{key}.npz"
     if (arrays := _read(file, key)) is None:
         arrays = compute()
@@ -50,7 +50,7 @@ def _read(file: Path, key: str) -> Arrays | None:
             arrays = dict(archive)
         if arrays.pop("contents").tolist() != [key, *arrays]:
             return None
-    except Exception:  # a damaged archive raises anything
+    except Exception:  # a damaged archive can raise any type of exception
         return None
     with contextlib.suppress(OSError):
         os.utime(file)
@@ -74,7 +74,10 @@ def _write(file: Path, key: str, arrays: Arrays) -> None:
 
 
 def _make_room(folder: Path, size_bytes: int) -> None:
-    """Remove the files used longest ago, and with them in time what killed writers left."""
+    """Remove the least recently used files until one more of `size_bytes` fits.
+
+    The `.partial` files that killed writers have left behind age out in the same way.
+    """
     files = []
     for file in (*folder.glob("*.npz"), *folder.glob("*.partial")):
         with contextlib.suppress(OSError):  # another daemon may be making room too

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from ingestd.device.context import Device
     from ingestd.device.feed import Batch, Feed
 
-# The runs' sums may take this, or half as much as a batch's frames. Only very fine bins need more.
+# The scratch buffer for the runs' sums may take this much, or half the size of a batch's frames if that is
+# more. Only very fine bins exceed the limit, and they then get smaller batches.
 _SCRATCH_BYTES = 32 << 20
 _RUN_SUM_BYTES = 16
 _CPU_PATCH_SEGMENTS = 256
@@ -39,7 +40,7 @@ class Azimuthal(Analysis[AzimuthalSettings]):
         super().__init__(settings)
         paths = settings.poni.values() if isinstance(settings.poni, dict) else [settings.poni]
         self._builders = {path: MatrixBuilder(path, settings) for path in paths}
-        # Weak, so that a matrix leaves the device with the last plan that uses it.
+        # Weak references, so that a matrix's device memory is freed with the last plan that uses it.
         self._uploaded: weakref.WeakValueDictionary[Any, _DeviceMatrix] = weakref.WeakValueDictionary()
 
     def frame_shape(self, channel: str) -> tuple[int, int] | None:
@@ -54,7 +55,8 @@ class Azimuthal(Analysis[AzimuthalSettings]):
             raise UserError("poni has no file for this channel; add one, or list the others under channels")
         builder = self._builders[path]
         check_shape(f"the detector in {path}", builder.shape or feed.shape, feed.shape)
-        # First, so that a trial shape which the ranges miss still gets the kernels compiled.
+        # Compile before building the matrix. At start-up this may run for a made-up shape that has no pixel
+        # in the ranges. Building the matrix then raises, but the kernels are already cached.
         kernels = _Kernels(feed)
         key = (feed.device, path, feed.shape, id(feed.calibration))
         if (matrix := self._uploaded.get(key)) is None:
@@ -87,7 +89,7 @@ class _Kernels:
 
 
 class _DeviceMatrix:
-    """It does not depend on the pixel type."""
+    """The tiled matrix in device buffers. The plans for all pixel types share it."""
 
     def __init__(self, feed: Feed, matrix: Matrix) -> None:
         tiled, flat, upload = matrix.tiled, feed.calibration.flat, feed.device.upload
@@ -125,7 +127,8 @@ class _AzimuthalPlan(Plan):
             self._axes.append(Array("azimuth", matrix.azimuth, per_frame=False, unit="deg"))
 
         self._group = feed.device.group_size
-        # Small frames have too few patches to fill the device, so their batches are divided as well.
+        # Small frames have too few patches to fill the device, so a batch's frames are also divided among
+        # work-groups.
         self._batch_parts = -(-feed.device.cl.max_compute_units * _GROUPS_PER_COMPUTE_UNIT // matrix.patches)
         self._team = min(
             self._group, 1 << (matrix.runs // (matrix.bins * _RUNS_PER_TEAM_MEMBER)).bit_length()

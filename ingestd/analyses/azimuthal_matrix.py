@@ -22,7 +22,8 @@ from ingestd.config.fields import AnalysisSettings, Count, PerChannelFile, Setti
 from ingestd.errors import ConfigError, UserError
 
 MAX_BINS = 1 << 22
-# Raise this when the same inputs come to give other arrays, so that cached ones are not used.
+# Increase this when a change makes the same inputs give different arrays, so that stale cache files are not
+# used.
 _CACHE_VERSION = 2
 _MATRIX_SETTINGS = {
     *("bins", "sectors", "unit", "split"),
@@ -65,7 +66,7 @@ class AzimuthalSettings(AnalysisSettings):
 
     @property
     def csr_split(self) -> str:
-        """For a sparse matrix, pyFAI takes full splitting in the place of its approximation."""
+        """The splitting to ask pyFAI for. For a sparse matrix it uses full splitting in place of `pseudo`."""
         return "full" if self.split == "pseudo" else self.split
 
     @model_validator(mode="after")
@@ -94,7 +95,10 @@ class Matrix:
 
 
 class MatrixBuilder:
-    """For one .poni file, which is read once, here. Raises ConfigError if the settings do not suit it."""
+    """Builds the matrices for one .poni file.
+
+    The constructor reads the file, and raises ConfigError if the settings do not suit it.
+    """
 
     def __init__(self, path: Path, settings: AzimuthalSettings) -> None:
         self.path = path
@@ -107,7 +111,8 @@ class MatrixBuilder:
                 f"{path} has no Wavelength, which {settings.unit} needs; add it, or use 2th_deg"
             )
         if settings.azimuth_range and settings.azimuth_range[1] > 180:
-            # pyFAI would leave out all beyond its cut at 180 degrees.
+            # Move pyFAI's azimuthal discontinuity from 180 to 0 degrees, or it would leave out all pixels
+            # beyond 180.
             integrator.setChiDiscAtZero()
         self.referenced_files = geometry_files(integrator)
         self._identity = [
@@ -118,7 +123,10 @@ class MatrixBuilder:
         ]
 
     def matrix(self, shape: Shape, mask: NDArray[np.bool_] | None, lanes: int) -> Matrix:
-        """Without a `mask`, pyFAI takes that of its detector model, if there is one."""
+        """The matrix for frames of `shape`, with `lanes` segments a patch, from the disk cache if possible.
+
+        Without a `mask`, the mask of pyFAI's detector model applies, if it has one.
+        """
         import pyFAI
 
         layout = [
@@ -145,7 +153,7 @@ class MatrixBuilder:
         except Exception as error:
             raise UserError(f"pyFAI cannot integrate {self.path} in {settings.unit}: {error}") from error
         finally:
-            self._integrator.reset(collect_garbage=False)  # it holds many times a frame's size
+            self._integrator.reset(collect_garbage=False)  # its caches are many times a frame's size
 
         # pyFAI orders its rows by bin and then sector; results go by sector and then bin.
         places = np.arange(len(starts) - 1, dtype=np.int32).reshape(-1, settings.bins).T.ravel()
@@ -163,7 +171,7 @@ class MatrixBuilder:
         return vars(tiled) | arrays
 
     def _ask_pyfai(self, shape: Shape, mask: NDArray[np.bool_] | None) -> tuple[Any, Arrays]:
-        """The steps of its integrate1d and integrate2d: a CSR matrix, the normalisation and the axes."""
+        """Get the CSR matrix, normalisation and axes, by the steps of pyFAI's integrate1d and integrate2d."""
         from pyFAI.units import CHI_DEG
 
         integrator, settings, unit = self._integrator, self._settings, self._unit
@@ -203,9 +211,10 @@ def dark_adds_variance(settings: AzimuthalSettings) -> bool:
 
 
 def _fix_first_pixel(integrator: Any, engine: Any, shape: Shape, units: tuple[Any, Any]) -> None:
-    """With full splitting in 2D, pyFAI adds uninitialised memory to the weights of the first pixel it meets.
+    """Repair the weights of the first pixel in `engine`'s matrix, to work around a fault in pyFAI.
 
-    So have it split two copies of that pixel, and take the weights of the second.
+    With full splitting in 2D, pyFAI adds uninitialised memory to the weights of the first pixel that it
+    splits. So let it split two copies of that pixel, and take the weights of the second copy.
     """
     weights, pixels, starts = engine.lut
     if not len(pixels):

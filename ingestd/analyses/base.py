@@ -1,4 +1,4 @@
-"""The interface behind which every analysis stands, built-in or not.
+"""The interface that every analysis implements, whether it is built in or a plug-in.
 
 An `Analysis` holds settings and files. For each channel, shape and pixel type it prepares a `Plan`,
 which launches kernels on batches and names what comes back. A plan may open a `Summary` for a series.
@@ -43,14 +43,17 @@ class Summary(ABC):
     """What an analysis gathers over one channel of one series. Frames come in any order."""
 
     def enqueue(self, batch: Batch) -> None:  # noqa: B027
-        """Gather on the device. Kernels must pass over frames for which `frame_is_sound` is false."""
+        """Launch kernels that add a batch to the summary.
+
+        They must skip frames that fail `frame_is_sound`.
+        """
 
     def add(self, frames: NDArray[np.int64], arrays: list[Array]) -> None:  # noqa: B027
-        """Gather on the host, from the result of a batch."""
+        """Add a batch's result to the summary, on the host. `frames` has the frame number of each row."""
 
     @abstractmethod
     def finish(self) -> list[Array]:
-        """The arrays to publish. Runs on a worker thread after the last batch, and may wait on the device."""
+        """Return the arrays to publish. Runs on a worker thread after the last batch, and may block."""
 
 
 @dataclass
@@ -61,14 +64,15 @@ class Plan(ABC):
     header: dict[str, Any] = field(default_factory=dict)
     """Further keys for the headers of its results and summaries."""
     max_frames: int | None = None
-    """Set this where scratch buffers cannot hold `feed.max_frames`."""
+    """The most frames in a batch. Set it if the plan's scratch buffers cannot hold `feed.max_frames`."""
 
     selects: ClassVar[bool] = False
 
     def select(self, frames: NDArray[np.int64]) -> NDArray[np.intp]:
-        """With `selects` set: the ascending positions in a batch of the frames that get a row.
+        """Choose the frames of a batch that get an output row, as ascending positions in `frames`.
 
-        `enqueue` finds them, as uint32, in `outputs["selection"]`, and their number in `batch.rows`.
+        It is called only if `selects` is set. `enqueue` then finds the positions, as uint32, in
+        `outputs["selection"]`, and their count in `batch.rows`.
         """
         raise NotImplementedError
 
@@ -77,11 +81,14 @@ class Plan(ABC):
         """Launch the kernels. Must neither wait, allocate on the device nor compile."""
 
     def arrays(self, rows: Mapping[str, NDArray[Any]]) -> list[Array]:
-        """Name the result, given the downloaded rows of the sound frames. `rows` may be kept."""
+        """Turn the downloaded rows of the frames that decoded into the arrays to publish.
+
+        The arrays in `rows` are not reused, so they may be kept or returned without a copy.
+        """
         return [Array(name, rows[name], unit=output.unit) for name, output in self.outputs.items()]
 
     def begin_series(self) -> Summary | None:
-        """Runs on a worker thread, and may allocate."""
+        """Make a summary for one channel of a series, or None. Runs on a worker thread, and may allocate."""
         return None
 
     @property
@@ -99,20 +106,27 @@ class Analysis(ABC, Generic[SettingsT]):
         self.settings = settings
 
     def frame_shape(self, channel: str) -> tuple[int, int] | None:
-        """The shape that its files imply, if any, so that it can be ready before the first frame."""
+        """The frame shape that the analysis's files imply, if any.
+
+        It allows preparing before the first frame.
+        """
         return None
 
     def merge(self, first: list[Array], second: list[Array], frames: tuple[int, int]) -> list[Array] | None:
-        """One summary from those of two workers of a cluster, which hold so many `frames` each.
+        """Merge the summaries of two workers of a cluster. `frames` says how many frames each one covers.
 
-        It may change their arrays, and has no device. With None, each is published by itself.
+        It may modify the arrays that it is given, and cannot use a device. If it returns None, the summaries
+        are published separately.
         """
         return None
 
     def _referenced_files(self) -> list[Path]:
-        """Files that it reads and that its settings do not name, such as a .poni file's spline."""
+        """Files that the analysis reads but its settings do not name, such as a .poni file's spline."""
         return []
 
     @abstractmethod
     def prepare(self, feed: Feed) -> Plan:
-        """Compile and allocate. Runs on a worker thread. A UserError drops the series' frames."""
+        """Compile kernels and allocate buffers for `feed`. Runs on a worker thread.
+
+        If it raises UserError, the series' frames are dropped.
+        """

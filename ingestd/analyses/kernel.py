@@ -153,10 +153,14 @@ def _check_output(parameter: Parameter, dtype: str | None) -> None:
 
 
 def _read_values(parameter: Parameter, given: ParameterSettings) -> dict[Path | None, NDArray[Any]]:
-    """In the parameter's type, by file; by None for what the configuration itself holds."""
+    """The parameter's values, converted to its type.
+
+    The key is an image's path, or None for inline values.
+    """
     name, place = parameter.name, parameter.place
     if given.image or isinstance(given.value, list):
-        # All batches and series share the buffer, so what a kernel wrote there would spoil later results.
+        # An array must be read-only: all batches and series share its buffer, so a kernel that wrote to it
+        # would spoil later results.
         if parameter.is_writable or not parameter.is_pointer:
             raise ConfigError(
                 f"{place}: parameters.{name} is an array, so declare it "
@@ -186,7 +190,7 @@ def _converted(values: NDArray[Any], parameter: Parameter) -> NDArray[Any]:
 
 
 def _group_size(kernel: BatchKernel, width: int, wanted: int | None) -> int:
-    """A divisor of `width`: with no work-item to spare, a kernel needs no guard against them."""
+    """Choose a work-group size that divides `width`, so that the user's kernel needs no bounds check."""
     if wanted is None:
         largest = min(_MAX_AUTOMATIC_GROUP, kernel.max_group_size)
         return next(size for size in range(largest, 0, -1) if width % size == 0)

@@ -1,6 +1,6 @@
 """The kernels in a user's OpenCL file, and their parameters.
 
-They are read from the text, since drivers forget the names once a program comes from a cache.
+They are parsed from the source, since drivers do not report parameter names for a program from a cache.
 """
 
 import re
@@ -52,7 +52,10 @@ class KernelFile:
         return self._place(self._kernels[kernel].start())
 
     def parameters(self, kernel: str) -> list[Parameter]:
-        """Those after BATCH. Raises ConfigError for any that the configuration could not fill."""
+        """The kernel's parameters after BATCH.
+
+        Raises ConfigError for one that the configuration cannot fill.
+        """
         match = self._kernels[kernel]
         first, *declarations = match[2].split(",")
         if first.strip() != "BATCH":

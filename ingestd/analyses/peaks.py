@@ -90,7 +90,7 @@ class Peaks(Analysis[PeaksSettings]):
         for file, geometry in self._geometries.items():
             if settings.radial_range and not geometry.wavelength:
                 raise ConfigError(f"radial_range is in q, which needs a wavelength, and {file} has none")
-        # Each pixel type is prepared by itself, one after the other, with the same rings.
+        # `prepare` is called for one pixel type after another with the same rings, so keep the last rings.
         self._last_rings: tuple[tuple[str, Shape], Rings] | None = None
 
     def frame_shape(self, channel: str) -> Shape | None:
@@ -132,7 +132,8 @@ class Peaks(Analysis[PeaksSettings]):
 
 class _PeaksPlan(Plan):
     def __init__(self, feed: Feed, settings: PeaksSettings, rings: Rings) -> None:
-        # No two spots lie within each other's window, so the unsorted list can never overrun.
+        # No two spots lie within each other's window, which bounds their number. The unsorted list has room
+        # for that many, so it cannot overflow.
         apart = settings.radius + 1
         capacity = -(-feed.shape[0] // apart) * -(-feed.shape[1] // apart)
         self._max_peaks = min(settings.max_peaks, capacity)

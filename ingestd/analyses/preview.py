@@ -37,7 +37,7 @@ def _binning_kernel(feed: Feed) -> BatchKernel:
 
 
 class Preview(Analysis[AnalysisSettings]):
-    """The last frame of each of the next `wanted` batches. Only a viewer's request raises that from 0."""
+    """Bins the last frame of each of the next `wanted` batches. `wanted` is 0 until the dashboard asks."""
 
     def __init__(self) -> None:
         super().__init__(AnalysisSettings(type=PREVIEW))
@@ -67,7 +67,10 @@ class _PreviewPlan(Plan):
 
 
 class Recall(Analysis[AnalysisSettings]):
-    """The last batch stays on the device until the next, so whoever comes between series can still see it."""
+    """Fetches a frame of the last batch afterwards, for a dashboard that is opened between series.
+
+    This works because the last batch stays on the device until the next one overwrites it.
+    """
 
     def __init__(self) -> None:
         super().__init__(AnalysisSettings(type=RECALL))
@@ -77,7 +80,7 @@ class Recall(Analysis[AnalysisSettings]):
 
 
 class RecallPlan(Plan):
-    """For each batch it only notes where the pixels lie."""
+    """Launches nothing for a batch, and only remembers its buffers for `fetch`."""
 
     def __init__(self, feed: Feed) -> None:
         super().__init__()
@@ -91,7 +94,10 @@ class RecallPlan(Plan):
         self._arguments = batch.arguments
 
     def fetch(self, position: int) -> NDArray[np.float32]:
-        """A frame of the last batch. It waits, and gives rubbish if another batch starts meanwhile."""
+        """Bin and download the frame at `position` in the last batch. Blocks until the device is done.
+
+        If another batch starts meanwhile the image may be garbage, so the caller must check afterwards.
+        """
         import pyopencl as cl
 
         from ingestd.device.feed import Batch

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from ingestd.calibration.corrections import Shape
 
 MAX_RUN_PIXELS = 256
-# A GPU reads this many pixels of a run at once, so a shorter run, or gap, costs as much.
+# A GPU reads this many pixels of a run at once. A shorter run costs just as much, so shorter gaps between
+# runs are bridged.
 RUN_LANES = 16
-# A small frame's regions get one tile each, which leaves the host nothing to add up. A large frame
-# may come alone, and must then be spread over the whole device.
+# Small frames get large tiles, usually one a region, which leaves the host nothing to add up. Large frames
+# get small tiles, because a batch may hold a single frame, which must still fill the device.
 _SMALL_FRAME_PIXELS = 1 << 18
 _SMALL_FRAME_TILE_PIXELS, _LARGE_FRAME_TILE_PIXELS = 32768, 8192
 
@@ -57,12 +58,12 @@ def weighted_runs(weights: NDArray[np.float32]) -> Runs:
 @dataclass(frozen=True)
 class RunTables:
     runs: NDArray[np.uint32]
-    """Row, column, length, and the place of the first weight."""
+    """For each run: its row, first column and length, and the index of its first weight in `weights`."""
     weights: NDArray[np.float32]
     tile_starts: NDArray[np.uint32]
-    """Each tile's first run, and then the number of runs."""
+    """The index of each tile's first run, followed by the total number of runs."""
     first_tiles: NDArray[np.intp]
-    """Each region's first tile. Every region has one."""
+    """The index of each region's first tile. Even an empty region has a tile."""
 
     @property
     def tile_count(self) -> int:
@@ -74,7 +75,7 @@ def tabulate(regions: list[Runs], shape: Shape) -> RunTables:
     tile_pixels = _SMALL_FRAME_TILE_PIXELS if small else _LARGE_FRAME_TILE_PIXELS
     # A tile's moments must fit 63 bits, even with 32-bit pixels in a very long row.
     tile_pixels = max(MAX_RUN_PIXELS, min(tile_pixels, (1 << 30) // max(shape)))
-    # Runs without weights of their own all point at these ones.
+    # `weights` begins with a stretch of 1.0, which all unweighted runs point at.
     weights: list[NDArray[np.float32]] = [np.ones(MAX_RUN_PIXELS, np.float32)]
     tables, tile_starts, first_tiles = [], [], []
     run_count, weight_count, tile_count = 0, MAX_RUN_PIXELS, 0
@@ -115,7 +116,8 @@ def _disk_spans(
     half_width = np.sqrt(np.maximum(radius**2 - squared_height, 0))
     first = np.floor(center[1] - half_width).astype(np.int64) - 1
     last = np.ceil(center[1] + half_width).astype(np.int64) + 1
-    # Step in from outside, so that the distance itself decides about a pixel that lies on the edge.
+    # Start outside the disk and step inward, so that a pixel on the edge is decided by its exact distance,
+    # and not by rounding in `half_width`.
     for _ in range(4):
         first += np.sqrt(squared_height + (first - center[1]) ** 2) >= radius
         last -= np.sqrt(squared_height + (last - center[1]) ** 2) >= radius
@@ -128,6 +130,6 @@ def _starts_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
 
 
 def _expand(counts: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For counts [2, 1]: the owners [0, 0, 1], and the places within them [0, 1, 0]."""
+    """Each item's group and its index within the group: counts [2, 1] give [0, 0, 1] and [0, 1, 0]."""
     owners = np.arange(len(counts)).repeat(counts)
     return owners, np.arange(len(owners)) - _starts_of(counts)[owners]

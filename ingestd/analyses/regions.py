@@ -179,7 +179,7 @@ class _RegionsPlan(Plan):
         self._kernel(batch, (self._width, batch.count), (self._group, 1), *self._tables, outputs["tiles"])
 
     def arrays(self, rows: Mapping[str, NDArray[Any]]) -> list[Array]:
-        # Not said while preparing, which is also done for a made-up shape at start-up.
+        # Warn with the first result, not in `prepare`, which also runs for a made-up shape at start-up.
         if self._empty:
             names, self._empty = ", ".join(self._empty), []
             logger.warning("regions with no pixel in frames of %d x %d: %s", *self._frame_shape, names)

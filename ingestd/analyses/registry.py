@@ -23,7 +23,7 @@ _BUILT_IN = {
 
 
 class _SettingsByType(Mapping[str, type[AnalysisSettings]]):
-    """Imports a type only when it is looked up, so an unused plug-in costs nothing and cannot fail."""
+    """Maps type names to settings classes. It imports on look-up, so an unused plug-in is never loaded."""
 
     def __getitem__(self, type_name: str) -> type[AnalysisSettings]:
         return analysis_class(type_name).Settings
@@ -47,7 +47,7 @@ def runs_users_code(type_name: str) -> bool:
 
 
 def analysis_class(type_name: str) -> type[Analysis[Any]]:
-    """Raises KeyError for an unknown type. A package cannot replace a built-in one."""
+    """Import an analysis type's class, or raise KeyError. A plug-in cannot replace a built-in type."""
     if type_name in _BUILT_IN:
         entry = EntryPoint(type_name, _BUILT_IN[type_name], ENTRY_POINT_GROUP)
     else:

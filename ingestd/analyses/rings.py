@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# A smaller ring cannot tell a spot from its background, so it joins the next.
+# A ring with fewer pixels cannot tell a spot from its background, so it is merged with its neighbour.
 MIN_RING_PIXELS = 128
 _MAX_RINGS = 65000
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -42,7 +42,7 @@ def in_pixels(angle: NDArray[Any]) -> NDArray[Any]:
 
 
 def make_rings(radius: NDArray[Any], used: NDArray[np.bool_], sample_size: int) -> Rings:
-    """Rings are one unit of `radius` wide, and cover the pixels in `used`."""
+    """Divide the `used` pixels into rings one unit of `radius` wide, and sample each ring's pixels."""
     ring_of = np.zeros(radius.shape, np.uint16)
     sizes = np.zeros(0, np.int64)
     if used.any():
@@ -57,8 +57,8 @@ def make_rings(radius: NDArray[Any], used: NDArray[np.bool_], sample_size: int) 
     starts = np.concatenate([[0], np.cumsum(taken), [taken.sum()]])
     ring = np.repeat(np.arange(len(sizes)), taken)
     turn = np.arange(len(ring)) - starts[ring]
-    # One pixel from each equal stretch of the ring, at a varying place: in row order a ring alternates
-    # between its left and right side, and an even stride could see only one of them.
+    # Sample one pixel from each equal stretch of the ring, at a varying place. In row order a ring's pixels
+    # alternate between its left and right side, so a fixed stride could sample only one side.
     begin, end = (step * sizes[ring] // taken[ring] for step in (turn, turn + 1))
     place = begin + (turn * _GOLDEN_RATIO % 1 * (end - begin)).astype(np.intp)
     by_ring = np.argsort(ring_of, axis=None, kind="stable")
@@ -67,7 +67,7 @@ def make_rings(radius: NDArray[Any], used: NDArray[np.bool_], sample_size: int) 
 
 
 def _join_small(sizes: NDArray[np.intp], least: int) -> NDArray[np.uint16]:
-    """For each thin ring, the ring that it becomes part of."""
+    """Merge neighbouring rings until each has `least` pixels. Returns the new index of each old ring."""
     joined = np.empty(len(sizes), np.uint16)
     ring, gathered, ahead = 0, 0, int(sizes.sum())
     for index, size in enumerate(sizes.tolist()):

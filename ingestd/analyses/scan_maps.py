@@ -8,10 +8,10 @@ from ingestd.results.encoding import Array
 
 
 class ScanMaps(Summary):
-    """Frame n lies at row n // columns and column n % columns."""
+    """A map of each result over a raster scan. Frame n lies at row n // columns and column n % columns."""
 
     def __init__(self, scan: tuple[int, int], no_rows: list[Array]) -> None:
-        """`no_rows` is the result of no frames, which gives the names, types and units."""
+        """`no_rows` is a result with zero rows, from which the maps take their names, types and units."""
         self.scan = scan
         self.measured = np.zeros(scan[0] * scan[1], bool)
         self._beyond = 0
@@ -26,7 +26,8 @@ class ScanMaps(Summary):
         places: slice | NDArray[np.int64]
         rows: slice | NDArray[np.bool_]
         if inside.all() and (np.diff(frames) == 1).all():
-            # The usual case, and many times quicker to copy.
+            # Consecutive frames are the usual case, and a slice is many times quicker to copy than an index
+            # array.
             places, rows = slice(frames[0], frames[-1] + 1), slice(None)
         else:
             places, rows = frames[inside], inside

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
     from ingestd.device.feed import Batch, Feed
 
-# Fixed, so that the order of a float sum does not depend on the batch; small enough that a tile of
-# 16-bit pixels sums within 32 bits.
+# The tile size is fixed, so that the order of a float sum does not depend on the batch. It is small enough
+# that a tile's sum of 16-bit pixels fits into 32 bits.
 TILE_PIXELS = 32768
 
 _EXACT_TILE = np.dtype([("sum", "i8"), ("max", "i8"), ("valid", "i8")])

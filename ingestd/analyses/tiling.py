@@ -15,10 +15,11 @@ from ingestd.calibration.corrections import Shape
 
 SEGMENT = 16
 TILE_COLUMNS = 64
-# Odd, so that the pixels of a column lie in different banks of a GPU's local memory.
+# The distance between a tile's rows. It is odd, so that the pixels of a column lie in different banks of a
+# GPU's local memory.
 PITCH = TILE_COLUMNS + 3
 _PIXELS_PER_LANE = 8
-# One work-item adds up a run's segments while the others wait.
+# Longer runs are split, because a single work-item adds up a run's segments while the others wait.
 _MAX_RUN_SEGMENTS = 16
 
 PATCH = np.dtype([(name, np.uint32) for name in ("origin", "rows", "columns", "first_run", "end_run")])
@@ -34,7 +35,7 @@ def max_tile_rows(lanes: int) -> int:
 class TiledMatrix:
     patches: NDArray[np.void]
     run_starts: NDArray[np.uint32]
-    """Each run's first segment, and then the number of segments."""
+    """The index of each run's first segment, followed by the total number of segments."""
     offsets: NDArray[np.uint16]
     """Segments x 16: row * PITCH + column within the tile. Padding points just beyond the largest tile."""
     weights: NDArray[np.float32]
@@ -43,7 +44,7 @@ class TiledMatrix:
     bin_runs: NDArray[np.uint32]
 
     def weights_times(self, image: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Each entry's weight, multiplied by its pixel in `image`. That of padding means nothing."""
+        """Each entry's weight times its pixel in `image`. The values of padding entries are meaningless."""
         rows, columns = np.divmod(np.arange(int(self.offsets.max()) + 1, dtype=np.int32), PITCH)
         pixels = (rows * image.shape[1] + columns)[self.offsets]
         segments = self.run_starts[self.patches["end_run"]] - self.run_starts[self.patches["first_run"]]
@@ -69,7 +70,10 @@ class _Runs:
 def tile_matrix(
     bins: Integers, pixels: Integers, weights: NDArray[np.float32], bin_count: int, shape: Shape, lanes: int
 ) -> TiledMatrix:
-    """The first three are the entries, those of each bin together. A patch holds `lanes` segments."""
+    """Tile a sparse matrix, into patches of at most `lanes` segments.
+
+    `bins`, `pixels` and `weights` list the matrix's entries, with the entries of each bin next to each other.
+    """
     rows, columns = np.divmod(pixels, shape[1])
     across = -(-shape[1] // TILE_COLUMNS)
 
@@ -77,7 +81,8 @@ def tile_matrix(
         tiles = rows // height * across + columns // TILE_COLUMNS
         return _find_runs(tiles, bins, min(_MAX_RUN_SEGMENTS, lanes) * SEGMENT)
 
-    # A tile that overflows its patch is read twice, so lower the tiles until few of them do.
+    # A tile with more segments than one patch holds is read once for each of its patches. Reduce the tiles'
+    # height until few tiles need a second patch.
     height = max_tile_rows(lanes)
     runs = runs_for(height)
     loads = np.bincount(runs.tiles, runs.segments)
@@ -115,13 +120,13 @@ def _starts(lengths: Integers) -> Integers:
 
 
 def _ranks(lengths: Integers) -> Integers:
-    """0 to length - 1, for one length after the other."""
+    """The ranges from 0 to each length, concatenated: [2, 3] gives [0, 1, 0, 1, 2]."""
     starts = _starts(lengths)
     return np.arange(starts[-1], dtype=np.int32) - np.repeat(starts[:-1].astype(np.int32), lengths)
 
 
 def _find_runs(tiles: Integers, bins: Integers, longest: int) -> _Runs:
-    # NumPy sorts 16-bit keys in linear time.
+    # Narrow the keys, because NumPy sorts keys of up to 16 bits in linear time.
     order = np.argsort(tiles.astype(np.min_scalar_type(int(tiles.max()))), kind="stable")
     tiles, bins = tiles[order], bins[order]
     firsts = np.flatnonzero(np.concatenate([[True], (tiles[1:] != tiles[:-1]) | (bins[1:] != bins[:-1])]))
@@ -131,7 +136,7 @@ def _find_runs(tiles: Integers, bins: Integers, longest: int) -> _Runs:
 
 
 def _first_runs(tiles: Integers, run_starts: Integers, lanes: int) -> Integers:
-    """Each patch's first run, and then the number of runs."""
+    """The index of each patch's first run, followed by the total number of runs."""
     ends = np.minimum(
         np.searchsorted(tiles, tiles, side="right"),
         np.searchsorted(run_starts, run_starts[:-1] + lanes, side="right") - 1,
@@ -143,6 +148,9 @@ def _first_runs(tiles: Integers, run_starts: Integers, lanes: int) -> Integers:
 
 
 def _places(runs: _Runs, run_starts: Integers) -> Integers:
-    """A run is dealt out to its segments in turn, so that neighbouring lanes read neighbouring pixels."""
+    """Each entry's flat index in the segments.
+
+    A run's entries go to its segments round-robin, so that neighbouring work-items read neighbouring pixels.
+    """
     slots, segments = np.divmod(_ranks(runs.lengths), np.repeat(runs.segments.astype(np.int32), runs.lengths))
     return np.asarray((np.repeat(run_starts[:-1], runs.lengths) + segments) * SEGMENT + slots)

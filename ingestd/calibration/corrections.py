@@ -31,12 +31,12 @@ def check_shape(what: str, shape: tuple[int, ...], frame_shape: Shape) -> None:
 
 @dataclass
 class Calibration:
-    """One channel's files."""
+    """The contents of one channel's calibration files."""
 
     mask: NDArray[np.bool_] | None = None
     """The mask file alone."""
     masked: NDArray[np.bool_] | None = None
-    """With the pixels whose dark or flat cannot be used."""
+    """All masked pixels: `mask`, those with an unusable dark or flat, and a pedestal file's own mask."""
     dark: NDArray[np.float32] | None = None
     flat: NDArray[np.float32] | None = None
     pedestal: NDArray[np.float32] | None = None
@@ -44,14 +44,14 @@ class Calibration:
     high_gain: bool = False
     unit: str = "counts"
     shapes: dict[str, Shape] = field(default_factory=dict)
-    """By a description of the file."""
+    """Each file's shape, keyed by the words that name the file in an error message."""
 
     @property
     def shape(self) -> Shape | None:
         return next(iter(self.shapes.values()), None)
 
     def maps(self) -> NDArray[np.float32] | None:
-        """The planes, in the order in which the kernels expect them."""
+        """The dark, flat, pedestals and gains that are present, joined in the order of pixel.cl."""
         present = [
             array.ravel() for array in (self.dark, self.flat, self.pedestal, self.gain) if array is not None
         ]
@@ -136,7 +136,8 @@ def validity_rule(
 
     lowest = max(int(limits.min), int(limits.min) if low is None else math.ceil(low))
     highest = min(int(limits.max), int(limits.max) if high is None else math.floor(high))
-    # A flag at an end of the range narrows it, which costs the kernels nothing.
+    # An invalid value at an end of the range is excluded by narrowing the range, which spares the kernels a
+    # comparison.
     while highest in flags:
         highest -= 1
     while lowest in flags:

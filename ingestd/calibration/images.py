@@ -77,7 +77,7 @@ def has_dataset(file: Path, dataset: str) -> bool:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # on a damaged file these libraries raise anything, AssertionError included
+    except Exception as error:  # a damaged file can make these libraries raise any type of exception
         cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
         raise ConfigError(f"cannot read {path}: {cause or 'it is damaged'}") from None
 
@@ -172,7 +172,8 @@ def _read_tiff(content: bytes) -> NDArray[Any]:
                 pixels_end = max(page.dataoffsets[-1] + page.databytecounts[-1] for page in tiff.pages)
         except Exception as error:
             raise ValueError(f"{_CUT_SHORT} ({error})") from None
-    # tifffile only logs that pages are missing. Its other errors are about odd tags, which do no harm.
+    # tifffile does not raise for missing pages, but logs an error that names TiffPages. The other errors that
+    # it logs are about odd tags, and do no harm.
     if not images or pixels_end > len(content) or any("TiffPages" in error for error in errors):
         raise ValueError(_CUT_SHORT)
     return images[0] if len(images) == 1 else np.stack(images)
@@ -181,7 +182,7 @@ def _read_tiff(content: bytes) -> NDArray[Any]:
 def _read_with_fabio(file: Path) -> NDArray[Any]:
     import fabio
 
-    # In a CBF file that lacks the mark before its pixels, fabio would search for it for ever.
+    # fabio would loop for ever on a CBF file that lacks the marker in front of its pixels.
     is_cbf = _magic(file).startswith(_CBF_MAGIC) or file.suffix.lower() == ".cbf"
     if is_cbf and _CBF_PIXELS_MARK not in file.read_bytes():
         raise ValueError("it is cut short before its pixels, or is not a CBF image")

@@ -24,7 +24,7 @@ SWISSFEL_MASK = "/pixel_mask"
 def read_pedestal(source: Path | Sequence[Path], high_gain: bool = False) -> NDArray[np.float32]:
     """Pedestals in ADU as (3, rows, columns), from one file or from a file for each stage.
 
-    Three planes are used as they are in either mode: dark runs are taken in the mode in use.
+    A file of three planes serves in high-gain mode too, since dark runs are taken in the mode in use.
     """
     if isinstance(source, Path):
         planes = _read_headerless(source, "<f4", (3, 4)) if _is_headerless(source) else _read_planes(source)
@@ -78,7 +78,7 @@ def _is_headerless(path: Path) -> bool:
 
 
 def _read_headerless(path: Path, dtype: str, plane_counts: tuple[int, ...]) -> NDArray[Any]:
-    # Always whole modules: the size cannot tell three of those from six half modules.
+    # Assume whole modules, because the file size cannot tell three whole modules from six half modules.
     plane_bytes = MODULE_SHAPE[0] * MODULE_SHAPE[1] * np.dtype(dtype).itemsize
     sizes = [count * plane_bytes for count in plane_counts]
     try:

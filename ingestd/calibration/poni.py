@@ -1,4 +1,4 @@
-"""pyFAI's .poni geometry files, checked: pyFAI itself fills in defaults for whatever it cannot find."""
+"""Reads and checks pyFAI's .poni geometry files. pyFAI alone would fill in defaults for missing values."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 _REQUIRED = ("distance", "poni1", "poni2", "rot1", "rot2", "rot3")
 _POSITIVE = ("distance", "wavelength", "pixelsize1", "pixelsize2")
 _NUMBERS = (*_REQUIRED, *_POSITIVE, "poni_version")
-# Far beyond any X-ray, electron or neutron experiment, and far below a figure in nm or angstroms.
+# Catches a wavelength given in nm or angstroms instead of metres. No X-ray, electron or neutron wavelength
+# comes near it.
 _LONGEST_WAVELENGTH_M = 1e-5
 
 
@@ -34,7 +35,7 @@ def load_geometry(path: Path) -> AzimuthalIntegrator:
             _check_numbers(entries)
             _resolve_detector(entries, path.parent)
             return _integrator(entries)
-    except Exception as error:  # for a bad detector or spline, pyFAI raises anything
+    except Exception as error:  # a bad detector or spline can make pyFAI raise any type of exception
         raise ConfigError(f"cannot use {path}: {error}") from None
 
 
@@ -64,7 +65,7 @@ def quiet_pyfai() -> Iterator[None]:
 
 
 def _entries(text: str) -> dict[str, Any]:
-    """As in pyFAI, the last value of a key counts: old versions append each new calibration."""
+    """Parse the `key: value` lines. The last value of a key counts, as old pyFAI appends each calibration."""
     entries = {}
     for line in text.splitlines():
         key, colon, value = line.strip().partition(":")
@@ -137,7 +138,10 @@ def _detector_config(text: str, folder: Path) -> dict[str, Any]:
 
 
 def _find_file(written: str, folder: Path) -> str:
-    """pyFAI writes the absolute paths of the calibrating machine, so also look beside the .poni file."""
+    """Find a file that a .poni file names, at the path as written or else beside the .poni file.
+
+    pyFAI writes absolute paths, which often exist only on the machine that did the calibration.
+    """
     for candidate in (folder / written.replace("\\", "/"), folder / PureWindowsPath(written).name):
         if candidate.is_file():
             return str(candidate.absolute())
@@ -148,7 +152,8 @@ def _integrator(entries: dict[str, Any]) -> AzimuthalIntegrator:
     from pyFAI.integrator.azimuthal import AzimuthalIntegrator
 
     integrator = AzimuthalIntegrator()
-    integrator.auto_gc = False  # or each change of a setting stops every thread for a collection
+    # Otherwise each change of a setting runs a garbage collection, which stops every thread.
+    integrator.auto_gc = False
     try:
         integrator.set_config(entries)
     except Exception as error:
@@ -161,7 +166,7 @@ def _integrator(entries: dict[str, Any]) -> AzimuthalIntegrator:
 
 
 def _check_nothing_ignored(config: dict[str, Any], detector: Any) -> None:
-    """pyFAI passes over keys that it does not know; of those, the ones that look mistyped are refused."""
+    """Refuse Detector_config keys that look like typos, since pyFAI silently ignores unknown keys."""
     known = {"binning", *inspect.signature(type(detector)).parameters, *detector.get_config()}
     known |= {"pixel1", "pixel2", "splinefile", "max_shape", "orientation", "sensor"}
     for key in config:
