@@ -81,7 +81,7 @@ def _array_in_brief(array: NDArray[Any]) -> str:
     shape = f"[{'x'.join(map(str, array.shape))}] " if array.ndim > 1 else ""
     if array.size == 0 or array.dtype.kind not in "biuf":
         return shape + ("empty" if array.size == 0 else array.dtype.name)
-    # fmin and fmax pass over NaN, and without nanmin's warning when there is nothing else.
+    # fmin and fmax ignore NaN and, unlike nanmin, do not warn when all values are NaN.
     low, high = (
         f"{value:.6g}" if array.dtype.kind == "f" else str(int(value))
         for value in (np.fmin.reduce(array, axis=None), np.fmax.reduce(array, axis=None))

@@ -40,7 +40,7 @@ def _examine(device: "cl.Device") -> bool:
     print(
         f"  memory   {format_size(device.global_mem_size)}, "
         f"{format_size(device.max_mem_alloc_size)} in one buffer, {format_size(device.local_mem_size)} local",
-        flush=True,  # a broken driver can take the process down with it
+        flush=True,  # a broken driver may crash the process in the probe below
     )
     if fault := probe_device(device):
         print(f"  kernel   FAILED: {fault}\n           Update or reinstall this driver.\n")

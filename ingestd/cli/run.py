@@ -74,7 +74,7 @@ def _serve(path: Path, systemd: Systemd) -> None:
 
 
 def _exit(status: int) -> NoReturn:
-    """Without the interpreter's tear-down, in which releasing a hung device's events would wait for ever."""
+    """Exit without the interpreter's tear-down, which would hang on releasing a hung device's events."""
     atexit._run_exitfuncs()
     sys.stderr.flush()
     os._exit(status)

@@ -7,12 +7,15 @@ from collections.abc import Callable
 
 
 def exit_on_signal() -> None:
-    """For as long as there is nothing to finish."""
+    """Exit at once on SIGINT or SIGTERM. Use this while the tool has no work that it must finish."""
     _handle(lambda: sys.exit(0))
 
 
 def stop_on_signal() -> threading.Event:
-    """Give an event that a signal sets. Poll it: `wait` takes a lock that the handler needs."""
+    """Return an event that SIGINT or SIGTERM sets.
+
+    Poll it with `is_set`. `wait` takes a lock that the signal handler needs too, which could deadlock.
+    """
     stop = threading.Event()
     _handle(lambda: None if stop.is_set() else stop.set())
     return stop

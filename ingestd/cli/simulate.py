@@ -108,7 +108,7 @@ def simulate(
             for _ in range(series) if series else itertools.count():
                 play(list(zip(streams, senders, strict=True)), rate, tally)
                 streams = [stream.next_series() for stream in streams]
-            stack.close()  # the rate that is shown includes delivery
+            stack.close()  # wait for delivery here, so that the rate shown includes it
 
 
 def _parse_shape(text: str) -> tuple[int, int]:

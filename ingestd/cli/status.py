@@ -39,7 +39,8 @@ def _fetch(address: str) -> bytes:
     except ValueError as error:
         raise UserError(str(error)) from error
     try:
-        # Unlike urllib it ignores http_proxy, which facilities set and which does not reach a beamline.
+        # Unlike urllib, http.client ignores http_proxy. Facilities often set a proxy that cannot reach the
+        # beamline's hosts.
         with closing(http.client.HTTPConnection(where.host, where.port, timeout=_TIMEOUT_S)) as connection:
             connection.request("GET", "/status")
             return connection.getresponse().read()

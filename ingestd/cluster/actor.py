@@ -9,7 +9,7 @@ from ingestd.util.version import installed_version
 
 
 class WorkerActor:
-    """Its constructor does all that Ray knows of. The rest goes over the link."""
+    """A worker's process. Ray only runs the constructor, and all later messages go over the link."""
 
     def __init__(self, index: int, address: tuple[str, int], token: bytes, version: str) -> None:
         from ingestd.device.loader import prepare_opencl_environment
@@ -24,7 +24,8 @@ class WorkerActor:
                 raise RuntimeError(f"its host has ingestd {installed_version()}, not {version}")
             self._link = Link.dial(address, token)
         except (OSError, RuntimeError):
-            # Ray gives up for good on an actor whose constructor raises, which suits only the first start.
+            # Ray never restarts an actor whose constructor raises. At the first start that is wanted, so that
+            # the daemon reports the error. After a restart, exit instead, so that Ray tries again.
             if not ray.get_runtime_context().was_current_actor_reconstructed:
                 raise
             traceback.print_exc()

@@ -25,9 +25,9 @@ _FOLDER_PREFIX = "ingestd-files-"
 class Bundle(NamedTuple):
     config: Config
     files: dict[Path, bytes]
-    """By the path as a setting has it, with any `::`."""
+    """The files' contents, keyed by absolute path, with any `::dataset` suffix."""
     referenced: set[Path]
-    """Those that only another file names."""
+    """The files that no setting names, but another file does, such as a .poni file's spline."""
     identity: tuple[int, dict[str, str], dict[str, int]]
     """The coordinator's `serial`, `analysis_hashes` and `unchanged_since`, which all workers must share."""
 
@@ -42,17 +42,19 @@ class PackedConfig(ProcessingConfig):
         for analysis in self.analyses.values():
             named = _paths_in(analysis.settings)
             for path in named:
-                # There is no telling what a plug-in reads of a file.
+                # Send a plug-in's file whole unless a dataset is named, since the plug-in may read any part.
                 is_whole = is_plug_in(analysis.settings.type) and split_dataset(path)[1] is None
                 if is_whole or _plain(path) not in files:
                     files[_plain(path)] = _content(path) if is_whole else _needed_part(path)
             for file in map(_plain, analysis._referenced_files()):
                 referenced.add(file)
                 files[file] = _content(file)
-                # Where a .poni file's own path leads nowhere, the place beside it is tried.
+                # Also put a copy beside each file that the settings name. If the path in a .poni file does
+                # not exist on the worker, the spline is looked for beside the .poni file.
                 for path in named:
                     files.setdefault(_plain(path).with_name(file.name), files[file])
-        # The coordinator gathers scan maps from the results, so none has to travel and none can be lost.
+        # Workers get no `scan`: the coordinator builds scan maps from the results, so no map has to be sent,
+        # or can be lost with a worker.
         analyses = {
             name: settings.model_copy(update={"scan": None}) if settings.type == "regions" else settings
             for name, settings in config.analyses.items()
@@ -68,7 +70,9 @@ class UnpackedConfig(ProcessingConfig):
         with tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX) as root:
             places = {}
             for number, (path, content) in enumerate(bundle.files.items(), 1):
-                # Whole files keep their places relative to each other. Each extract is a file of its own.
+                # Whole files share folder 0, so relative paths between them still work. Each dataset
+                # extracted from an HDF5 file gets a numbered folder, since several may have the same file
+                # name.
                 places[path] = Path(f"{root}/{number if split_dataset(path)[1] is not None else 0}{path}")
                 file, _ = split_dataset(places[path])
                 file.parent.mkdir(parents=True, exist_ok=True)
@@ -89,7 +93,7 @@ class UnpackedConfig(ProcessingConfig):
 
 
 def with_original_paths(text: str) -> str:
-    """A worker's message, with files named as the configuration names them."""
+    """Remove the worker's temporary folder from the paths in `text`, so that the user recognises them."""
     return re.sub(rf"{re.escape(tempfile.gettempdir())}/{_FOLDER_PREFIX}\w+/\d+", "", text)
 
 
@@ -98,7 +102,7 @@ def _paths_in(settings: BaseModel) -> list[Path]:
 
 
 def _plain(path: Path) -> Path:
-    """Without `..`, which would lead out of the worker's folder."""
+    """Make `path` absolute and resolve any `..`, which could lead out of the worker's temporary folder."""
     file, dataset = split_dataset(path)
     return Path(os.path.normpath(file.absolute()) + ("" if dataset is None else f"::{dataset}"))
 
@@ -111,7 +115,10 @@ def _content(file: Path) -> bytes:
 
 
 def _needed_part(path: Path) -> bytes:
-    """An HDF5 image may lie inside a data file of many gigabytes, or in other files behind links."""
+    """The bytes to send for `path`: the whole file or, for HDF5, a new file with only the image.
+
+    An HDF5 image may lie inside a data file of many gigabytes, or in other files behind links.
+    """
     file, dataset = split_dataset(path)
     if not is_hdf5(file):
         return _content(file)
@@ -122,7 +129,7 @@ def _needed_part(path: Path) -> bytes:
     content, name = io.BytesIO(), (dataset or "").strip("/.")
     with h5py.File(content, "w") as extract:
         extract[name or "image"] = read_array(path)
-        # A pedestal brings its mask along.
+        # A SwissFEL pedestal file also holds a pixel mask, which the worker needs too.
         if name and SWISSFEL_MASK not in extract and has_dataset(file, SWISSFEL_MASK):
             extract[SWISSFEL_MASK] = read_array(Path(f"{file}::{SWISSFEL_MASK}"))
     return content.getvalue()

@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 async def start_cluster(
     config: Config, supervisor: Supervisor, cleanup: contextlib.AsyncExitStack
 ) -> Callable[[Publisher], "Coordinator"]:
-    """Returns once every worker is ready to read."""
+    """Start the workers and wait until all are ready. Returns a function that makes the Coordinator."""
     assert config.cluster
     processing = await in_thread("start", lambda: PackedConfig(config))
     placement = Placement(config.cluster, wants_gpu=config.device != "cpu")
@@ -58,7 +58,11 @@ async def start_cluster(
 
 
 class Coordinator:
-    """Each worker's thread does the work that its messages cause, so one that sends too much is held back."""
+    """Feeds the workers' messages to the cluster's tracker, and starts, reloads and stops the workers.
+
+    A worker's messages are handled on the thread that reads its link, so a worker that sends too much is held
+    back by TCP.
+    """
 
     def __init__(self, config: Config, roster: Roster, publisher: Publisher, supervisor: Supervisor) -> None:
         self._roster = roster
@@ -87,7 +91,10 @@ class Coordinator:
 
     @property
     def stalled_s(self) -> float:
-        """For how long no worker has been running. A single worker that hangs is simply restarted."""
+        """For how long no worker has been running.
+
+        One worker that hangs is no stall, since it is restarted.
+        """
         return time.monotonic() - self._had_workers_at
 
     @property
@@ -110,7 +117,8 @@ class Coordinator:
             )
 
         def is_input_reported() -> bool:
-            # A worker that has fallen silent must leave the others time to finish.
+            # Do not wait for a worker that has fallen silent, or it would use up the time that the others
+            # need to finish.
             return all(time.monotonic() - one.heard_at > _SILENT_S for one in tracker.statistics.undrained)
 
         roster.is_closed = True
@@ -153,7 +161,10 @@ class Coordinator:
         return PackedConfig(config, self.processing)
 
     async def adopt(self, processing: ProcessingConfig) -> None:
-        """All workers take it, between the same two frames of the ledger, or none does."""
+        """Switch all workers to new settings, at the same point in the ledgers.
+
+        If one refuses, none switches.
+        """
         assert isinstance(processing, PackedConfig)
         roster = self._roster
         async with roster.changing:
@@ -199,6 +210,7 @@ class Coordinator:
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
+        """Hold the lock around a change to the tracker, then flush the tracker and count the time as busy."""
         with self._lock:
             began, was_holding = time.monotonic(), self._tracker.is_holding_back
             yield
@@ -208,7 +220,7 @@ class Coordinator:
                 self._wakeup.wake()
 
     def _keep_flushing(self) -> None:
-        """Act on what no message announces, such as a reader that catches up or a merge that ends."""
+        """Flush the tracker regularly, for changes that no worker reports, such as a reader catching up."""
         while True:
             self._wakeup.wait(_HOLDING_WAIT_S if self._tracker.is_holding_back else _IDLE_WAIT_S)
             with self._working():

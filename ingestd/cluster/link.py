@@ -1,6 +1,7 @@
 """The TCP connection between a worker and its coordinator.
 
-It carries pickles, so nothing is read from a peer before it has shown the token that came through Ray.
+It carries pickles, which can run code. The coordinator therefore unpickles nothing from a peer until the
+peer has sent the secret token that workers are given through Ray.
 """
 
 import contextlib
@@ -22,17 +23,17 @@ from ingestd.util.threads import start_thread
 
 TOKEN_BYTES = 32
 _GREETING_S = 10.0
-# Larger arrays are sent from where they lie.
+# Larger arrays are sent from their own memory, without being copied into the pickle.
 _IN_BAND_BYTES = 64 << 10
 _COUNT = struct.Struct("<I")
 
 
 class LinkClosedError(Exception):
-    """The other end has gone, or has been silent for too long."""
+    """The link has broken, or either end has closed it."""
 
 
 class Link:
-    """Any thread may send, and never waits. One thread receives."""
+    """Sends and receives lists of messages. Any thread may send, without blocking. Only one may receive."""
 
     def __init__(self, sock: socket.socket) -> None:
         sock.settimeout(None)
@@ -53,7 +54,7 @@ class Link:
 
     @classmethod
     def answer(cls, sock: socket.socket, token: bytes) -> "Link | None":
-        """None, with the socket closed, for a peer that does not have the token."""
+        """Check an accepted peer's token, and return its link. For a wrong token, close and return None."""
         sock.settimeout(_GREETING_S)
         shown = b""
         with contextlib.suppress(OSError):
@@ -65,7 +66,7 @@ class Link:
         return None
 
     def send(self, messages: Sequence[Any]) -> None:
-        """Large arrays are borrowed until they are written."""
+        """Queue messages for sending. Large arrays are not copied, so do not change them afterwards."""
         pieces: Pieces = []
 
         def is_in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -82,7 +83,7 @@ class Link:
                 self._changed.notify_all()
 
     def receive(self) -> Sequence[Any]:
-        """What one `send` was given."""
+        """Block until the messages of one `send` have come, and return them. Raises LinkClosedError."""
         try:
             [count] = _COUNT.unpack(self._read(_COUNT.size))
             body, *buffers = map(self._read, struct.unpack(f"<{count}Q", self._read(8 * count)))
@@ -94,7 +95,10 @@ class Link:
         return messages
 
     def flush(self, timeout_s: float) -> None:
-        """Until all has left the socket's buffer too, which a reset after `close` would empty."""
+        """Wait until the queue and the kernel's send buffer are both empty, for at most `timeout_s`.
+
+        After `close`, a TCP reset would discard whatever is still in the kernel's buffer.
+        """
         deadline = time.monotonic() + timeout_s
         while time.monotonic() < deadline:
             with self._changed:
@@ -121,7 +125,8 @@ class Link:
     def _keep_writing(self) -> None:
         with self._socket:
             while pieces := self._take():
-                # A link that has broken shows in `receive`, after what did arrive.
+                # A failed write is ignored: `receive` reports the broken link, after the messages that did
+                # arrive.
                 write_pieces(self._socket, pieces)
                 with self._changed:
                     self.queued_bytes = max(0, self.queued_bytes - sum(map(len, pieces)))

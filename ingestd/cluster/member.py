@@ -1,4 +1,4 @@
-"""One run of a worker's process, as the coordinator sees it."""
+"""One worker process, as the coordinator sees it. A restarted worker is a new Member."""
 
 import asyncio
 import itertools
@@ -31,7 +31,10 @@ class Member:
         self.link.send([message])
 
     async def ask(self, request: protocol.Assemble | protocol.Prepare | protocol.Recall) -> Any:
-        """Raises the worker's UserError, and one of its own if the worker dies meanwhile."""
+        """Send a request and return the answer.
+
+        Raises UserError if the worker refuses it or dies meanwhile.
+        """
         number = next(self._numbers)
         answer = self._answers[number] = Future()
         answer.set_running_or_notify_cancel()
@@ -41,7 +44,10 @@ class Member:
         return await asyncio.wrap_future(answer)
 
     def handle(self, message: Any) -> bool:
-        """Returns whether the message concerned this worker alone."""
+        """Handle a heartbeat, log line or answer.
+
+        Returns False for other messages, which are for the tracker.
+        """
         match message:
             case protocol.Heartbeat():
                 self.heartbeat = message
@@ -54,6 +60,7 @@ class Member:
         return True
 
     def disconnect(self) -> None:
+        """Mark the worker as gone, close its link, and fail the requests that it has not answered."""
         self.is_gone = True
         self.link.close()
         for number in list(self._answers):

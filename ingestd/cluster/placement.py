@@ -1,4 +1,4 @@
-"""All that is asked of Ray: a cluster, and an actor for each worker, placed, supervised and restarted."""
+"""All use of Ray: starting or joining a cluster, and placing and restarting an actor for each worker."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from ingestd.util.threads import Worker
 from ingestd.util.version import installed_version
 
 _LOOPBACK = "127.0.0.1"
-# Ray's least. Nothing of ours goes there.
+# The smallest object store that Ray allows. ingestd puts nothing into it.
 _OBJECT_STORE_BYTES = 80 << 20
 # Ray puts sockets deep in its folder, and their paths are limited to 107 bytes.
 _MAX_FOLDER_LENGTH = 16
@@ -32,13 +32,15 @@ _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ray would take SIGTERM for a crash, and abort three seconds later.
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
-    # Off, it takes loopback to mean loopback, and looks for no route to a public name server.
+    # With this off, Ray keeps a loopback address as given. Otherwise it would look for the host's own address
+    # by finding a route to a public name server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 _LOCAL_ENVIRONMENT = {
-    # Loopback is open to every user of the host.
+    # Ray's loopback ports are open to every user of the host, so require a token.
     "RAY_AUTH_MODE": "token",
-    # The ring is as large as it was asked to be. Ray would kill a worker for that on a full host.
+    # Switch off Ray's memory monitor. On a host with little free memory it would kill a worker for its ring,
+    # whose size the user has chosen.
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_enable_metrics_collection": "0",
 }
@@ -54,7 +56,7 @@ class Placement:
         self._actors: list[Any] = []
         self._reaper: RayReaper | None = None
         self._ray: Any = None
-        # Ray's processes die with the thread that started them.
+        # Ray's processes die with the thread that started them, so Ray is called from one long-lived thread.
         self._thread = Worker("ray")
 
     async def open(self) -> str:
@@ -62,7 +64,7 @@ class Placement:
         return await asyncio.wrap_future(self._thread.submit(self._open))
 
     async def place(self, address: tuple[str, int], token: bytes) -> None:
-        """Returns once Ray has started every worker's process."""
+        """Start an actor for each worker, and wait until Ray has started them all."""
         starts = await asyncio.wrap_future(self._thread.submit(lambda: self._place(address, token)))
         for index, start in enumerate(starts):
             try:
@@ -75,11 +77,17 @@ class Placement:
                 ) from error
 
     def restart(self, index: int) -> None:
-        """For a worker that has fallen silent, where Ray sees nothing wrong."""
+        """Kill a worker so that Ray restarts it.
+
+        This is for a worker that hangs, which Ray does not notice.
+        """
         self._thread.submit(lambda: self._ray.kill(self._actors[index], no_restart=False))
 
     async def watch_node(self, is_in_doubt: Callable[[], bool]) -> None:
-        """Raises once Ray has lost this host's node, since it then restarts no worker."""
+        """Raise if Ray's node on this host dies, since Ray then restarts no worker.
+
+        Ray is asked only while `is_in_doubt()` is true.
+        """
         while True:
             await asyncio.sleep(_NODE_CHECK_S)
             if is_in_doubt() and not await asyncio.wrap_future(self._thread.submit(self._is_node_alive)):
@@ -106,12 +114,13 @@ class Placement:
                 "`cluster` needs Ray: run pip install '.[cluster]' in ingestd's source folder"
             ) from error
         self._ray = ray
-        # It would print why a worker has died to stdout, in colour.
+        # Send Ray's reports of dead workers to our log. Ray would print them to stdout, in colour.
         self._ray._private.worker.print_to_stdstream = _log_for_ray
         quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
         try:
             if address and address != "auto":
-                # Ray would try for minutes, in silence.
+                # Probe the address first: if nothing answers, `ray.init` would retry for minutes without a
+                # word.
                 host, _, port = address.rpartition(":")
                 socket.create_connection((host.strip("[]"), int(port)), _ANSWER_S).close()
             with warnings.catch_warnings(action="ignore"):
@@ -127,10 +136,10 @@ class Placement:
     def _local_options(self) -> dict[str, Any]:
         from ray._private.node import Node
 
-        # Even with the dashboard and usage reports off, this process asks the clouds' metadata services
-        # where it runs. No setting stops it, and nothing here needs it.
+        # Keep Ray from starting its API server. Even with the dashboard and usage reports off, that process
+        # asks cloud metadata services where it runs. No setting stops that, and ingestd does not need it.
         assert hasattr(Node, "start_api_server"), "this version of Ray starts its API server in another way"
-        # Nor are the autoscaler and the log monitor needed, which cost a process each.
+        # The autoscaler and the log monitor are not needed either, and would cost a process each.
         for step in ("start_api_server", "start_monitor", "start_log_monitor"):
             setattr(Node, step, lambda node, **_: setattr(node, "_webui_url", ""))
         is_short = len(tempfile.gettempdir()) <= _MAX_FOLDER_LENGTH
@@ -139,12 +148,13 @@ class Placement:
         return {
             "address": "local",
             "num_cpus": self._settings.workers,
-            # With a TPU found, or something that looks like one, it would ask Google's metadata service.
+            # If Ray detected a TPU, or something that looks like one, it would query Google's metadata
+            # service.
             "resources": {"TPU": 0},
             "include_dashboard": False,
             "object_store_memory": _OBJECT_STORE_BYTES,
             "_node_ip_address": _LOOPBACK,
-            # Ray opens its folder to all users, so that lies inside one which is not.
+            # Ray makes its folder accessible to all users, so put it inside our private folder.
             "_temp_dir": f"{folder}/ray",
         }
 
@@ -175,5 +185,8 @@ def _log_for_ray(report: dict[str, Any], **_: object) -> None:
 
 
 def _share(units: int, workers: int) -> float:
-    """One unit each, or the part of one that lets all fit. Ray counts in steps of 1e-4."""
+    """How much of a GPU or CPU each worker reserves: a whole one, or the fraction that lets all fit.
+
+    Ray counts resources in steps of 1e-4.
+    """
     return math.floor(1e4 / math.ceil(workers / units)) / 1e4 if units else 0

@@ -1,4 +1,7 @@
-"""What a worker and its coordinator say to each other. Both run one version, so this is no stored format."""
+"""The messages between a worker and its coordinator.
+
+Both run the same version, so these may change freely.
+"""
 
 from typing import Any, NamedTuple
 
@@ -38,7 +41,7 @@ class Answer(NamedTuple):
 
 
 class Drained(NamedTuple):
-    """The input has ended, and all of it is reported."""
+    """The worker's input has ended, and it has reported all its events."""
 
 
 # To a worker's engine.
@@ -49,34 +52,42 @@ class Orders(NamedTuple):
     placed: dict[int, int]
     """For each of its connections, how many of the reported events have left the tracker's queue."""
     is_full: bool = False
-    """No batch may start."""
+    """The worker must start no batch for now."""
     is_dismissed: bool = False
-    """All its input is placed, and no more series will open."""
+    """The tracker has taken all this worker's events and will open no more series, so the worker may stop."""
 
 
 # To a worker's event loop.
 
 
 class Assemble(NamedTuple):
+    """Set up the ring, the device and the engine with these first settings. The answer is a Heartbeat."""
+
     bundle: Bundle
 
 
 class Prepare(NamedTuple):
+    """Compile and allocate for reloaded settings, without switching to them yet."""
+
     bundle: Bundle
 
 
 class Recall(NamedTuple):
+    """Fetch a frame of the last batch for the dashboard."""
+
     origin: Origin
     position: int
 
 
 class Ask(NamedTuple):
+    """A request, to which the worker replies with an Answer of the same number."""
+
     number: int
     request: Assemble | Prepare | Recall
 
 
 class Discard(NamedTuple):
-    """Prepared settings were refused."""
+    """Drop the settings prepared under `serial`, because a worker has refused them."""
 
     serial: int
 

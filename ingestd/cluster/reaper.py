@@ -1,7 +1,7 @@
-"""Ends what is left of a local Ray cluster, however the daemon has ended, and removes its folder.
+"""Kills what is left of a local Ray cluster and removes its folder, however the daemon has ended.
 
-Ray's agents outlive by a minute a daemon that is killed, or that stops while they start. This file is run
-as a process of its own, which waits for its input to close. It imports nothing of ingestd.
+If the daemon is killed, or stops while Ray's agents are starting, the agents live on for a minute. This file
+is therefore run as a separate process, which acts when its stdin closes. It imports nothing of ingestd.
 """
 
 import contextlib
@@ -18,15 +18,17 @@ _PATIENCE_S = 3.0
 
 
 class RayReaper:
-    """For all processes that this one starts from now on."""
+    """Starts the reaper, and marks all later children of this process with an environment variable."""
 
     def __init__(self, folder: str) -> None:
         command = [sys.executable, "-I", "-S", __file__, folder]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
-        # Ray's processes would write their titles over their environment.
+        # Without SPT_NOENV, Ray's processes would overwrite their environment, and so the mark, with their
+        # process titles.
         os.environ.update({_MARK: folder, "SPT_NOENV": "1"})
 
     def reap(self) -> None:
+        """Have the reaper kill the marked processes now, and wait until it is done."""
         self._process.communicate()
 
 

@@ -1,4 +1,4 @@
-"""Which workers there are. Each dials in when its process starts, and is brought up to date."""
+"""Keeps the list of workers. Each connects when its process starts, and is sent the current settings."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,10 @@ log = RateLimitedLog(logger)
 class MembershipListener(Protocol):
     def admit(self, member: Member) -> None: ...
     def on_messages(self, member: Member, messages: Sequence[Any]) -> None:
-        """On the member's own thread, which reads no further meanwhile."""
+        """Handle a worker's messages.
+
+        It runs on the thread that reads the link, so no more are read meanwhile.
+        """
 
     def lose(self, member: Member) -> None: ...
 
@@ -42,7 +45,7 @@ class Roster:
         """Held while the settings change, and while a worker catches up with them."""
         self.ready: dict[int, Member] = {}
         self.latest: dict[int, Member] = {}
-        """Each worker's last run that became ready, even if it has gone since."""
+        """For each worker index, the last member that became ready, even if it has gone since."""
         self.token = secrets.token_bytes(TOKEN_BYTES)
         self.is_closed = False
         self._supervisor = supervisor
@@ -67,7 +70,7 @@ class Roster:
             await self._joined.wait()
 
     def set_membership_listener(self, membership: MembershipListener) -> None:
-        """The workers that are ready, and all later ones."""
+        """Have `membership` admit the workers that are ready now, and tell it of all later changes."""
         self._membership = membership
         for _, member in sorted(self.ready.items()):
             membership.admit(member)
@@ -76,7 +79,8 @@ class Roster:
         while True:
             slept_at = time.monotonic()
             await asyncio.sleep(protocol.HEARTBEAT_S)
-            # Up to before the sleep, in case it was this process that stood still.
+            # Measure the silence up to the start of the sleep. If this process was paused meanwhile, the
+            # workers must not be blamed for it.
             for member in list(self.ready.values()):
                 if slept_at - member.heard_at > limit_s and not member.is_gone:
                     logger.error("%s has been silent for %g s (device_timeout)", member, limit_s)
@@ -84,6 +88,7 @@ class Roster:
                     restart(member.index)
 
     async def _serve_worker(self, sock: socket.socket) -> None:
+        """Authenticate a peer, set it up as a worker, and remove it when its link closes."""
         try:
             link = await in_thread("link-greet", lambda: Link.answer(sock, self.token))
         finally:
@@ -110,6 +115,7 @@ class Roster:
         self._remove(member)
 
     async def _set_up_worker(self, member: Member) -> None:
+        """Send a new worker the settings and any reload that happened meanwhile, then mark it as ready."""
         assigned = self.processing
         member.heartbeat = await member.ask(protocol.Assemble(assigned.bundle))
         async with self.changing:

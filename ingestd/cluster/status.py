@@ -1,4 +1,4 @@
-"""The status of a cluster: a line for each worker, which outlasts its restarts, and their totals."""
+"""The status of a cluster: an entry for each worker, whose counters survive restarts, and the totals."""
 
 from collections import Counter
 from typing import Any
@@ -8,7 +8,7 @@ from ingestd.cluster.member import Member
 from ingestd.cluster.protocol import Heartbeat
 from ingestd.live.load import Load
 
-# The others are the coordinator's to count.
+# The coordinator keeps all other counters itself.
 _COUNTED_BY_WORKERS = (
     "messages",
     "bytes_received",
@@ -52,6 +52,7 @@ class WorkerStatus:
         }
 
     def replace_member(self, member: Member) -> None:
+        """Continue with the worker's restarted process, and keep the totals of the earlier ones."""
         self._earlier, self._earlier_busy_s = Counter(self.counters), Counter(self.busy_s)
         self.member = member
         self.restarts += 1

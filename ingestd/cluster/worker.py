@@ -1,4 +1,4 @@
-"""A worker's life: the ordinary data path, started and stopped by its coordinator."""
+"""A cluster's worker: the ordinary data path, started and stopped by the coordinator."""
 
 import asyncio
 import logging
@@ -21,9 +21,9 @@ from ingestd.util.supervisor import Supervisor
 from ingestd.util.threads import in_thread
 from ingestd.util.tuning import tune_interpreter
 
-# So that a worker which cannot start is not restarted in a tight loop.
+# A worker that cannot start waits this long before it exits, so that Ray does not restart it in a tight loop.
 _RETRY_S = 5.0
-# A worker that has stopped waits to be killed: Ray would restart one that exits.
+# A worker that was told to stop waits this long to be killed, because Ray would restart it if it exited.
 _LINGER_S = 60.0
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class _LogForwarder(logging.Handler):
 
 
 async def work(index: int, link: Link) -> float:
-    """Returns how long the process is to wait before it exits."""
+    """Run the worker until it stops. Returns how many seconds the process should wait before it exits."""
     logging.getLogger().addHandler(_LogForwarder(link))
     logging.getLogger("ingestd").setLevel(logging.INFO)
     link.send([protocol.Hello(index, socket.gethostname(), os.getpid())])

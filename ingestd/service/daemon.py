@@ -24,7 +24,7 @@ from ingestd.util.threads import in_thread
 from ingestd.util.tuning import tune_interpreter
 
 STATUS_INTERVAL_S = 1.0
-# What systemd is asked to allow beyond shutdown_timeout, to publish the ledgers and free the ring.
+# The time that systemd is asked to allow beyond shutdown_timeout, to publish the ledgers and free the ring.
 EXIT_MARGIN_S = 10.0
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _MakeBackend = Callable[[Publisher], Backend]
 
 
 async def serve(config: Config, source: ConfigSource, systemd: Systemd) -> None:
-    """Run until SIGTERM or SIGINT. Raises for any other end."""
+    """Run the daemon until SIGTERM or SIGINT. If a failure stops it instead, raise that failure."""
     supervisor = Supervisor()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, supervisor.stop.set)
@@ -96,7 +96,8 @@ class Daemon:
 
     async def run(self) -> None:
         tune_interpreter()
-        # A driver's compiler has put its own handler over ours, and that swallows the watchdog's SIGABRT.
+        # Reinstall faulthandler. An OpenCL driver's compiler has replaced its signal handlers with its own,
+        # which would swallow the SIGABRT from systemd's watchdog.
         faulthandler.disable()
         faulthandler.enable()
         supervisor, publisher = self._supervisor, self.publisher
@@ -117,7 +118,7 @@ class Daemon:
         timeout_s = self.config.shutdown_timeout
         self._systemd.stopping(timeout_s + EXIT_MARGIN_S)
         deadline = time.monotonic() + timeout_s
-        # Counting a long backlog can take more than the margin.
+        # Entering a long backlog in the ledgers can take longer than EXIT_MARGIN_S.
         with self._systemd.extending_timeout():
             await self.backend.stop(timeout_s)
         if publisher.push:
@@ -178,7 +179,8 @@ class Daemon:
                 systemd.watchdog_s,
             )
         while True:
-            # A stop has its own deadlines, and its engine has ended before the outputs have drained.
+            # Keep feeding the watchdog during a stop. The engine ends before the outputs have drained, which
+            # would look unhealthy, and a stop has its own deadlines.
             if self.state == "stopping" or self.is_healthy:
                 systemd.feed_watchdog()
             if self.state == "running" and time.monotonic() >= next_line_at:

@@ -1,7 +1,7 @@
-"""SIGHUP, kept blocked and taken by one thread.
+"""Receives SIGHUP by keeping it blocked in all threads, and calling `sigwait` in one.
 
-A handler would not do: the compilers inside OpenCL drivers install their own, which deletes the files
-being compiled. A blocked signal also waits, so one that comes during the start is not lost.
+A signal handler would not work: the compilers inside OpenCL drivers install their own handler, which deletes
+the files being compiled. A blocked signal also stays pending, so a SIGHUP during start-up is not lost.
 """
 
 import signal
@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 
 def block_hangups() -> None:
-    """Call before any thread starts, since threads inherit it."""
+    """Block SIGHUP. Call this before any thread starts, since new threads inherit the signal mask."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
 
 

@@ -51,7 +51,7 @@ class _Cached:
 
 
 class HttpService:
-    """Raises UserError if the address cannot be bound."""
+    """Serves the dashboard, metrics, status and health. The constructor binds, or raises UserError."""
 
     def __init__(self, daemon: DaemonView) -> None:
         assert daemon.config.http

@@ -11,7 +11,10 @@ _SYSLOG_CRITICAL = 2
 
 
 def is_journal() -> bool:
-    """Whether stderr is the journal. The variable alone is inherited by programs whose stderr is not."""
+    """Whether stderr is the journal.
+
+    $JOURNAL_STREAM is compared with stderr itself, since a program with redirected stderr inherits it too.
+    """
     try:
         facts = os.fstat(2)
     except OSError:
@@ -44,7 +47,7 @@ class _Json(logging.Formatter):
 
 
 class _Journal(logging.Formatter):
-    """The journal adds the time itself, and reads a priority from the start of each line."""
+    """Prefixes each line with its syslog priority, which the journal reads. The journal adds the time."""
 
     def __init__(self, inner: logging.Formatter) -> None:
         super().__init__()

@@ -48,7 +48,7 @@ class Metrics(Collector):
         self._latency = Histogram("batch_latency_seconds", meaning, buckets=_LATENCY_BUCKETS_S, **own)
 
     def observe(self, reports: list[Report]) -> None:
-        """On the thread that publishes them."""
+        """Count batches and closed series. It runs on the thread that publishes the reports."""
         for report in reports:
             if isinstance(report, BatchReport) and not report.batch.origin.position:
                 self._batch_frames.observe(report.batch.origin.batch_frames)

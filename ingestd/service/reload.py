@@ -49,7 +49,7 @@ class Reloader:
         self._poller = Worker("watch")
 
     async def serve(self) -> None:
-        """One reload at a time. Requests that come during one are answered by the next."""
+        """Reload on each request, one at a time. All requests that come during a reload cause one more."""
         loop = asyncio.get_running_loop()
         on_hangup(lambda: loop.call_soon_threadsafe(self._signalled.set))
         while True:
@@ -76,7 +76,10 @@ class Reloader:
                 request.cancel()
 
     async def _wait_for_edit(self) -> None:
-        """Polls, since inotify misses what another machine writes to a network file system."""
+        """Return once the files have changed and then stayed the same for SETTLE_S.
+
+        This polls, since inotify misses what another machine writes to a network file system.
+        """
         seen, seen_at = self._source.stamps_when_read, time.monotonic()
         while True:
             await asyncio.sleep(POLL_S)
@@ -114,7 +117,11 @@ class Reloader:
         return {"outcome": "applied", "error": None, "needs_restart": needs_restart}
 
     def _read(self) -> tuple[Config, ProcessingConfig, list[str]]:
-        """The running configuration with the file's reloadable sections, and the other keys that differ."""
+        """Read the configuration again.
+
+        Returns the running configuration with its reloadable sections replaced, the ProcessingConfig for
+        that, and the changed keys that need a restart.
+        """
         running = self._config
         for _ in range(_READ_ATTEMPTS):
             edited = self._source.load()
@@ -127,7 +134,7 @@ class Reloader:
 
 
 def _differences(old: BaseModel, new: BaseModel) -> Iterator[str]:
-    """Dotted keys, never values: one of those is a secret."""
+    """The dotted keys whose values differ. Values are left out, since the CURVE secret key is among them."""
     for key in type(old).model_fields:
         before, after = getattr(old, key), getattr(new, key)
         if isinstance(before, BaseModel) and isinstance(after, BaseModel):

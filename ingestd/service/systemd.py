@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from ingestd.util.logs import RateLimitedLog
 from ingestd.util.threads import start_thread
 
-# A library can hold the GIL for many seconds, during which no extension can be sent.
+# How much more time each extension asks for. It is long, because a library can hold the GIL for many seconds,
+# during which no further extension can be sent.
 EXTENSION_S = 120
 EXTENSION_INTERVAL_S = 1.0
-# More than the extending thread itself uses.
+# The process counts as working above this CPU share, which is more than the extending thread itself uses.
 _WORKING_CPU_SHARE = 0.02
 _MAX_STATUS_LENGTH = 500
 
@@ -38,7 +39,7 @@ class Systemd:
         return bool(self._address)
 
     def ready(self, status: str) -> None:
-        """After the start, and after a reload whatever its outcome."""
+        """Send READY=1. systemd expects it after the start, and after every reload, even a refused one."""
         if not self._is_stopping:
             self._send("READY=1", _status(status))
 
@@ -59,7 +60,7 @@ class Systemd:
 
     @contextlib.contextmanager
     def extending_timeout(self) -> Iterator[None]:
-        """Ask for more time for as long as the process computes. One that is merely stuck times out."""
+        """Keep extending systemd's timeout while the process uses CPU. A process that is stuck times out."""
         done = threading.Event()
 
         def extend() -> None:
@@ -81,7 +82,7 @@ class Systemd:
             return
         try:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-                # A manager that has stopped reading must not stop the event loop for long.
+                # If systemd has stopped reading, the send must not block the event loop for long.
                 sender.settimeout(1.0 if "READY=1" in assignments else 0)
                 sender.sendto("\n".join(assignments).encode(errors="replace"), self._address)
         except OSError as error:
@@ -89,5 +90,5 @@ class Systemd:
 
 
 def _status(text: str) -> str:
-    """On one line: a second would be read as another assignment."""
+    """The STATUS assignment for `text`, on one line, since systemd reads each line as an assignment."""
     return "STATUS=" + " ".join(text.split())[:_MAX_STATUS_LENGTH]

@@ -1,7 +1,7 @@
-"""An HTTP server that no client can make take more than a small share of one core, or of the GIL.
+"""An HTTP server that is limited to a small share of one core, and so of the GIL, whatever clients do.
 
-It has a thread of its own, whose whole CPU time is counted: accepting, parsing, rendering and writing.
-Once that is over its allowance the thread sleeps, so clients wait and the data path does not.
+It runs on a thread of its own, whose whole CPU time is counted: accepting, parsing, rendering and writing.
+When the thread is over its allowance it sleeps, so clients wait and the data path does not.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ CPU_SHARE = 0.05
 BURST_S = 0.05
 MAX_CONNECTIONS = 32
 CONNECTION_LIFETIME_S = 15.0
-# The parser holds the GIL for all that one read returns, so reads must stay small.
+# aiohttp's parser holds the GIL while it parses all that one read returned, so reads must stay small.
 _RECEIVE_BUFFER_BYTES = 8 << 10
 
 logger = logging.getLogger(__name__)
@@ -107,7 +107,8 @@ class ThrottledServer:
             for closed in [peer for peer in peers if peer.fileno() < 0]:
                 peers.pop(closed)[1].cancel()
             if len(peers) == MAX_CONNECTIONS:
-                # The oldest goes, so that idle clients cannot lock a health check out.
+                # Close the oldest connection, not the new one, so that idle clients cannot lock out a health
+                # check.
                 oldest = next(iter(peers))
                 _hang_up(oldest, peers.pop(oldest)[0])
             peers[sock] = transport, loop.call_later(CONNECTION_LIFETIME_S, _hang_up, sock, transport)

@@ -1,4 +1,4 @@
-"""The files of systemd/, fitted to the installation that is running."""
+"""The unit files in systemd/, with their paths adapted to the running installation."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from ingestd.errors import UserError
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-# Inside the package once installed; beside it in a checkout.
+# The templates lie inside the package when it is installed, and beside it in a checkout.
 _TEMPLATES = _PACKAGE / "systemd" if (_PACKAGE / "systemd").is_dir() else _PACKAGE.parent / "systemd"
 _TEMPLATE_PYTHON = "/opt/ingestd/bin/python"
 # What ProtectHome and PrivateTmp replace with empty folders.
@@ -19,7 +19,7 @@ _ASK_PATHS = "import ingestd, json, sys; print(json.dumps([ingestd.__file__, *sy
 
 
 def service_files() -> dict[Path, str]:
-    """Contents by path, below the root of a file system."""
+    """The contents of the files to install, keyed by their paths relative to the root folder."""
     return {
         Path("etc/systemd/system/ingestd@.service"): service_unit(),
         Path("etc/systemd/system/ingestd-gpu.service"): (_TEMPLATES / "ingestd-gpu.service").read_text(),
@@ -44,7 +44,7 @@ def inaccessible_folders() -> list[Path]:
             step
             for folder in _needed_folders()
             for step in (folder, *folder.parents)
-            # systemd makes the folders above a bound one itself, open to all.
+            # Skip the parents of a bind mount: systemd creates them itself, open to all users.
             if not any(step in mount.parents for mount in bound) and not step.stat().st_mode & stat.S_IXOTH
         }
     )
@@ -65,7 +65,10 @@ def _needed_folders() -> set[Path]:
 
 
 def _import_folders() -> list[Path]:
-    """As the service will find them: without this user's site-packages, variables or working folder."""
+    """The `sys.path` that the service will have. Raises UserError if this ingestd is not on it.
+
+    The service runs without this user's site-packages, environment variables or working folder.
+    """
     answer = subprocess.run([sys.executable, "-I", "-c", _ASK_PATHS], capture_output=True, check=False)
     package, *folders = [""] if answer.returncode else json.loads(answer.stdout.splitlines()[-1])
     if not package or Path(package).resolve().parent != _PACKAGE:

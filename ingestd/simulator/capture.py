@@ -9,7 +9,8 @@ from typing import Self
 
 from ingestd.errors import UserError
 
-# Read as a part count, the magic's first bytes would be over a billion, so a headerless file cannot start so.
+# A file without this header begins with a part count. Read as one, the magic would be over a billion, so the
+# two kinds of file cannot be confused.
 MAGIC = b"ingestd-capture\n"
 VERSION = 1
 
@@ -109,7 +110,7 @@ class CaptureReader:
         return int(layout.unpack(self._read(layout.size))[0])
 
     def _read(self, length: int) -> bytes:
-        # Checked first: a damaged length must not become an allocation.
+        # Check the length before reading, so that a damaged length cannot cause a huge allocation.
         if length > self.size - self.position or len(content := self._file.read(length)) < length:
             raise EOFError
         self.position += length

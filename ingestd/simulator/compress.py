@@ -45,7 +45,8 @@ def _hdf5_lz4_chunk(pixels: bytes, block_bytes: int) -> bytes:
     for offset in range(0, len(pixels), block_bytes):
         block = pixels[offset : offset + block_bytes]
         packed = _lz4_block(block)
-        # A length equal to the block's own means "stored", so nothing that long may go out compressed.
+        # A length equal to the block's size marks an uncompressed block, so compress only if the result is
+        # shorter.
         stored = packed if len(packed) < len(block) else block
         pieces += [_BLOCK_LENGTH.pack(len(stored)), stored]
     return b"".join(pieces)

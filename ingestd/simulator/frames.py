@@ -25,7 +25,7 @@ _STAGE_GAINS_ADU_PER_KEV = (41.0, -1.44, -0.115)
 _STAGE_SWITCHES_KEV = (280.0, 8000.0)
 _READ_NOISE_ADU = 8.0
 
-# Random streams that must not depend on each other.
+# Seeds for random streams that must be independent of each other.
 _NOISE, _SPOTS, _PEDESTALS, _GAINS = range(4)
 
 
@@ -143,7 +143,8 @@ def _spot_profile(center: float) -> tuple[slice, NDArray[np.float64]]:
 
 
 def _powder(shape: Shape) -> NDArray[np.float32]:
-    # A table of I(q) and one look-up a pixel is far quicker than a Gaussian a ring and pixel.
+    # Tabulating I(q) and looking up each pixel is far quicker than evaluating every ring's Gaussian at every
+    # pixel.
     q_step = 0.002
     steps = np.rint(Geometry(shape).q() / q_step).astype(np.int32)
     q = np.arange(steps.max() + 1) * q_step
@@ -155,7 +156,7 @@ def _powder(shape: Shape) -> NDArray[np.float32]:
 
 
 def _stem_expectations(shape: Shape, count: int, scan: Shape) -> Iterator[NDArray[Any]]:
-    """The specimen is a square lattice of atoms, three a side, which scatter the beam and pull it aside."""
+    """Each frame's expected counts, for a lattice of 3 x 3 atoms that scatter and deflect the beam."""
     radius = max(min(shape) / 8, 1.0)
     rows, columns = np.arange(shape[0])[:, None] - shape[0] // 2, np.arange(shape[1]) - shape[1] // 2
     halo = np.exp(-np.hypot(rows, columns) / (2 * radius))

@@ -21,7 +21,7 @@ _HEAD_ROOM_BYTES = 4096
 
 @dataclass
 class Tally:
-    """What has gone by so far. Another thread may read it."""
+    """How much has been sent or received so far. Another thread may read it."""
 
     count: int = 0
     bytes: int = 0
@@ -39,7 +39,7 @@ class Pacer:
         """Return when the next event is due, or raise `StoppedError`."""
         if self._period_s:
             now = time.monotonic()
-            # Short delays are made up for. A long stall is not, or a burst would follow it.
+            # Catch up after a short delay, but not after a long stall, which would cause a burst of frames.
             due = now if self._due is None else max(self._due, now - _LONGEST_CATCH_UP_S)
             self._due = due + self._period_s
             while (remaining_s := due - time.monotonic()) > 0 and not self._stop.is_set():
@@ -102,9 +102,10 @@ class _Buffer:
 
 
 class _RewrittenImages:
-    """Stream V2 has header and pixels in one part. To avoid a copy, only a sent buffer's header is rewritten.
+    """Makes large Stream V2 images without copying their pixels.
 
-    There are never more buffers for a frame than messages that the sender may queue.
+    Header and pixels share one part, so a buffer that libzmq has finished sending is reused, with only its
+    header rewritten. A frame never has more buffers than the sender can queue messages.
     """
 
     def __init__(self, stream: DectrisV2Stream) -> None:

@@ -15,7 +15,8 @@ from ingestd.util.zmq_sockets import attach
 
 # XPUB is a PUB that tells when a reader has subscribed.
 _SOCKET_TYPES = {"push": zmq.PUSH, "pub": zmq.XPUB}
-# With small frames, pyzmq's Python wrapper and its enum flags would cost more than the sending.
+# Call pyzmq's backend directly. With small frames, its Python wrapper and enum flags would cost more than the
+# sending.
 _send = zmq.backend.Socket.send
 _MORE = int(zmq.SNDMORE)
 _COPY_BELOW_BYTES = zmq.COPY_THRESHOLD
@@ -90,11 +91,11 @@ class Sender:
             self._take_events()
 
     def send(self, parts: Sequence[Any]) -> None:
-        """Queue a message of buffers or `zmq.Frame`s. Large buffers are not copied, so leave them alone."""
+        """Queue a message of buffers or `zmq.Frame`s. Large buffers are not copied, so do not modify them."""
         socket = self._socket
         while True:
             try:
-                # Only the first part can be refused, so trying again repeats nothing.
+                # libzmq can refuse only a message's first part, so a retry sends no part twice.
                 for part in parts[:-1]:
                     _send(socket, part, _MORE, len(part) < _COPY_BELOW_BYTES)
                 _send(socket, parts[-1], 0, len(parts[-1]) < _COPY_BELOW_BYTES)
@@ -111,7 +112,7 @@ class Sender:
         self._socket.disable_monitor()
         self._monitor.close(linger=0)
         self._socket.close(linger=_POLL_MS if self.stop.is_set() else -1)
-        # `term` cannot be told to give up, so it gets a thread that can be left behind.
+        # `term` has no timeout, so run it on a daemon thread that can be abandoned.
         closing = threading.Thread(target=self._context.term, name="sender-close", daemon=True)
         closing.start()
         while True:
@@ -129,7 +130,8 @@ class Sender:
         events = _CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         self._socket.monitor("inproc://connections", events)
         monitor: zmq.Socket[bytes] = self._context.socket(zmq.PAIR)
-        # libzmq's I/O thread would block on a full queue of events, and none are read while sending.
+        # No limit on queued events: nobody reads them while we send, and a full queue would block libzmq's
+        # I/O thread.
         monitor.set(zmq.RCVHWM, 0)
         monitor.connect("inproc://connections")
         return monitor

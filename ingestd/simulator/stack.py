@@ -21,7 +21,7 @@ _ENCODINGS: dict[Codec | None, str] = {
 
 @contextmanager
 def open_stack(path: Path, dataset: str | None, format: str, warn: Callable[[str], None]) -> Iterator[Stream]:
-    """Give the file's frames as one series. They are read as they are sent."""
+    """Open the file's frames as a stream of one series. Each frame is read when it is sent."""
     stream_type = find_format(format)
     with Hdf5Frames(f"{path}::{dataset or ''}") as frames:
         for warning in frames.warnings:
@@ -38,13 +38,13 @@ def open_stack(path: Path, dataset: str | None, format: str, warn: Callable[[str
 
 
 class _Payloads(Sequence[bytes]):
-    """A file's frames in one encoding: that of its chunks if the format carries it, else plain pixels."""
+    """A file's frames as payloads, in its chunks' encoding if the format carries that, else uncompressed."""
 
     def __init__(self, frames: Hdf5Frames, carried: Collection[str]) -> None:
         self._frames = frames
         self._codec = next((codec for codec in frames.codecs if _ENCODINGS.get(codec) in carried), None)
         self.encoding = _ENCODINGS.get(self._codec, "none")
-        # A chunk of noise is larger than its frame.
+        # Leave room, since noise compresses to more than the frame's size.
         self._buffer = np.empty(2 * frames.layout.frame_bytes + 1024, np.uint8)
 
     def __len__(self) -> int:

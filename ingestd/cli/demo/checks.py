@@ -1,4 +1,4 @@
-"""Holds every result against what NumPy and pyFAI make of the same frames."""
+"""Checks every result against what NumPy and pyFAI compute from the same frames."""
 
 from collections import Counter
 from pathlib import Path
@@ -22,7 +22,7 @@ class WrongResultError(UserError):
 
 
 class Checker:
-    """For series that cycle through `frames`, with analyses named `totals` and `iq`."""
+    """Checks the analyses named `totals` and `iq`, for series that cycle through `frames`."""
 
     def __init__(self, frames: NDArray[np.uint16], mask: NDArray[np.bool_], poni: Path) -> None:
         valid = frames[:, ~mask]
@@ -41,7 +41,7 @@ class Checker:
         self._intensity = np.array([np.where(curve.count > 0, curve.intensity, np.nan) for curve in curves])
         self._rows: Counter[tuple[str, str]] = Counter()
         self.frames = 0
-        """In the series that have ended."""
+        """How many frames have been checked, in the series that have ended."""
         self.worst_error = 0.0
 
     def check_result(self, result: Result) -> None:
@@ -85,6 +85,6 @@ def describe_ledger(ledger: dict[str, Any]) -> str:
 
 
 def _relative_errors(got: NDArray[Any], wanted: NDArray[Any]) -> NDArray[Any]:
-    """NaN where only one of them is."""
+    """The relative errors: 0 where both values are NaN, and NaN where only one is."""
     errors = np.abs(got - wanted) / np.maximum(np.abs(wanted), 1e-30)
     return np.where(np.isnan(got) & np.isnan(wanted), 0, errors)

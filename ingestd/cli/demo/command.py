@@ -21,7 +21,7 @@ def demo(
 ) -> None:
     """Run the daemon on a simulated powder detector, show I(q) live, and check the results."""
     exit_on_signal()
-    # A closed terminal must clear the temporary folder too.
+    # Treat SIGHUP like SIGTERM, so that closing the terminal also removes the temporary folder.
     signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))
     from ingestd.cli.demo.session import run_demo
 

@@ -42,7 +42,7 @@ class Figures:
                 self._recent.popleft()
 
     def speed(self, *, overall: bool = False) -> str:
-        """Over the last second, or since the first result."""
+        """The rates as text, over the last second or, with `overall`, since the first result."""
         rate = 0.0
         if self._first:
             (began, before), (ended, after) = self._first if overall else self._recent[0], self._recent[-1]

@@ -24,7 +24,10 @@ def free_ports(count: int) -> list[int]:
 
 
 class Child:
-    """`ingestd ARGUMENTS`, with its output in a file in `folder`. Start it from the main thread."""
+    """Runs `ingestd ARGUMENTS`, with its output in a log file in `folder`.
+
+    Start it from the main thread, since the child is killed when the thread that started it ends.
+    """
 
     def __init__(self, name: str, folder: Path, *arguments: object) -> None:
         self._name = name
@@ -36,7 +39,8 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                # Ctrl-C reaches the demo alone, and if the demo is killed outright, so is the child.
+                # In a session of its own the child does not get the terminal's Ctrl-C. PDEATHSIG kills the
+                # child if the demo is killed.
                 start_new_session=True,
                 preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL)),
             )

@@ -42,7 +42,10 @@ _FOR_CPU = Detector((512, 512), 500, 1, "4 MiB")
 
 
 def run_demo(wanted_device: str, seconds: float) -> None:
-    """Send series for `seconds`, and to the end of the last. Raises UserError if anything is wrong."""
+    """Run the demo for `seconds`, and then to the end of the series.
+
+    Raises UserError if anything is wrong.
+    """
     device = choose_device(wanted_device)
     detector = _FOR_CPU if device_kind(device) == "cpu" else _FOR_GPU
     rows, columns = detector.shape
@@ -61,7 +64,8 @@ def run_demo(wanted_device: str, seconds: float) -> None:
         results = stack.enter_context(Client(config["output"]["push"], socket="pull"))
         status = stack.enter_context(Client(config["output"]["publish"], topics="status"))
 
-        # The simulator makes the very same frames. It starts only now, so that no result waits for this.
+        # The simulator makes the same frames. Compute the expected results before starting it, so that no
+        # result has to wait for them.
         frames = make_frames("powder", detector.shape, np.uint16, _DISTINCT_FRAMES)
         checker = Checker(frames, module_gaps(detector.shape), poni)
         options = [f"--shape={rows}x{columns}", f"--distinct={_DISTINCT_FRAMES}", "--series=0"]
@@ -103,7 +107,7 @@ def _configuration(device: str, detector: Detector, unique_name: str) -> dict[st
             "totals": {"type": "stats"},
             "iq": {"type": "azimuthal", "poni": "geometry.poni", "bins": BINS, "unit": UNIT, "split": "bbox"},
         },
-        # Abstract sockets, since a temporary folder's path can be too long for a socket's.
+        # Use abstract sockets, since a temporary folder's path can exceed the limit on a socket's path.
         "output": {name: f"ipc://@{unique_name}-{name}" for name in ("publish", "push")},
         "http": f"127.0.0.1:{http_port}",
         "shutdown_timeout": "0.5 s",
@@ -111,7 +115,7 @@ def _configuration(device: str, detector: Detector, unique_name: str) -> dict[st
 
 
 def _messages(results: Client, status: Client, daemon: Child, simulator: Child) -> Iterator[Message]:
-    """Both outputs as one stream, for as long as both processes live and results keep coming."""
+    """Yield results and status messages. Raises UserError if a process exits or results stop coming."""
     heard_at = looked_at = time.monotonic()
     while True:
         with contextlib.suppress(TimeoutError):

@@ -25,7 +25,7 @@ def plot(q: NDArray[Any], intensity: NDArray[Any], width: int, height: int, bloc
     """Lines of a bar chart. A column shows the largest of its bins, so that no ring is lost."""
     columns = min(max(width - _LABEL_WIDTH, 10), len(q))
     bars = np.maximum.reduceat(np.nan_to_num(intensity), np.arange(columns) * len(q) // columns)
-    # In coarse steps, so that the scale holds still while the beam flickers.
+    # Round the top of the scale up in coarse steps, so that it holds still while the beam flickers.
     top = 5 * max(1, math.ceil(bars.max() / 5))
     steps = len(blocks) - 1
     levels = np.rint(bars / top * height * steps).astype(int)
@@ -59,7 +59,7 @@ class View:
             self._live.stop()
 
     def update(self) -> None:
-        """Cheap enough to call for each message."""
+        """Redraw, if a redraw is due. It is cheap enough to call for each message."""
         if self._figures.curve is None or (now := time.monotonic()) < self._due:
             return
         is_first, self._due = not self._due, now + self._interval_s

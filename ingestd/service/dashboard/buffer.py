@@ -41,7 +41,7 @@ class Sample(NamedTuple):
     frames: NDArray[np.int64]
     corrupt: dict[int, str]
     results: dict[str, tuple[list[Array], list[Array]]]
-    """For each analysis, the columns that name its frames, and its own arrays."""
+    """For each analysis, the arrays that identify its rows (frame numbers first), and its result arrays."""
     size_bytes: int
 
 
@@ -54,11 +54,11 @@ class Picture(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """Nothing in it changes once it has been made."""
+    """What the HTTP thread reads. It is never modified, so no lock is needed."""
 
     samples: tuple[Sample, ...]
     pictures: dict[str, Picture | None]
-    """For each channel that has had frames."""
+    """The latest preview of each channel that has had frames, or None if no preview has been made."""
     maps: dict[tuple[str, str], MapImages]
     """The scan maps of the latest series, by channel and analysis."""
     series: list[dict[str, Any]]
@@ -78,7 +78,10 @@ class DashboardBuffer:
         self._closed: deque[dict[str, Any]] = deque(maxlen=KEPT_SERIES)
 
     def observe(self, reports: list[Report]) -> None:
-        """It must also be called while nothing happens, so that the snapshot catches up."""
+        """Take in reports, and renew the snapshot every SNAPSHOT_S.
+
+        It must also be called while there are no reports, or the last ones would never reach a snapshot.
+        """
         for report in reports:
             if isinstance(report, StartReport):
                 self._open[report.series] = _identity(report.series)

@@ -8,7 +8,7 @@ from ingestd.service.dashboard.frame import frame_panel
 from ingestd.service.dashboard.histories import Traces, Waterfall
 from ingestd.service.dashboard.panel import Panel
 
-# Faster streams are thinned to about this, so that waterfalls and time series move at a pace to follow.
+# Faster streams are thinned to about this rate, so that the eye can follow waterfalls and time series.
 POINTS_PER_S = 20
 _FORGET_AFTER_S = 10.0
 
@@ -58,6 +58,7 @@ class ChannelView:
         self.refreshed_at = now
 
     def _extend_history(self, name: str, samples: list[Sample], now: float) -> None:
+        """Add new samples to the waterfall or traces of the analysis `name`, and render its panel."""
         version = _version(samples[-1], name)
         alike = itertools.takewhile(lambda one: _version(one, name) == version, reversed(samples))
         if not (own := [sample for sample in alike if name in sample.results][::-1]):

@@ -1,4 +1,4 @@
-"""The latest frame, with its own peaks and the regions that it was summed over."""
+"""The panel of the latest frame, with the peaks found in it and the outlines of the regions."""
 
 from typing import Any
 

@@ -17,7 +17,7 @@ WATERFALL_COLUMNS = 500
 CURVE_POINTS = 4000
 TRACE_POINTS = 400
 MAX_TRACES = 16
-# Each refresh reads no more than this of the newest results, however many there are.
+# These bound the work of one refresh, however many results have come since the last.
 _MAX_VALUES = 1 << 18
 _MAX_TRACE_FRAMES = 1 << 15
 _NOT_PLOTTED = {"peaks": ("count", "overflow")}
@@ -28,13 +28,13 @@ def _frames(name: str, sample: Sample) -> NDArray[np.int64]:
 
 
 def _group_ends(count: int, groups: int) -> NDArray[np.intp]:
-    """Divides `count` frames evenly; each end is one past its group's last."""
+    """Divide `count` frames into at most `groups` even groups, and return each group's exclusive end."""
     groups = min(count, groups)
     return np.arange(1, groups + 1) * count // groups
 
 
 def _highest_of_each(curves: NDArray[Any], most: int) -> NDArray[Any]:
-    """Shortens the last axis, without losing a ring of one bin."""
+    """Reduce the last axis to `most` points by taking maxima, so that a peak one bin wide stays visible."""
     count = curves.shape[-1]
     return curves if count <= most else np.fmax.reduceat(curves, np.arange(most) * count // most, axis=-1)
 
@@ -80,7 +80,7 @@ class Waterfall:
 
 
 class Traces:
-    """Every number that an analysis gives for a frame. A point is the mean and range of successive frames."""
+    """Time series of an analysis's per-frame scalars. A point is the mean and range of successive frames."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -127,7 +127,7 @@ class Traces:
         return Panel("traces", name, last, header, {"points": points})
 
     def _joined(self, samples: list[Sample]) -> Iterator[Array]:
-        """The arrays that hold few numbers a frame, over all the batches."""
+        """The result arrays that can be plotted as traces, each concatenated over the samples."""
         batches = [sample.results[self._name][1] for sample in samples]
         for index, like in enumerate(batches[-1]):
             is_small = (

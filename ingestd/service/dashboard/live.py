@@ -30,7 +30,7 @@ log = RateLimitedLog(logging.getLogger(__name__), interval_s=60, burst=1)
 
 
 class Live:
-    """Does nothing except on request, and renders once each REFRESH_S however many ask."""
+    """Renders the dashboard's data on request, at most once each REFRESH_S however many clients ask."""
 
     def __init__(self, daemon: DaemonView, buffer: DashboardBuffer, meter: LoadMeter) -> None:
         self._daemon = daemon
@@ -46,7 +46,7 @@ class Live:
         self._recalled_serial = 0
 
     def answer(self, channel: str | None, have: str) -> bytes:
-        """`have` lists the revisions of the panels that the page holds."""
+        """The overview, and the panels whose revisions are not in `have`, the page's comma-separated list."""
         now = time.monotonic()
         self._snapshot = snapshot = self._buffer.snapshot
         if now - self._refreshed_at >= REFRESH_S:
@@ -92,7 +92,8 @@ class Live:
         return max(own, key=lambda picture: picture.sample.serial, default=None)
 
     def _ask_for_frames(self, channel_count: int, now: float) -> None:
-        # A preview cannot be asked for by channel. Channels take turns, so this many reach them all.
+        # Previews are taken from the next batches, whatever their channel. Channels take turns, so asking for
+        # one per active channel reaches them all.
         self._daemon.backend.want_previews(max(1, min(_MAX_PREVIEWS, channel_count)))
         if not self._snapshot.samples or (self._recalling and not self._recalling.done()):
             return

@@ -49,7 +49,7 @@ class ThinnedMaps:
         self._images = None
 
     def images(self) -> MapImages:
-        """A copy, which later frames leave as it is."""
+        """The maps as they are now, in a copy that later frames do not change."""
         if self._images is None:
             header = {
                 "scan": self._scan,

@@ -21,14 +21,15 @@ def pack(header: dict[str, Any], arrays: Mapping[str, NDArray[Any]]) -> bytes:
 
 
 class Panel:
-    """One thing to draw, of the batch `sample`. `name` is that of its analysis."""
+    """One plot's data, packed for the page. `name` is its analysis, and `sample` the newest batch in it."""
 
     def __init__(
         self, kind: str, name: str, sample: Sample, header: dict[str, Any], arrays: Mapping[str, NDArray[Any]]
     ) -> None:
-        # Unlike a count, it cannot match what a page holds of an earlier daemon.
+        # The revision is random, because a counter could match a panel that a page still holds from an
+        # earlier daemon.
         self.revision = secrets.token_hex(4)
-        # As text, since JavaScript's numbers end at 2**53.
+        # Send the series number as text, since JavaScript's numbers are exact only up to 2**53.
         series = None if sample.series_number is None else str(sample.series_number)
         shared = {"kind": kind, "name": name, "revision": self.revision, "series": series, "at": sample.at}
         self.body = pack(header | shared, arrays)

@@ -12,7 +12,7 @@ DIALECTS = ("array-1.0", "stins", "pyzmq")
 
 @dataclass
 class ArrayStream(Stream):
-    """Only `stins` has start and end messages, and `pyzmq` does not number its frames."""
+    """A series in one of the DIALECTS. Only `stins` has start and end, and `pyzmq` has no frame numbers."""
 
     name = "array"
     encodings: ClassVar = {"none": "none", "bslz4": "bslz4", "bszstd": "bszstd", "lz4": "lz4"}

@@ -31,7 +31,7 @@ _UNSIGNED, _BYTES, _ARRAY, _MAP, _TAG = 0x00, 0x40, 0x80, 0xA0, 0xC0
 
 
 class DectrisV2Stream(Stream):
-    """Images are put together by hand, since an encoder would take several times as long."""
+    """A Stream V2 series. Images are joined from pre-encoded pieces, several times faster than by cbor2."""
 
     name = "dectris-v2"
     encodings: ClassVar = {"bslz4": "bslz4", "bszstd": "bszstd", "lz4": "lz4-hdf5", "none": "none"}
@@ -96,7 +96,7 @@ class DectrisV2Stream(Stream):
         return [_SELF_DESCRIBED + cbor2.dumps(self._identity("end"))]
 
     def image_head(self, frame_number: int) -> bytes:
-        """An image message up to its `data` key: all that differs between two showings of a frame."""
+        """An image message up to its `data` key: all that changes when the same pixels are sent again."""
         start_ticks = frame_number * self._period_ticks
         pieces = [
             self._before_id,
@@ -112,7 +112,7 @@ class DectrisV2Stream(Stream):
         return b"".join(pieces)
 
     def image_data(self, frame_number: int) -> bytes:
-        """The rest of the message."""
+        """The rest of an image message after `image_head`: the `data` key and each channel's pixels."""
         pieces: list[bytes] = []
         for channel, opening in enumerate(self._before_payloads):
             payload = self._payload(frame_number, channel)

@@ -23,7 +23,7 @@ _BLANK_HEADER: dict[str, Any] = {
 
 @dataclass
 class SlsStream(Stream):
-    """The ports lie in one column; `port` counts them from 0, and is this one's `row`."""
+    """One port's stream. The ports form one column of modules, and `port`, from 0, is sent as `row`."""
 
     name = "sls"
     encodings: ClassVar = {"none": "none"}

@@ -23,7 +23,7 @@ export function showCurve(panels) {
   showPointer();
 }
 
-/** From the outer edge of the first bin to that of the last. */
+/** The radial axis, from the outer edge of the first bin to the outer edge of the last. */
 function radialScale(count) {
   const [first, last] = shown.radial_range;
   const half = count > 1 ? (last - first) / (count - 1) / 2 : 0;
@@ -44,7 +44,7 @@ function draw({ pen, width, height, em }, curve, isLog) {
   area = { left, top: 0, width: across, height };
   const waterfall = shown.arrays.get("waterfall");
 
-  // The waterfall's highest value holds the axis still while the beam flickers.
+  // Take the top of the axis from the whole waterfall, so that it holds still while the beam flickers.
   const [low] = extremes(curve, isLog ? 0 : -Infinity);
   const [, high] = extremes(waterfall.values);
   const scale = isLog ? new Scale(Math.max(0.8 * low, high / 1e7), 1.2 * high, true) : new Scale(Math.min(0, low), 1.05 * high);

@@ -3,7 +3,7 @@
 export const byId = (id) => document.getElementById(id);
 
 export function setText(node, text) {
-  // Setting it anew would undo a selection, and be read out again.
+  // Setting the same text again would clear the user's selection, and a screen reader would repeat it.
   if (node.textContent !== text) node.textContent = text;
 }
 
@@ -14,7 +14,7 @@ export function make(tag, className = "", ...children) {
   return node;
 }
 
-/** Gives `parent` one child for each item, keeping those that it has. */
+/** Gives `parent` one child for each item, reusing the children that it already has. */
 export function fill(parent, items, create, update) {
   while (parent.children.length > items.length) parent.lastChild.remove();
   while (parent.children.length < items.length) parent.append(create());

@@ -26,7 +26,7 @@ export function number(value, digits = 5) {
   return value.toLocaleString("en-US", { maximumSignificantDigits: digits });
 }
 
-/** Short enough for an axis. */
+/** Formats a number briefly enough for an axis label. */
 export function brief(value, digits = 3) {
   const size = Math.abs(value);
   if (size >= 1e15 || (size > 0 && size < 1e-3)) return value.toExponential(1);
@@ -42,7 +42,7 @@ export function briefRange(low, high) {
 }
 
 export function byteRate(perSecond) {
-  // Heartbeats alone are no input.
+  // A few bytes a second are only ZeroMQ heartbeats, so show them as no input.
   if (perSecond < 100) return "0 B/s";
   const power = Math.min(3, Math.floor(Math.log10(perSecond) / 3));
   return `${brief(perSecond / 1000 ** power)} ${["B", "kB", "MB", "GB"][power]}/s`;

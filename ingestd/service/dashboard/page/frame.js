@@ -45,7 +45,7 @@ function describe(clock) {
   setText(byId("frame-peaks"), peaks);
 }
 
-/** The scale of the frame before, unless it fits badly, so that noise does not make the picture flicker. */
+/** Keeps the previous frame's colour scale unless it fits badly, so that noise causes no flicker. */
 function steadyScale(values, isLog) {
   const fresh = robustScale(values, isLog);
   const isNear = scale?.isLog === isLog && Math.abs(scale.of(fresh.low)) + Math.abs(scale.of(fresh.high) - 1) < 0.15;
@@ -74,7 +74,7 @@ function draw({ pen, width, height, em }, isLog, hasMarks) {
   pen.beginPath();
   pen.rect(box.left, box.top, box.width, box.height);
   pen.clip();
-  // Detector pixels, of which the first has its centre at (0, 0).
+  // Peaks and regions are in unbinned detector pixels, with the first pixel's centre at (0, 0).
   const zoom = box.width / (shape[1] * shown.bin);
   const place = (row, column) => [box.left + (column + 0.5) * zoom, box.top + (row + 0.5) * zoom];
   pen.lineWidth = 0.11 * em;

@@ -17,7 +17,7 @@ let panels = [];
 let heardAt = null;
 let chosenChannel = new URLSearchParams(location.search).get("channel");
 
-/** The records of panel.py. */
+/** Decodes a response into the records that panel.py has packed. */
 function unpack(buffer) {
   const records = [];
   for (let at = 0; at < buffer.byteLength; ) {
@@ -37,13 +37,13 @@ function unpack(buffer) {
 
 async function ask() {
   const query = new URLSearchParams({ have: panels.map((panel) => panel.revision).join() });
-  // Unless one is chosen, the page stays with its channel for as long as the detector sends it.
+  // Unless the user has chosen a channel, keep the current one for as long as it gets frames.
   const channel = chosenChannel ?? overview?.active_channels.find((name) => name === overview.channel);
   if (channel !== undefined) query.set("channel", channel);
   const response = await fetch(`page/live?${query}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (!response.ok) throw new Error(`status ${response.status}`);
   const [latest, ...changed] = unpack(await response.arrayBuffer());
-  // A new daemon may be a new version, with another page.
+  // A restarted daemon may be a new version with different page files, so load the page again.
   if (overview && overview.instance !== latest.instance) location.reload();
   const known = [...changed, ...panels];
   panels = latest.revisions.map((revision) => known.find((panel) => panel.revision === revision));

@@ -23,7 +23,7 @@ export function showMaps(panels) {
   showCaption();
 }
 
-/** As many as make the maps largest. */
+/** The number of grid columns that makes the maps largest. */
 function bestColumns(count, shape) {
   const widthWith = (columns) => {
     const height = grid.clientHeight / Math.ceil(count / columns) - 3.2 * rem();

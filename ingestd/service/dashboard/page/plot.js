@@ -24,7 +24,7 @@ export const VIRIDIS = colorMap("440154 482878 3e4989 31688e 26828e 1f9e89 35b77
 
 const drawn = new WeakMap();
 
-/** A cleared canvas in CSS pixels, or null if it already shows `state` at this size. */
+/** Clears a canvas for drawing in CSS pixels. Returns null if it already shows `state` at this size. */
 export function begin(canvas, ...state) {
   const [width, height, ratio] = [canvas.clientWidth, canvas.clientHeight, devicePixelRatio];
   const key = [width, height, ratio, rem(), ...state].join();
@@ -48,7 +48,7 @@ export class Scale {
     this.span = (isLog ? Math.log(high) : high) - this.origin;
   }
 
-  /** 0 at `low` and 1 at `high`. */
+  /** The position of `value` on the scale: 0 at `low` and 1 at `high`. */
   of(value) {
     return ((this.isLog ? Math.log(Math.max(value, 1e-38)) : value) - this.origin) / this.span;
   }
@@ -83,7 +83,7 @@ export function extremes(values, above = -Infinity) {
   return low <= high ? [low, high] : [0, 0];
 }
 
-/** For an image: a few hot or cold pixels do not set it. */
+/** A colour scale for an image, from percentiles, so that a few hot or cold pixels do not set it. */
 export function robustScale(values, isLog) {
   const step = 2 * Math.floor(values.length / 60000) + 1;
   const picked = [];
@@ -94,7 +94,8 @@ export function robustScale(values, isLog) {
   let [low, high] = [0.005, 0.9997].map((share) => sorted[Math.round(share * (sorted.length - 1))]);
   if (!(high > low)) [low, high] = extremes(values, isLog ? 0 : -Infinity);
   if (!isLog) return new Scale(low, high);
-  // Below the least value, so that single photons stand out from none.
+  // Start the scale below the lowest positive value, so that pixels with one photon stand out from empty
+  // ones.
   return new Scale(Math.max(0.7 * low, high / 1e5), high, true);
 }
 
@@ -111,7 +112,8 @@ export function paint(pen, values, [rows, columns], scale, colors, box) {
   }
   [scratch.width, scratch.height] = [columns, rows];
   scratch.getContext("2d").putImageData(image, 0, 0);
-  // Few pixels are shown as squares. Many are averaged, or a fraction of magnification would show as a grid.
+  // Draw strongly magnified pixels as sharp squares. Smooth the image otherwise, or a fractional
+  // magnification would show as a grid pattern.
   pen.imageSmoothingEnabled = rows > 1 && box.width * devicePixelRatio < 2.5 * columns;
   pen.imageSmoothingQuality = "high";
   pen.drawImage(scratch, box.left, box.top, box.width, box.height);
@@ -175,13 +177,16 @@ export function line(pen, values, xAt, box, scale, tone, shade = false) {
   }
 }
 
-/** The largest box of an image's proportions that fits, in the middle. */
+/** The largest centred box with the image's aspect ratio that fits into `width` x `height`. */
 export function fit([rows, columns], width, height) {
   const zoom = Math.max(0, Math.min(width / columns, height / rows));
   return { left: (width - zoom * columns) / 2, top: (height - zoom * rows) / 2, width: zoom * columns, height: zoom * rows };
 }
 
-/** Calls `react` whenever the pointer moves. The result gives its place in a box, as shares of it, or null. */
+/**
+ * Calls `react` whenever the pointer moves. Returns a function that gives the pointer's position in a box, as
+ * fractions of the box's size, or null if the pointer is outside.
+ */
 export function trackPointer(canvas, react) {
   let at = null;
   for (const type of ["pointermove", "pointerleave"]) {

@@ -4,7 +4,7 @@ import { byId, fill, make, setText } from "./dom.js";
 import { brief, briefRange, number, percent, seriesName, whole } from "./format.js";
 import { Scale, begin, color, extremes, leftAxis, line, rem, rule, write, yOf } from "./plot.js";
 
-// A flag is drawn as the share of recent frames that have it, once there are this many.
+// A boolean result is drawn as the fraction of frames in which it is true, over a window of this many frames.
 const FLAG_WINDOW_FRAMES = 50;
 const ROOMY_REM = 9;
 
@@ -25,7 +25,7 @@ export function showTraces(panels) {
   const list = byId("trace-list");
   const isRoomy = list.clientHeight > ROOMY_REM * rem() * rows.length;
   list.classList.toggle("roomy", isRoomy);
-  // Rows share the height, so all must be there before the first is drawn.
+  // The rows share the list's height, so all must exist before the first is measured and drawn.
   fill(list, rows, makeRow, () => {});
   rows.forEach((row, index) => showRow(list.children[index], row, isRoomy));
 }
@@ -63,7 +63,7 @@ function showRow(node, trace, isRoomy) {
   const { panel, is_flag: isFlag } = trace;
   const values = isFlag ? runningShare(trace.mean, panel.weights) : trace.mean;
   const label = `${panel.name}: ${trace.label}`;
-  // A region's name says enough.
+  // A region's trace is labelled with the region's name alone, without the analysis's.
   setText(node.querySelector(".label"), panel.has_regions ? trace.label : label);
   node.title = label;
   setText(node.querySelector(".value"), isFlag ? percent(values.at(-1)) : number(trace.latest));
