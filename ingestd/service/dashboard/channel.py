@@ -8,7 +8,7 @@ from ingestd.service.dashboard.frame import frame_panel
 from ingestd.service.dashboard.histories import Traces, Waterfall
 from ingestd.service.dashboard.panel import Panel
 
-# Faster streams are thinned to about this, so that waterfalls and time series move at a pace to follow.
+# Faster streams are thinned to about this rate, so that the eye can follow waterfalls and time series.
 POINTS_PER_S = 20
 _FORGET_AFTER_S = 10.0
 
@@ -21,7 +21,7 @@ class ChannelView:
         self.refreshed_at = -math.inf
         self._channel = channel
         self._serial = 0
-        self._folded_at = -math.inf
+        self._extended_at = -math.inf
         self._histories: dict[str, tuple[_Version, Traces | Waterfall]] = {}
         self._results: dict[tuple[str, str], Panel] = {}
         self._picture: Picture | None = None
@@ -44,8 +44,8 @@ class ChannelView:
             }
             self._results = {key: panel for key, panel in self._results.items() if key[1] in self._histories}
             for name in dict.fromkeys(name for sample in new for name in sample.results):
-                self._fold(name, new, now)
-            self._serial, self._folded_at = new[-1].serial, now
+                self._extend_history(name, new, now)
+            self._serial, self._extended_at = new[-1].serial, now
             for (channel, name), maps in snapshot.maps.items():
                 if (
                     channel == self._channel
@@ -57,12 +57,13 @@ class ChannelView:
                     )
         self.refreshed_at = now
 
-    def _fold(self, name: str, samples: list[Sample], now: float) -> None:
+    def _extend_history(self, name: str, samples: list[Sample], now: float) -> None:
+        """Add new samples to the waterfall or traces of the analysis `name`, and render its panel."""
         version = _version(samples[-1], name)
         alike = itertools.takewhile(lambda one: _version(one, name) == version, reversed(samples))
         if not (own := [sample for sample in alike if name in sample.results][::-1]):
             return
-        since_s = min(now - self._folded_at, 3600) if name in self._histories else 3600
+        since_s = min(now - self._extended_at, 3600) if name in self._histories else 3600
         if name not in self._histories:
             is_curve = own[-1].settings["analyses"][name]["type"] == "azimuthal"
             self._histories[name] = version, Waterfall(name) if is_curve else Traces(name)
