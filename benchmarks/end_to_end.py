@@ -12,19 +12,10 @@ import numpy as np
 
 from benchmarks.bare import Writer
 from benchmarks.producer import Remote
-from tests.harness import Daemon, decode, free_address
+from tests.harness import Daemon, cpu_seconds_by_thread, decode, free_address
 
 PROFILED_THREADS = ("receive", "engine", "forward-write", "ZMQbg/IO")
 FULL_SIZE_RING = {"slot_size": "64 MiB", "batch_size": None}
-
-
-def cpu_seconds_by_thread(pid):
-    """By thread name, from the scheduler's own nanoseconds."""
-    seconds = Counter()
-    for task in Path(f"/proc/{pid}/task").iterdir():
-        name = (task / "comm").read_text().strip()
-        seconds[name] += int((task / "schedstat").read_text().split()[0]) / 1e9
-    return seconds
 
 
 def cpu_seconds(pid):

@@ -7,8 +7,9 @@ import socket
 import subprocess
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import yaml
@@ -30,6 +31,15 @@ def wait_until(condition, what, timeout=TIMEOUT_S):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.005)
     return result
+
+
+def cpu_seconds_by_thread(pid):
+    """By thread name, from the scheduler's own nanoseconds."""
+    seconds = Counter()
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        name = (task / "comm").read_text().strip()
+        seconds[name] += int((task / "schedstat").read_text().split()[0]) / 1e9
+    return seconds
 
 
 def decode(parts):

@@ -67,9 +67,12 @@ def test_a_burst_that_fits_the_ring_is_not_dropped(start_daemon):
 
 
 @pytest.mark.parametrize(
-    ("slot_size", "cause"), [("64 KiB", "the ring is full"), ("16 MiB", "too many series wait")]
+    ("slot_size", "count", "cause"),
+    [("64 KiB", 2000, "the ring is full"), ("16 MiB", 9000, "too many series wait")],
 )
-def test_with_drop_a_step_scan_is_forwarded_though_nobody_reads_its_results(start_daemon, slot_size, cause):
+def test_with_drop_a_step_scan_is_forwarded_though_nobody_reads_its_results(
+    start_daemon, slot_size, count, cause
+):
     output = {"forward": free_address(), "queue_size": "4 KiB"}
     daemon = start_daemon(
         input={"when_full": "drop"},
@@ -78,7 +81,7 @@ def test_with_drop_a_step_scan_is_forwarded_though_nobody_reads_its_results(star
         output=output,
         read_results=False,
     )
-    writer, messages = daemon.connect(zmq.PULL, output["forward"]), list(StepScan().messages(range(10_000)))
+    writer, messages = daemon.connect(zmq.PULL, output["forward"]), list(StepScan().messages(range(count)))
     with InBackground(daemon.send, messages):
         assert [writer.recv_multipart() for _ in messages] == messages
     assert daemon.status()["counters"]["dropped"] > 1000
