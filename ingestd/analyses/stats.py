@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
     from ingestd.device.feed import Batch, Feed
 
-# Fixed, so that the order of a float sum does not depend on the batch; small enough that a tile of
-# 16-bit pixels sums within 32 bits.
+# The tile size is fixed, so that the order of a float sum does not depend on the batch. It is small enough
+# that a tile's sum of 16-bit pixels fits into 32 bits.
 TILE_PIXELS = 32768
 
 _EXACT_TILE = np.dtype([("sum", "i8"), ("max", "i8"), ("valid", "i8")])
@@ -44,11 +44,12 @@ class _StatsPlan(Plan):
 
     def arrays(self, rows: Mapping[str, NDArray[Any]]) -> list[Array]:
         tiles = rows["tiles"]
-        valid = tiles["valid"].sum(axis=1, dtype=np.int64)
-        largest = tiles["max"].max(axis=1)
-        largest[valid == 0] = 0
+        valid = np.add.reduce(tiles["valid"], axis=1, dtype=np.int64)
+        largest = np.maximum.reduce(tiles["max"], axis=1)
+        if np.count_nonzero(valid) < len(valid):
+            largest[valid == 0] = 0
         if self._exact:
-            total = tiles["sum"].sum(axis=1)
+            total = np.add.reduce(tiles["sum"], axis=1)
         else:
             residue = np.where(np.isfinite(tiles["sum"]), tiles["residue"], 0)
             with np.errstate(invalid="ignore"):

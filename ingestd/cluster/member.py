@@ -1,4 +1,4 @@
-"""One run of a worker's process, as the coordinator sees it."""
+"""One worker process, as the coordinator sees it. A restarted worker is a new Member."""
 
 import asyncio
 import itertools
@@ -27,21 +27,27 @@ class Member:
     def __str__(self) -> str:
         return f"worker {self.index}"
 
-    def tell(self, message: Any) -> None:
+    def send(self, message: Any) -> None:
         self.link.send([message])
 
     async def ask(self, request: protocol.Assemble | protocol.Prepare | protocol.Recall) -> Any:
-        """Raises the worker's UserError, and one of its own if the worker dies meanwhile."""
+        """Send a request and return the answer.
+
+        Raises UserError if the worker refuses it or dies meanwhile.
+        """
         number = next(self._numbers)
         answer = self._answers[number] = Future()
         answer.set_running_or_notify_cancel()
-        self.tell(protocol.Ask(number, request))
+        self.send(protocol.Ask(number, request))
         if self.is_gone:
-            self.give_up()
+            self.disconnect()
         return await asyncio.wrap_future(answer)
 
-    def hear(self, message: Any) -> bool:
-        """Returns whether the message concerned this worker alone."""
+    def handle(self, message: Any) -> bool:
+        """Handle a heartbeat, log line or answer.
+
+        Returns False for other messages, which are for the tracker.
+        """
         match message:
             case protocol.Heartbeat():
                 self.heartbeat = message
@@ -53,7 +59,8 @@ class Member:
                 return False
         return True
 
-    def give_up(self) -> None:
+    def disconnect(self) -> None:
+        """Mark the worker as gone, close its link, and fail the requests that it has not answered."""
         self.is_gone = True
         self.link.close()
         for number in list(self._answers):

@@ -9,7 +9,8 @@ from typing import Self
 
 from ingestd.errors import UserError
 
-# Read as a part count, the magic's first bytes would be over a billion, so a headerless file cannot start so.
+# A file without this header begins with a part count. Read as one, the magic would be over a billion, so the
+# two kinds of file cannot be confused.
 MAGIC = b"ingestd-capture\n"
 VERSION = 1
 
@@ -22,30 +23,30 @@ class CaptureWriter:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        with self._explained():
+        with self._as_user_errors():
             self._file = path.open("xb")
             self._file.write(MAGIC + _UINT32.pack(VERSION))
 
     def write(self, parts: Sequence[bytes | memoryview]) -> None:
-        with self._explained():
+        with self._as_user_errors():
             self._file.write(_UINT32.pack(len(parts)))
             for part in parts:
                 self._file.write(_UINT64.pack(len(part)))
                 self._file.write(part)
 
     def flush(self) -> None:
-        with self._explained():
+        with self._as_user_errors():
             self._file.flush()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._explained():
+        with self._as_user_errors():
             self._file.close()
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_user_errors(self) -> Iterator[None]:
         try:
             yield
         except FileExistsError:
@@ -109,7 +110,7 @@ class CaptureReader:
         return int(layout.unpack(self._read(layout.size))[0])
 
     def _read(self, length: int) -> bytes:
-        # Checked first: a damaged length must not become an allocation.
+        # Check the length before reading, so that a damaged length cannot cause a huge allocation.
         if length > self.size - self.position or len(content := self._file.read(length)) < length:
             raise EOFError
         self.position += length

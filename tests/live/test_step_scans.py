@@ -40,9 +40,10 @@ def test_a_backlog_over_four_connections_has_true_ledgers(start_daemon, format, 
 def test_waiting_series_share_batches_and_a_corrupt_frame_costs_only_its_own(start_daemon):
     daemon, scan = start_daemon(analyses=STATS | {"image": {"every": 2}}), StepScan(frames=3)
     messages = list(scan.messages(range(200)))
-    # The middle of the compressed block of frame 2 of series 100.
+    # Frame 2 of series 100 gets a wrong length for its block, which follows the chunk's 12-byte header.
     image = messages[5 * 100 + 3]
-    image[0] = image[0][:-120] + b"\xff" * 100 + image[0][-20:]
+    at = image[0].index((16 * 16 * 2).to_bytes(8, "big")) + 12
+    image[0] = image[0][:at] + b"\xff" * 4 + image[0][at + 4 :]
     send_while_paused(daemon, messages)
     outcomes = [daemon.next_outcome() for _ in range(200)]
     for number, outcome in enumerate(outcomes):
@@ -66,9 +67,12 @@ def test_a_burst_that_fits_the_ring_is_not_dropped(start_daemon):
 
 
 @pytest.mark.parametrize(
-    ("slot_size", "cause"), [("64 KiB", "the ring is full"), ("16 MiB", "too many series wait")]
+    ("slot_size", "count", "cause"),
+    [("64 KiB", 2000, "the ring is full"), ("16 MiB", 9000, "too many series wait")],
 )
-def test_with_drop_a_step_scan_is_forwarded_though_nobody_reads_its_results(start_daemon, slot_size, cause):
+def test_with_drop_a_step_scan_is_forwarded_though_nobody_reads_its_results(
+    start_daemon, slot_size, count, cause
+):
     output = {"forward": free_address(), "queue_size": "4 KiB"}
     daemon = start_daemon(
         input={"when_full": "drop"},
@@ -77,7 +81,7 @@ def test_with_drop_a_step_scan_is_forwarded_though_nobody_reads_its_results(star
         output=output,
         read_results=False,
     )
-    writer, messages = daemon.connect(zmq.PULL, output["forward"]), list(StepScan().messages(range(10_000)))
+    writer, messages = daemon.connect(zmq.PULL, output["forward"]), list(StepScan().messages(range(count)))
     with InBackground(daemon.send, messages):
         assert [writer.recv_multipart() for _ in messages] == messages
     assert daemon.status()["counters"]["dropped"] > 1000

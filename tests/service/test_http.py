@@ -20,8 +20,8 @@ from ingestd.analyses.registry import SETTINGS_BY_TYPE
 from ingestd.config.load import load_config
 from ingestd.errors import UserError
 from ingestd.pipeline.processing_config import ProcessingConfig
-from ingestd.service import frugal_server
-from ingestd.service.frugal_server import BURST_S, CPU_SHARE, MAX_CONNECTIONS, FrugalServer
+from ingestd.service import throttled_server
+from ingestd.service.throttled_server import BURST_S, CPU_SHARE, MAX_CONNECTIONS, ThrottledServer
 from ingestd.simulator.streams import make_stream
 from tests.commands import Command, refusal
 from tests.harness import TIMEOUT_S, Daemon, assert_came_through, random_frames, wait_until
@@ -170,14 +170,15 @@ def test_a_viewer_changes_no_result(daemon, series_numbers, tmp_path):
 def test_no_frame_is_binned_until_a_viewer_asks(daemon, cl_device):
     from ingestd.analyses.preview import MAX_SIDE, PREVIEW
     from ingestd.device.context import Device
-    from ingestd.pipeline.chains import Preparer, Request
+    from ingestd.pipeline.chains import ChainCache, FrameSpec
 
-    recipe = ProcessingConfig(load_config(daemon.config_file, SETTINGS_BY_TYPE))
-    prepared, _ = Preparer(Device(cl_device), recipe, 1).prepare(Request("0", (9, 4000), np.dtype("uint16")))
-    [plan] = (stage.plan for stage in prepared.stages if stage.name == PREVIEW)
+    config = ProcessingConfig(load_config(daemon.config_file, SETTINGS_BY_TYPE))
+    chains = ChainCache(Device(cl_device), config, 1, {}, lambda *_: None)
+    chain, _ = chains.get(FrameSpec("0", (9, 4000), np.dtype("uint16")))
+    [plan] = (step.plan for step in chain.steps if step.name == PREVIEW)
     assert max(plan.outputs["image"].shape) <= MAX_SIDE
     assert plan.select(np.arange(5)).tolist() == []
-    recipe.preview.wanted = 1
+    config.preview.wanted = 1
     assert plan.select(np.arange(5)).tolist() == [4]
 
 
@@ -190,7 +191,7 @@ def test_idle_clients_do_not_lock_a_health_check_out(daemon):
 
 def test_an_address_in_use_is_the_users_to_mend(daemon):
     with pytest.raises(UserError, match=r"http: cannot bind .* already in use"):
-        FrugalServer("127.0.0.1", int(daemon.address.split(":")[1]), web.Application())
+        ThrottledServer("127.0.0.1", int(daemon.address.split(":")[1]), web.Application())
 
 
 @contextlib.contextmanager
@@ -198,10 +199,10 @@ def serving(handler):
     address, done = free_http_address(), threading.Event()
     app = web.Application()
     app.router.add_get("/", handler)
-    server = FrugalServer("127.0.0.1", int(address.split(":")[1]), app)
+    server = ThrottledServer("127.0.0.1", int(address.split(":")[1]), app)
 
     async def serve():
-        task = asyncio.create_task(server.serve(beside=asyncio.Event().wait))
+        task = asyncio.create_task(server.serve(background=asyncio.Event().wait))
         await asyncio.to_thread(done.wait)
         task.cancel()
 
@@ -233,7 +234,7 @@ def test_busy_clients_get_a_bounded_share_of_the_cpu():
 
 
 def test_a_slow_client_is_cut_off_and_a_fault_costs_one_answer(monkeypatch):
-    monkeypatch.setattr(frugal_server, "CONNECTION_LIFETIME_S", 0.2)
+    monkeypatch.setattr(throttled_server, "CONNECTION_LIFETIME_S", 0.2)
 
     async def faulty(request):
         raise ValueError

@@ -1,7 +1,7 @@
-"""An HTTP server that no client can make take more than a small share of one core, or of the GIL.
+"""An HTTP server that is limited to a small share of one core, and so of the GIL, whatever clients do.
 
-It has a thread of its own, whose whole CPU time is counted: accepting, parsing, rendering and writing.
-Once that is over its allowance the thread sleeps, so clients wait and the data path does not.
+It runs on a thread of its own, whose whole CPU time is counted: accepting, parsing, rendering and writing.
+When the thread is over its allowance it sleeps, so clients wait and the data path does not.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ CPU_SHARE = 0.05
 BURST_S = 0.05
 MAX_CONNECTIONS = 32
 CONNECTION_LIFETIME_S = 15.0
-# The parser holds the GIL for all that one read returns, so reads must stay small.
+# aiohttp's parser holds the GIL while it parses all that one read returned, so reads must stay small.
 _RECEIVE_BUFFER_BYTES = 8 << 10
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ _silent = logger.getChild("aiohttp")
 _silent.disabled = True
 
 
-class _FrugalSelector(selectors.EpollSelector):
+class _ThrottledSelector(selectors.EpollSelector):
     """Before each round of the event loop, sleeps until the thread is back within its CPU allowance."""
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class _FrugalSelector(selectors.EpollSelector):
         return super().select(0)
 
 
-class FrugalServer:
+class ThrottledServer:
     """Serves `app`, one request for each connection. The constructor binds, or raises UserError."""
 
     def __init__(self, host: str, port: int, app: web.Application) -> None:
@@ -62,8 +62,8 @@ class FrugalServer:
         self._app = app
         app.middlewares.insert(0, _answer_once)
 
-    async def serve(self, beside: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Serve until cancelled. `beside` runs on the server's thread too, and within its allowance."""
+    async def serve(self, background: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Serve until cancelled. `background` runs on the server's thread too, and within its allowance."""
         # Cancelling closes `ours`, which tells the server's thread to end.
         ours, theirs = socket.socketpair()
 
@@ -71,19 +71,21 @@ class FrugalServer:
             with (
                 theirs,
                 contextlib.closing(self._listener),
-                asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(_FrugalSelector())) as runner,
+                asyncio.Runner(
+                    loop_factory=lambda: asyncio.SelectorEventLoop(_ThrottledSelector())
+                ) as runner,
             ):
-                runner.run(self._until_closed(theirs, beside))
+                runner.run(self._until_closed(theirs, background))
 
         with ours:
             await in_thread("http", run)
 
     async def _until_closed(
-        self, stop_signal: socket.socket, beside: Callable[[], Coroutine[Any, Any, None]]
+        self, stop_signal: socket.socket, background: Callable[[], Coroutine[Any, Any, None]]
     ) -> None:
         stop_signal.setblocking(False)
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self._accept()), group.create_task(beside())]
+            tasks = [group.create_task(self._accept()), group.create_task(background())]
             await asyncio.get_running_loop().sock_recv(stop_signal, 1)
             for task in tasks:
                 task.cancel()
@@ -105,7 +107,8 @@ class FrugalServer:
             for closed in [peer for peer in peers if peer.fileno() < 0]:
                 peers.pop(closed)[1].cancel()
             if len(peers) == MAX_CONNECTIONS:
-                # The oldest goes, so that idle clients cannot lock a health check out.
+                # Close the oldest connection, not the new one, so that idle clients cannot lock out a health
+                # check.
                 oldest = next(iter(peers))
                 _hang_up(oldest, peers.pop(oldest)[0])
             peers[sock] = transport, loop.call_later(CONNECTION_LIFETIME_S, _hang_up, sock, transport)
