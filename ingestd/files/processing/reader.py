@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ingestd.files.frames.source import FrameSource, UnreadableFrameError
 from ingestd.formats.events import BadFrame, Frames, Kind, SeriesKey
 from ingestd.receive.ring import Lease, Ring
-from ingestd.util.threads import Doorbell
+from ingestd.util.threads import Wakeup
 
 READER = "reader"
 """The holder of the lease on a slot that is being filled, or waits in `filled`."""
@@ -31,8 +31,8 @@ class Reader:
         self, source: FrameSource, ring: Ring, key: SeriesKey, channel: str, field_count: int
     ) -> None:
         self.filled: deque[FilledSlot] = deque()
-        self.doorbell = Doorbell()
-        """Rings for each slot, and when reading ends."""
+        self.wakeup = Wakeup()
+        """Wakes its waiter for each slot, and when reading ends."""
         self._source = source
         self._key = key
         self._channel = channel
@@ -64,11 +64,11 @@ class Reader:
             while done < self._source.count and not self._is_stopped:
                 if lease := self._claim.take(_STOP_CHECK_S):
                     done += self._fill(lease, done)
-                    self.doorbell.ring()
+                    self.wakeup.wake()
         except BaseException as error:
             self._failure = error
         self._has_ended = True
-        self.doorbell.ring()
+        self.wakeup.wake()
 
     def _fill(self, lease: Lease, first: int) -> int:
         """Read from frame `first` on. Returns how many frames that has dealt with."""

@@ -117,7 +117,7 @@ class _Loop:
                 active_at = time.monotonic()
             else:
                 # The device is polled: often just after something has happened, and seldom in a long batch.
-                reader.doorbell.wait(
+                reader.wakeup.wait(
                     min(_LONGEST_PAUSE_S, _SHORTEST_PAUSE_S + (time.monotonic() - active_at) / 8)
                 )
 
