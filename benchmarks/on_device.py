@@ -64,6 +64,7 @@ def time_batches(payloads, layout, processing, count, batches, *, overlap=False,
                 processor.add(SERIES.uid, FrameGroup(frames, slot.lease(DEVICE)))
                 times -= 1
             assert all(isinstance(outcome, Processed) and not outcome.corrupt for outcome in processor.poll())
+        queues.note_timings()
 
     try:
         run(frames, 1)

@@ -85,6 +85,8 @@ class Workspace:
             processor = Processor(buffers.queues, settings.processing, expected=spec, steps=self.steps)
             try:
                 yield processor, buffers.ring
+                # Until it is timed, the queues keep the last batch, and its results with it.
+                buffers.queues.note_timings()
             except BaseException:
                 self._give_up(processor)
                 raise
