@@ -163,3 +163,6 @@ def _enqueue(
     except Exception as error:
         # The batch's results are still good.
         setup.failures[step.name] = failure_cause(error)
+    if step.is_plug_in:
+        # The download waits for the last event. A plug-in may have launched a kernel without recording one.
+        batch.last_event = cl.enqueue_marker(batch.queue)

@@ -183,8 +183,15 @@ class Ring:
         with self._lock:
             return any(claim._waits_for and not claim._waits_for() for claim in self._claims)
 
+    def close(self) -> None:
+        """Let go of the slots. They refer back to the ring, and would wait for a garbage collection."""
+        with self._lock:
+            self._free.clear()
+            self._taken_by.clear()
+
     def _take_back(self, slot: Slot) -> None:
-        claim = self._taken_by.pop(slot)
+        if (claim := self._taken_by.pop(slot, None)) is None:
+            return  # the ring is closed
         if slot.index is None:
             claim._overflowing = False
             self._overflows -= 1

@@ -84,7 +84,7 @@ def test_with_drop_a_step_scan_is_forwarded_though_nobody_reads_its_results(
     writer, messages = daemon.connect(zmq.PULL, output["forward"]), list(StepScan().messages(range(count)))
     with InBackground(daemon.send, messages):
         assert [writer.recv_multipart() for _ in messages] == messages
-    assert daemon.status()["counters"]["dropped"] > 1000
+    daemon.wait_for_counter("dropped", 1000)
     assert cause in daemon.log
 
 

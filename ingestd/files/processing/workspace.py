@@ -51,8 +51,7 @@ class _Buffers:
 
     def close(self) -> None:
         self.queues.close()
-        # A ring and its slots refer to each other, so its memory would stay until a garbage collection.
-        vars(self.ring).clear()
+        self.ring.close()
 
 
 class Workspace:
