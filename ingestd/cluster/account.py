@@ -41,8 +41,10 @@ class Outstanding:
 
 
 class Account:
-    def __init__(self, series: Series) -> None:
+    def __init__(self, series: Series, config: int) -> None:
         self.series = series
+        self.retired_before = config
+        """Every worker is done with the configurations before this one."""
         self.outstanding: dict[Member, defaultdict[str, Outstanding]] = {}
         """By channel, for each worker that knows of the series and has not finished it."""
         self.oldest_config: dict[Member, int] = {}

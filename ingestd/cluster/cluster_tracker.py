@@ -21,6 +21,7 @@ from ingestd.live.accounting import InputReport, new_accounts
 from ingestd.output.publisher import Publisher
 from ingestd.pipeline.accounts import Command
 from ingestd.pipeline.outcomes import (
+    AnalysisFailed,
     Dropped,
     Finished,
     Label,
@@ -91,13 +92,15 @@ class ClusterTracker:
         self._closing: dict[Account, None] = {}
         self._closing_with_shares: set[Account] = set()
         self._to_review: dict[Account, None] = {}
-        self._conclusions: deque[tuple[Future[list[Outcome]], list[Outcome]]] = deque()
+        self._conclusions: deque[tuple[Future[list[Outcome]], Retired | Finished]] = deque()
         self._merger = Worker("merge")
         self._elapsed_s = self._latency_s = 0.0
         self._flushed_at = time.monotonic()
         self._batches = 0
         self._processed_by: Counter[int] = Counter()
         self._lost_by: Counter[int] = Counter()
+        # Workers that died under the present backlog. Series still to open may have lost messages too.
+        self._lost_in_backlog: set[int] = set()
         self._is_closed = False
         self.statistics = self._take_statistics()
 
@@ -117,6 +120,7 @@ class ClusterTracker:
         count = sum(account.write_off(member) for account in self._by_uid.values())
         self._to_review |= dict.fromkeys(self._by_uid.values())
         self._lost_by[member.index] += count
+        self._lost_in_backlog.add(member.index)
         for series in self._tracker.open:
             series.may_lack_frames = True
             self._by_uid[series.uid].end_may_be_with.add(member.index)
@@ -156,6 +160,8 @@ class ClusterTracker:
                 accounts.give_up_end(series)
         for command in accounts.take_commands():
             self._pass_on(command)
+        if not self._tracker.has_backlog:
+            self._lost_in_backlog.clear()
         self._conclude()
         self.statistics = self._take_statistics()
         self._publisher.publish_reports(accounts.take_reports())
@@ -189,8 +195,13 @@ class ClusterTracker:
     def _pass_on(self, command: Command) -> None:
         match command:
             case Opened(info):
-                account = self._by_uid[info.uid] = Account(self._tracker.series[info.uid])
-                account.series.may_lack_frames = len(self._workers) < self._workers_needed
+                account = self._by_uid[info.uid] = Account(
+                    self._tracker.series[info.uid], self.accounts.config.serial
+                )
+                account.end_may_be_with |= self._lost_in_backlog
+                account.series.may_lack_frames = (
+                    bool(self._lost_in_backlog) or len(self._workers) < self._workers_needed
+                )
                 for worker in self._workers.values():
                     self._involve(worker, account)
             case Assigned(uid, (worker, token), channel, rows):
@@ -223,6 +234,8 @@ class ClusterTracker:
                     self._closing_with_shares.add(account)
             case Retired():
                 account.oldest_config[member], self._to_review[account] = outcome.config, None
+            case AnalysisFailed(is_abandoned=True):
+                pass  # the merged summary counts this worker's frames as `lost_frames`
             case Finished():
                 self._lost_by[member.index] += account.write_off(member)
                 self._to_review[account] = None
@@ -261,34 +274,36 @@ class ClusterTracker:
             if account in self._closing and not account.outstanding:
                 del self._closing[account], self._by_uid[uid]
                 self._closing_with_shares.discard(account)
-                self._summarise(account, list(account.gatherings), [Finished(uid)])
-            elif account.gatherings and account.oldest_config:
-                since = self.accounts.config_of(uid, min(account.oldest_config.values())).unchanged_since
-                self._summarise(
-                    account, [key for key in account.gatherings if not is_unchanged(key, since)], []
-                )
+                self._summarise(account, list(account.gatherings), Finished(uid))
+            elif (
+                account.oldest_config
+                and (oldest := min(account.oldest_config.values())) > account.retired_before
+            ):
+                account.retired_before, since = oldest, self.accounts.config_of(uid, oldest).unchanged_since
+                changed = [key for key in account.gatherings if not is_unchanged(key, since)]
+                self._summarise(account, changed, Retired(uid, oldest))
         self._to_review.clear()
         while self._conclusions and self._conclusions[0][0].done():
             work, last = self._conclusions.popleft()
-            for outcome in work.result() + last:
+            for outcome in [*work.result(), last]:
                 self.accounts.record(outcome)
 
-    def _summarise(self, account: Account, keys: list[SummaryKey], last: list[Outcome]) -> None:
+    def _summarise(self, account: Account, keys: list[SummaryKey], last: Retired | Finished) -> None:
         series = account.series
         due = [
             partial(
                 account.gatherings.pop(key).finish,
-                series.ledgers[key[0].channel].processed if last else None,
+                series.ledgers[key[0].channel].processed if isinstance(last, Finished) else None,
                 has_failed=key[1] in series.failed_analyses,
             )
             for key in keys
         ]
-        if due or (last and self._conclusions):
+        if due or self._conclusions:
             work = self._merger.submit(lambda: [outcome for finish in due for outcome in finish()])
             work.add_done_callback(lambda _: self._wake())
             self._conclusions.append((work, last))
-        elif last:
-            self.accounts.record(last[0])
+        else:
+            self.accounts.record(last)
 
     def _send_orders(self) -> None:
         is_full = self._publisher.fullness >= 1 or len(self._conclusions) >= MAX_SUMMARISING_SERIES

@@ -2,7 +2,15 @@
 
 from typing import NamedTuple
 
-from ingestd.pipeline.outcomes import AnalysisFailed, Dropped, Finished, Outcome, Processed, Summarised
+from ingestd.pipeline.outcomes import (
+    AnalysisFailed,
+    Dropped,
+    Finished,
+    Outcome,
+    Processed,
+    Retired,
+    Summarised,
+)
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.pipeline.reports import BatchReport, EndReport, Report, StartReport, SummaryReport
 from ingestd.series.decisions import Decision, Opened
@@ -55,7 +63,9 @@ class Accounts:
         self._commands.append(Reconfigured(config.serial))
 
     def config_of(self, series_uid: str, serial: int) -> ProcessingConfig:
-        return self._configs[series_uid][serial]
+        """A summary that has outlasted a reload may name retired settings, and gets the oldest kept."""
+        configs = self._configs[series_uid]
+        return configs.get(serial) or configs[min(configs)]
 
     def record(self, outcome: Outcome) -> None:
         series, configs = self.tracker.series[outcome.series_uid], self._configs[outcome.series_uid]
@@ -68,7 +78,14 @@ class Accounts:
             case AnalysisFailed():
                 series.mark_analysis_failed(outcome.name, outcome.cause)
             case Summarised():
-                self._reports.append(SummaryReport(series, configs[outcome.config], outcome))
+                self._reports.append(
+                    SummaryReport(series, self.config_of(series.uid, outcome.config), outcome)
+                )
+            case Retired():
+                # Settings hold their calibration, so a long series must not keep all that it has had.
+                self._configs[series.uid] = {
+                    key: one for key, one in configs.items() if key >= outcome.config
+                }
             case Finished():
                 self._reports.append(EndReport(series, configs[max(configs)], series.report()))
                 self.tracker.forget(series)

@@ -18,4 +18,6 @@ class BatchLimit:
         self._shortest_s = min(self._shortest_s, seconds)
         # On a GPU many frames may take no longer than one, so a batch may always take twice the shortest.
         allowed_s = min(max(self._timeout_s / 100, 2 * self._shortest_s), self._timeout_s / 3)
-        self.frames = max(1, round(timing.frames * allowed_s / seconds))
+        # It grows by steps, since a kernel's cost may depend on the pixels and the first frames may be blank.
+        ceiling = max(self.frames, 2 * timing.frames)
+        self.frames = max(1, min(ceiling, round(timing.frames * allowed_s / seconds)))

@@ -79,6 +79,8 @@ class AnalysisFailed(NamedTuple):
     series_uid: str
     name: str
     cause: str
+    is_abandoned: bool = False
+    """It did not raise, but the Processor was abandoned before its summary was made."""
 
 
 class Summarised(NamedTuple):

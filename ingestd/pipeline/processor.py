@@ -1,5 +1,6 @@
 """Frames in, outcomes out. The daemon, a cluster's workers and `ingestd.process` all drive this class."""
 
+import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, MutableMapping
@@ -92,6 +93,7 @@ class Processor:
             self._chains.warm_up()
         self._worker = Worker("prepare")
         self._series: dict[str, SeriesWork] = {}
+        self._order = itertools.count()
         self._backlog = Backlog(device_queues)
         self._to_set_up: deque[FrameQueue] = deque()
         self._set_up_ahead: list[FrameQueue] = []
@@ -100,7 +102,7 @@ class Processor:
         self._abandoned: list[BatchWork] = []
         self._last_steps: list[Step] = []
         self._to_review: dict[SeriesWork, None] = {}
-        self._conclusions: deque[tuple[Future[list[Outcome]], Retired | Finished]] = deque()
+        self._conclusions: deque[tuple[Future[list[Outcome]], SeriesWork, Retired | Finished]] = deque()
         self._outcomes: list[Outcome] = []
         self._host_decoding_logged: set[str] = set()
 
@@ -128,7 +130,7 @@ class Processor:
         return self._backlog.slots.keys()
 
     def open(self, series: SeriesInfo) -> None:
-        self._series[series.uid] = SeriesWork(series, self._chains)
+        self._series[series.uid] = SeriesWork(series, self._chains, next(self._order))
         # Under load the worker is needed for frames that have arrived, so announcements are ignored.
         if not (self._backlog or self.is_abandoned) and (not self._anticipating or self._anticipating.done()):
             specs = [spec for spec in _announced(series) if not self._chains.cached(spec)]
@@ -196,7 +198,9 @@ class Processor:
         self.is_abandoned = True
         # The batches are kept, since deleting the events of a hung device would block.
         self._abandoned += self._batches
-        self._outcomes += [last for _, last in self._conclusions]
+        for work, series, last in self._conclusions:
+            is_made = work.done() and not work.exception()
+            self._outcomes += [*(work.result() if is_made else _abandoned_summaries(series)), last]
         self._conclusions.clear()
         self._set_up_ahead.clear()
         while self._batches:
@@ -364,6 +368,7 @@ class Processor:
                 series.failed_analyses.add(outcome.name)
                 continue
             series.processed[outcome.source.channel] += outcome.sound_count
+            series.summarised_by.update(label.name for label in outcome.summarised_by)
             totals.processed += outcome.sound_count
             totals.corrupt += len(outcome.corrupt)
             totals.latency_s += 0 if outcome.origin.position else outcome.latency_s
@@ -387,7 +392,7 @@ class Processor:
 
     def _collect_conclusions(self) -> None:
         """Finish the series, and the old settings of series, whose frames are all done."""
-        for series in self._to_review:
+        for series in sorted(self._to_review, key=lambda one: one.order):
             if series.is_closed:
                 if all(queue.is_drained for queue in series.queues.values()):
                     del self._series[series.info.uid]
@@ -404,7 +409,7 @@ class Processor:
         self._to_review.clear()
         while self._conclusions and (work := self._conclusions[0][0]).done():
             self._outcomes += work.result()
-            self._outcomes.append(self._conclusions.popleft()[1])
+            self._outcomes.append(self._conclusions.popleft()[2])
 
     def _conclude(
         self, series: SeriesWork, going_on: dict[str, int] | None, last: Retired | Finished
@@ -412,9 +417,16 @@ class Processor:
         # Series finish in order. One that was dropped whole need not wait for the summaries of others.
         has_to_queue = series.may_have_summaries or (series.processed and self._conclusions)
         if has_to_queue and not self.is_abandoned:
-            self._conclusions.append((self._worker.submit(partial(series.finish_summaries, going_on)), last))
+            self._conclusions.append(
+                (self._worker.submit(partial(series.finish_summaries, going_on)), series, last)
+            )
         else:
-            self._outcomes.append(last)
+            self._outcomes += [*_abandoned_summaries(series), last]
+
+
+def _abandoned_summaries(series: SeriesWork) -> list[Outcome]:
+    cause = "processing stopped before the summary was made"
+    return [AnalysisFailed(series.info.uid, name, cause, is_abandoned=True) for name in series.summarised_by]
 
 
 def _announced(series: SeriesInfo) -> list[FrameSpec]:

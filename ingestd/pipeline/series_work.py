@@ -91,7 +91,9 @@ class FrameQueue:
 
 
 class SeriesWork:
-    def __init__(self, info: SeriesInfo, chains: ChainCache) -> None:
+    def __init__(self, info: SeriesInfo, chains: ChainCache, order: int) -> None:
+        self.order = order
+        """Rises with each series that opens."""
         self.info = info
         self.chains = chains
         """Those of the configuration that its next frames get."""
@@ -102,6 +104,8 @@ class SeriesWork:
         self.processed: Counter[str] = Counter()
         """By channel."""
         self.failed_analyses: set[str] = set()
+        self.summarised_by: set[str] = set()
+        """The analyses whose summaries its frames have gone into."""
         self.is_closed = False
         self.is_reconfigured = False
         """It has new settings, and the summaries that only the old ones had are still to be finished."""

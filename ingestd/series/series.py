@@ -88,6 +88,8 @@ class Series:
         self.ended_on: set[int] = set()
         self.left_by: set[int] = set()
         """Connections that have moved on to a later series."""
+        self.may_be_mixed_up = False
+        """A neighbouring series has the same key, and connections can overtake each other."""
         self.failed_analyses: dict[str, str] = {}
         """The first error of each analysis that has raised one, by its name."""
         self._counters = counters
@@ -120,10 +122,16 @@ class Series:
     @property
     def warnings(self) -> list[str]:
         """What a scientist must know before trusting this series' results."""
-        return [
+        warnings = [
             f"The analysis {name!r} failed, so its results or its summary are incomplete: {cause}"
             for name, cause in self.failed_analyses.items()
         ]
+        if self.may_be_mixed_up:
+            warnings.append(
+                "Series without distinct numbers followed each other closely on several connections, so this "
+                "one may hold a neighbour's frames. Use one connection, or Stream V2."
+            )
+        return warnings
 
     @property
     def has_all_expected(self) -> bool:

@@ -5,6 +5,7 @@ Where a series' number can repeat, all there is to go by is that each connection
 """
 
 import logging
+import math
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from cachetools import FIFOCache
 
 from ingestd.formats.events import BadFrame, End, SeriesKey, Start
-from ingestd.series.connection import TrackedConnection, Waiting
+from ingestd.series.connection import TrackedConnection, Waiting, earliest_of
 from ingestd.series.decisions import (
     Assigned,
     Closed,
@@ -23,6 +24,7 @@ from ingestd.series.decisions import (
     Released,
     Table,
 )
+from ingestd.series.membership import Item, channel_of, count_belonging, frame_count, key_of
 from ingestd.series.series import Counters, Series
 from ingestd.util.limits import MAX_CLOSING_SERIES, open_series_limit
 from ingestd.util.logs import RateLimitedLog
@@ -32,8 +34,6 @@ CLOSED_SERIES_REMEMBERED = 1024
 _TURNS_AT_ONCE = 1024
 
 log = RateLimitedLog(logging.getLogger(__name__))
-
-_Item = Table | BadFrame | End
 
 
 class Timers(NamedTuple):
@@ -129,6 +129,11 @@ class Tracker:
         return len(self.series) - len(self.open) >= MAX_CLOSING_SERIES
 
     @property
+    def has_backlog(self) -> bool:
+        """Whether any message that has arrived is still to be placed."""
+        return self.is_behind or bool(self._held)
+
+    @property
     def has_timers(self) -> bool:
         """Whether `advance` may have something to do though nothing more arrives."""
         return bool(self._waiting) or any(one.is_ending or not one.key.family.has_end for one in self.open)
@@ -147,20 +152,28 @@ class Tracker:
             elif connection.queue:
                 self._take_turn(connection)
                 turns += 1
-        if held and not turns and all(one.queue or self._is_idle(one) for one in self._connections.values()):
+        if (
+            held
+            and not turns
+            and all(one.queue or one.is_idle(self._timers.end_wait) for one in self._connections.values())
+        ):
             self._give_up_earliest(held)
             return 1
         return turns
 
     def _take_turn(self, connection: TrackedConnection) -> None:
         queue, event = connection.queue, connection.queue.popleft()
-        connection.last_key, connection.silent_s = _key(event), 0.0
+        key, channels = key_of(event), set()
+        connection.last_key, connection.silent_s = None if isinstance(event, End) else key, 0.0
         if isinstance(event, Start):
             self._begin(event, connection)
         else:
             self._add(event, connection)
-        # A series must not close between two channels of one message, so its frames go in one turn.
-        while _is_frames(event) and queue and _is_frames(queue[0]) and _key(queue[0]) == connection.last_key:
+        # A series must not close between two channels of one message, so they go in one turn.
+        while isinstance(event, Table | BadFrame) and queue and key_of(queue[0]) == key:
+            channels.add(channel_of(event))
+            if not isinstance(event := queue[0], Table | BadFrame) or channel_of(event) in channels:
+                break
             self._add(queue.popleft(), connection)
         for series in self._entered:
             if series.is_ending and not series.is_closed and self._has_everything(series):
@@ -168,32 +181,28 @@ class Tracker:
         self._entered.clear()
 
     def _is_held(self, connection: TrackedConnection) -> bool:
-        """Whether its next event would begin one more series, while it has its share of them unfinished.
+        """Whether its next event may begin one more series, while it has its share of them unfinished.
 
         The earliest open series is never stuck behind a held connection, since each keeps its own order.
         """
-        event = connection.queue[0]
-        is_start = isinstance(event, Start)
-        if not is_start and _key(event) == connection.last_key:
+        key = key_of(event := connection.queue[0])
+        # Of the frames that wait under a key which can repeat, each may be the first of another series.
+        may_be_new = isinstance(event, Start) or (key.unique_id is None and self._waits_on(key, connection))
+        if not may_be_new and key == connection.last_key:
             return False
         unfinished = connection.unfinished()
-        if sum(unfinished.values()) < open_series_limit(self._senders) // self._senders:
+        if sum(unfinished.values()) < open_series_limit(self._senders) // self._senders * connection.senders:
             return False
-        return is_start or self._full_key(_key(event)) not in {entry.key for entry in unfinished}
-
-    def _is_idle(self, connection: TrackedConnection) -> bool:
-        """Whether it is no use to hold the other connections for this one, which has nothing queued."""
-        state = connection.state
-        is_gone = state.has_ended or not state.senders
-        return not state.has_more and (is_gone or connection.silent_s >= self._timers.end_wait)
+        joinable = (
+            one for one in unfinished if isinstance(one, Waiting) or connection.number not in one.left_by
+        )
+        return may_be_new or self._full_key(key) not in {entry.key for entry in joinable}
 
     def _give_up_earliest(self, held: list[TrackedConnection]) -> None:
         """All connections are held or idle, so what the earliest unfinished series lacks was lost."""
-
-        def rank(entry: Series | Waiting) -> tuple[bool, int, float]:
-            return isinstance(entry, Series) and not entry.is_ending, entry.key.number or 0, entry.opened_at
-
-        earliest = min((entry for connection in held for entry in connection.unfinished()), key=rank)
+        # Frames of a series that has closed can only be late, so they go first.
+        stale = (one for one in self._waiting.values() if one.key.unique_id and one.key in self._closed_at)
+        earliest = next(stale, None) or earliest_of(held)
         if isinstance(earliest, Series):
             self._close(earliest, "superseded")
         else:
@@ -266,6 +275,10 @@ class Tracker:
         series = self._open(start.key, start)
         series.start_connections.add(connection.number)
         connection.note(series)
+        since_last_s = 0 if same_key else time.monotonic() - self._closed_at.get(start.key, -math.inf)
+        if can_repeat and self._can_overtake and since_last_s < self._timers.end_wait:
+            for one in (*same_key, series):
+                one.may_be_mixed_up = True
         for other in self.open[:-1]:
             self._supersede(other, series, connection)
         if start.mask_fault:
@@ -300,8 +313,8 @@ class Tracker:
         subject.key = self._full_key(subject.key)
         self._place(item, connection, may_wait=True)
 
-    def _place(self, item: _Item, connection: TrackedConnection, *, may_wait: bool) -> None:
-        key = _key(item)
+    def _place(self, item: Item, connection: TrackedConnection, *, may_wait: bool) -> None:
+        key = key_of(item)
         may_wait = may_wait and key.family.has_start and self._can_overtake
         if may_wait and self._waits_on(key, connection):
             self._wait(key, item, connection)
@@ -310,8 +323,8 @@ class Tracker:
         for series in candidates:
             has_successor = series is not candidates[-1]
             if has_successor or (may_wait and series.may_have_successor):
-                count = _count_belonging(series, item, connection)
-                if count < _length(item):
+                count = count_belonging(series, item, connection)
+                if count < frame_count(item):
                     if count and isinstance(item, Table):
                         self._enter(series, Table(item.token, item.frames.cut(0, count)), connection)
                         item = Table(item.token, item.frames.cut(count))
@@ -330,12 +343,12 @@ class Tracker:
             self._decisions.append(Released(item.token))
 
     def _place_without_start(self, item: Table | BadFrame, connection: TrackedConnection) -> None:
-        key = _key(item)
+        key = key_of(item)
         closed_at = self._closed_at.get(key)
         # If the sender has reconnected since the series closed, the detector may have been restarted, and
         # a number without a unique id then means a new series.
         if closed_at is not None and (key.unique_id is not None or connection.connected_at < closed_at):
-            self._counters.late += _length(item)
+            self._counters.late += frame_count(item)
             log.warn("late", f"a frame of series {key.number} came after the series had closed")
             return
         series = self._open(key, None)
@@ -348,7 +361,7 @@ class Tracker:
         if (waiting := self._waiting.get(key)) is None:
             waiting = self._waiting[key] = Waiting(key, self._now)
         waiting.events.append((event, connection))
-        connection.note(waiting, is_start=isinstance(event, Start))
+        connection.note(waiting, may_be_new=isinstance(event, Start) or key.unique_id is None)
         if not isinstance(event, End):
             waiting.connections.add(connection.number)
 
@@ -371,7 +384,7 @@ class Tracker:
             else:
                 self._place(event, connection, may_wait=may_wait)
 
-    def _enter(self, series: Series, item: _Item, connection: TrackedConnection) -> None:
+    def _enter(self, series: Series, item: Item, connection: TrackedConnection) -> None:
         series.active_at, series.heard_at = self._now, time.monotonic()
         series.heard_on.add(connection.number)
         connection.note(series)
@@ -407,32 +420,6 @@ class Tracker:
         if series.key.family.has_start:
             self._closed_at[series.key] = time.monotonic()
         self._decisions.append(Closed(series.uid))
-
-
-def _key(event: Event) -> SeriesKey:
-    return event.frames.key if isinstance(event, Table) else event.key
-
-
-def _is_frames(event: Event) -> bool:
-    return isinstance(event, Table | BadFrame)
-
-
-def _length(item: _Item) -> int:
-    return len(item.frames) if isinstance(item, Table) else 1
-
-
-def _count_belonging(series: Series, item: _Item, connection: TrackedConnection) -> int:
-    """How much of the item is this series' rather than that of a later one with the same key."""
-    if isinstance(item, End):
-        # Where several connections carry the start, each carries an end.
-        ends_each = series.key.family.ends_each_connection or len(series.start_connections) > 1
-        return int(connection.number not in series.ended_on if ends_each else not series.ended)
-    may_have_rebooted = connection.state.connects > 1 and connection.connected_at > series.heard_at
-    if connection.number in series.ended_on or may_have_rebooted:
-        return 0
-    if isinstance(item, BadFrame):
-        return int(series.is_continued_by(item, connection.number))
-    return series.count_continuing(item.frames.channel, item.frames.numbers, connection.number)
 
 
 def _is_later(series: Series, other: Series) -> bool:

@@ -123,3 +123,15 @@ def test_the_end_is_taken_for_lost_with_a_worker_unless_that_has_had_a_frame_sin
         first.report(elapsed_s=0.4)
         again.report(elapsed_s=0.4)
     assert tracker.statistics.open_series == is_dealt_a_frame
+
+
+def test_a_series_that_opens_in_the_backlog_that_a_worker_died_under_may_lack_frames(cluster):
+    tracker, publisher, first, second = cluster
+    first.say(InputReport(0, [ConnectionState(has_more=True)], []))
+    tracker.lose(second.member)
+    for number, is_complete in ((1, False), (2, True)):
+        first.report(Start(key(number)), End(key(number)))
+        for _ in range(4):
+            first.report(elapsed_s=0.4)
+        first.say(Finished(first.told(Closed)[-1].series_uid))
+        assert (publisher.last_ledger["series"], publisher.last_ledger["complete"]) == (number, is_complete)

@@ -58,7 +58,10 @@ def thousands_for(daemon, seconds):
 def test_a_backlog_is_cut_into_batches_by_their_measured_cost(start_slow_daemon):
     daemon = start_slow_daemon(device_timeout=3)
     # As one batch it would take twice the timeout.
-    outcome = daemon.run(series(3, 600, thousands_for(daemon, 0.01)))
+    thousands = thousands_for(daemon, 0.01)
+    # A blank frame, which is quick, must not be taken for the measure of all.
+    daemon.run(series(4, 1, 0))
+    outcome = daemon.run(series(3, 600, thousands))
     assert outcome.counts("processed", "complete") == (600, True)
     assert max(len(arrays["frame"]) for _, arrays in outcome.results["slow"]) < 100
 

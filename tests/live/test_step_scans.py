@@ -119,3 +119,15 @@ def test_senders_that_have_left_a_bound_socket_delay_no_later_series(start_daemo
     scan = StepScan("sls", frames=2)
     daemon.send(scan.messages(range(3)))
     scan.check(daemon, range(3))
+
+
+def test_a_series_whose_summary_was_given_up_at_a_stop_is_not_complete(start_daemon):
+    daemon = start_daemon(analyses=STATS | {"total": {"type": "accumulate"}}, shutdown_timeout=0)
+    daemon.send(StepScan().messages(range(300)))
+    outcomes = [daemon.next_outcome()]
+    daemon.wait_for_counter("messages", 900)
+    daemon.process.terminate()
+    outcomes += [daemon.next_outcome() for _ in range(299)]
+    for outcome in outcomes:
+        assert outcome.ledger["complete"] == ("total" in outcome.summaries)
+        assert bool(outcome.ledger["warnings"]) == (outcome.ledger["processed"] and not outcome.summaries)

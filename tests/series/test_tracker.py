@@ -330,8 +330,7 @@ def test_a_step_scan_whose_connections_arrive_one_after_the_other(key_of, connec
         deliver(queues, on)
         # However long the other connections take to be parsed, no timer runs out meanwhile.
         bench.wait(3600 * any(queues))
-    while bench.tracker.is_behind:
-        bench.wait(0)
+    drain(bench)
     assert bench.ledgers("processed", "complete") == [(1, True)] * 1500
     assert (bench.tokens, bench.counters.late) == (set(), 0)
 
@@ -342,8 +341,7 @@ def test_a_lossy_step_scan_is_not_slowed_to_the_pace_of_the_timers():
     for on, queue in enumerate(queues):
         queues[on] = deque(send for send in queue if send[0] != bench.frames or send[2] != [1])
         deliver(queues, on)
-    while bench.tracker.is_behind:
-        bench.wait(0)
+    drain(bench)
     assert len(bench.closed) > 1000 - MAX_OPEN_SERIES
     assert bench.ledgers("frames", "missing", "reason") == [([0], [[1, 1]], "end")] * len(bench.closed)
     assert bench.counters.late == 0
@@ -388,3 +386,59 @@ def test_a_sender_that_has_left_a_bound_socket_is_not_waited_for():
     assert not bench.closed
     bench.end(B, key)
     assert bench.ledgers("processed", "complete") == [(2, True)]
+
+
+def drain(bench):
+    while bench.tracker.is_behind:
+        bench.wait(0)
+
+
+def test_sls_ports_stay_paired_in_a_step_scan_that_never_changes_its_number():
+    bench, key = Bench(2), SeriesKey(sls.FAMILY, 0)
+    for on, channel in ((A, "a"), (B, "b")):
+        for step in range(300):
+            bench.frames(on, key, [step], channels=channel)
+            bench.end(on, key)
+    drain(bench)
+    assert bench.ledgers("frames") == [([step, step],) for step in range(300)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_lossy_backlog_whose_numbers_begin_again_lists_only_what_was_lost(seed):
+    random, bench = Random(seed), Bench(4)
+    queues = deal(bench, [(v2(label % 150, f"id {label}"), 3) for label in range(600)], random)
+    sent = 0
+    for on, queue in enumerate(queues):
+        queues[on] = deque(send for send in queue if send[0] != bench.frames or random.random() > 0.3)
+        sent += sum(send[0] == bench.frames for send in queues[on])
+        deliver(queues, on)
+    drain(bench)
+    bench.close_all()
+    assert bench.ledgers("started") == [(True,)] * 600
+    assert (bench.counters.processed, bench.counters.late) == (sent, 0)
+
+
+def test_frames_under_a_repeating_number_wait_in_their_queue_and_the_series_say_what_may_be_wrong():
+    bench = Bench(3)
+    bench.is_finishing_series = False
+    for _ in range(200):
+        bench.frames(B, v1(1), [0])
+    assert bench.tracker.queued(B) > 200 - MAX_OPEN_SERIES, "or each start would go through them all"
+    for _ in range(200):
+        bench.start(A, v1(1), 1)
+        bench.end(C, v1(1))
+    drain(bench)
+    assert bench.ledgers("frames", "complete") == [([0], True)] * 200
+    warnings = [series.warnings for series in bench.tracker.series.values()]
+    assert all("may hold a neighbour's frames" in one for [one] in warnings[1:])
+
+
+def test_senders_that_share_a_socket_share_the_whole_limit():
+    bench = Bench(1)
+    bench.update(A, senders=4)
+    for number in range(40):
+        bench.start(A, v2(number), 1)
+    for number in range(40):
+        bench.frames(A, v2(number), [0])
+        bench.end(A, v2(number))
+    assert bench.ledgers("complete") == [(True,)] * 40

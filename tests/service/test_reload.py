@@ -15,6 +15,7 @@ import yaml
 from ingestd.simulator.streams import make_stream
 from tests.commands import Command
 from tests.harness import Daemon
+from tests.soak import resident_mib
 
 SHAPE = (33, 47)
 FRAMES = np.random.default_rng(0).poisson(3, (7, *SHAPE)).astype(np.uint16)
@@ -156,6 +157,20 @@ def check_that_a_reload_splits_only_what_changed(daemon, series):
 
 def test_moving_a_region_leaves_the_other_analyses_whole(daemon, series_numbers):
     check_that_a_reload_splits_only_what_changed(daemon, next(series_numbers))
+
+
+def test_an_endless_series_does_not_keep_the_calibration_of_each_reload(start_daemon, tmp_path):
+    frames = np.ones((1, 1500, 1500), np.uint16)
+    np.save(tmp_path / "dark.npy", np.zeros(frames.shape[1:], np.float32))
+    daemon = start_daemon(analyses=STATS, corrections={"dark": "dark.npy"}, env={"MALLOC_ARENA_MAX": "1"})
+    stream, resident = make_stream("dectris-v2", frames, count=100), []
+    daemon.send([stream.start()])
+    for number in range(24):
+        applied(reload(daemon, analyses=STATS | {"image": {"every": 1000 + number, "bin": 100}}))
+        send_and_wait(daemon, stream, [number])
+        resident.append(resident_mib(daemon))
+    # Each would keep 11 MiB.
+    assert min(resident[-4:]) - max(resident[4:8]) < 60
 
 
 def test_an_edited_kernel_takes_over_and_a_broken_one_does_not(daemon, stream):
