@@ -18,6 +18,7 @@ from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.service.hangup import on_hangup
 from ingestd.service.systemd import Systemd
 from ingestd.util.threads import Worker, in_thread
+from ingestd.util.tuning import return_free_memory
 
 POLL_S = 0.25
 # Files count as written once they have been left alone for this long.
@@ -98,6 +99,7 @@ class Reloader:
                 logger.warning("reload: a restart is needed to change %s", ", ".join(needs_restart))
             if processing.name != in_force:
                 await self._backend.adopt(processing)
+                await in_thread("reload", return_free_memory)
         except Exception as error:
             if is_fatal(error):
                 raise DeviceError(f"while trying out the new settings: {error}") from error

@@ -32,3 +32,9 @@ def tune_interpreter() -> None:
         # done on them.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def return_free_memory() -> None:
+    """Give freed pages back to the system. With the settings above, the C library would keep them."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -162,7 +162,7 @@ def test_moving_a_region_leaves_the_other_analyses_whole(daemon, series_numbers)
 def test_an_endless_series_does_not_keep_the_calibration_of_each_reload(start_daemon, tmp_path):
     frames = np.ones((1, 1500, 1500), np.uint16)
     np.save(tmp_path / "dark.npy", np.zeros(frames.shape[1:], np.float32))
-    daemon = start_daemon(analyses=STATS, corrections={"dark": "dark.npy"}, env={"MALLOC_ARENA_MAX": "1"})
+    daemon = start_daemon(analyses=STATS, corrections={"dark": "dark.npy"})
     stream, resident = make_stream("dectris-v2", frames, count=100), []
     daemon.send([stream.start()])
     for number in range(24):
