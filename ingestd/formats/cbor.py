@@ -16,6 +16,7 @@ _DATE_TAGS = (0, 1)
 _FLOAT_CODES = {25: "e", 26: "f", 27: "d"}
 _SIMPLE_VALUES = {20: False, 21: True}
 _INDEFINITE = 31
+_SHORT_TEXT = 3 << 5
 _BREAK = 0xFF
 
 
@@ -57,6 +58,7 @@ class CborReader:
         self._items = self._text_bytes = 0
         self.top: dict[Any, Any] = {}
         self.spots: list[Spot] = []
+        """For templates, which are made of images only. They are left out once the type is another."""
 
     def read(self) -> dict[Any, Any]:
         item: object = self._item(())
@@ -101,6 +103,11 @@ class CborReader:
         if depth > MAX_DEPTH:
             raise FormatError(f"the CBOR message is nested more than {MAX_DEPTH} deep")
         head = self._position
+        # Short keys are half of all items, and a step scan's cost is largely that of its start messages.
+        length = self._view[head] - _SHORT_TEXT if is_key and head < self._end else -1
+        if 0 <= length < min(24, self._end - head) and self._items < MAX_ITEMS:
+            self._items, self._position = self._items + 1, head + 1 + length
+            return str(self._view[head + 1 : self._position], "utf-8", "replace")
         major, info, argument = self._head()
         width = self._position - head - 1
         value: Any
@@ -130,7 +137,7 @@ class CborReader:
             raise FormatError("a CBOR map has a key that is no text or number")
         else:
             value = self._container(major, argument, path, depth + 1)
-        if spot and not is_key:
+        if spot and not is_key and self.top.get("type") not in ("start", "end"):
             self.spots.append(Spot(path, *spot))
         return value
 
@@ -144,7 +151,7 @@ class CborReader:
                 items.append(self._item((*path, len(items)), depth))
             return items
         entries = {} if path else self.top
-        while self._more(argument, len(entries)):
+        while len(entries) < argument or self._more(argument, len(entries)):
             key = self._item(path, depth, is_key=True)
             if key in entries:
                 raise FormatError(f"a CBOR map has the key {key!r:.40} twice")

@@ -186,8 +186,8 @@ class Tracker:
         The earliest open series is never stuck behind a held connection, since each keeps its own order.
         """
         key = key_of(event := connection.queue[0])
-        # Of the frames that wait under a key which can repeat, each may be the first of another series.
-        may_be_new = isinstance(event, Start) or (key.unique_id is None and self._waits_on(key, connection))
+        # Of the messages that wait under a key which can repeat, each may be of another series.
+        may_be_new = isinstance(event, Start) or (key.unique_id is None and key in self._waiting)
         if not may_be_new and key == connection.last_key:
             return False
         unfinished = connection.unfinished()

@@ -423,10 +423,11 @@ def test_frames_under_a_repeating_number_wait_in_their_queue_and_the_series_say_
     bench.is_finishing_series = False
     for _ in range(200):
         bench.frames(B, v1(1), [0])
-    assert bench.tracker.queued(B) > 200 - MAX_OPEN_SERIES, "or each start would go through them all"
+        bench.end(C, v1(1))
+    queued = [bench.tracker.queued(on) for on in (B, C)]
+    assert min(queued) > 200 - MAX_OPEN_SERIES, "or each start would go through them all"
     for _ in range(200):
         bench.start(A, v1(1), 1)
-        bench.end(C, v1(1))
     drain(bench)
     assert bench.ledgers("frames", "complete") == [([0], True)] * 200
     warnings = [series.warnings for series in bench.tracker.series.values()]
