@@ -1,5 +1,7 @@
 """The daemon as a process, with plain pyzmq peers on both sides."""
 
+import contextlib
+import itertools
 import json
 import os
 import signal
@@ -20,9 +22,20 @@ DEVICE = os.environ.get("INGESTD_TEST_DEVICE", "auto")
 IMAGES_AND_STATS = {"stats": {"type": "stats"}, "image": {"type": "image"}}
 
 
+def _own_ports():
+    """Below those that Linux hands out, and apart from other workers', so none is taken before its bind."""
+    first = 10_000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 20)
+    return (first + count % 1000 for count in itertools.count(os.getpid() * 97))
+
+
+_ports = _own_ports()
+
+
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+    for port in itertools.islice(_ports, 1000):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return f"tcp://127.0.0.1:{port}"
+    raise AssertionError("no port is free")
 
 
 def wait_until(condition, what, timeout=TIMEOUT_S):

@@ -115,6 +115,9 @@ class _HostBuffers:
 class _Launch:
     """A job that has been submitted, with its buffers and events."""
 
+    upload_queue: cl.CommandQueue
+    download_queue: cl.CommandQueue
+
     def __init__(self, job: Job, buffers: _BufferSet, host: _HostBuffers) -> None:
         self.job = job
         self.buffers = buffers
@@ -287,6 +290,10 @@ class DeviceQueues:
         device, job, buffers, decoded = self.device, launch.job, launch.buffers, self._decoded
         if not self._launches:
             self._since_progress.restart()
+        # A lone frame on an idle device has nothing to overlap with, and is done sooner on one queue.
+        is_lone = not self._launches and len(job.frames) == 1
+        launch.upload_queue = device.compute_queue if is_lone else device.upload_queue
+        launch.download_queue = device.compute_queue if is_lone else device.download_queue
         self._launches.append(launch)
         wire, layout = self._upload_frames(launch)
         launch.in_use += (decoded, wire)
@@ -296,9 +303,9 @@ class DeviceQueues:
                 pinned = launch.pinned_array(np.uint32, task.selection.shape)
                 pinned[:] = task.selection
                 self._upload(launch, task.buffers[buffers.index]["selection"], pinned)
-        device.upload_queue.flush()
+        launch.upload_queue.flush()
 
-        after = launch.uploads[-1:] + buffers.downloaded
+        after = [] if is_lone else launch.uploads[-1:] + buffers.downloaded
         launch.kernels += self.decoder.enqueue(
             layout, len(job.frames), wire, buffers.table, buffers.status, decoded, after
         )
@@ -312,14 +319,14 @@ class DeviceQueues:
         buffers.computed = launch.kernels[-1:]
         device.compute_queue.flush()
 
-        self._download(launch, launch.status, buffers.status)
+        self._download(launch, launch.status, buffers.status, None if is_lone else buffers.computed)
         for task, count in zip(job.tasks, row_counts, strict=True):
             job.results.append(rows := {})
             for name, (dtype, shape) in task.downloads.items() if count else ():
                 rows[name] = launch.pinned_array(dtype, (count, *shape))
                 self._download(launch, rows[name], task.buffers[buffers.index][name])
         buffers.downloaded = launch.downloads[-1:]
-        device.download_queue.flush()
+        launch.download_queue.flush()
 
     def _upload_frames(self, launch: _Launch) -> tuple[Any, Layout]:
         """Returns the buffer in which the decoder finds the payloads, and their layout there."""
@@ -341,13 +348,15 @@ class DeviceQueues:
         return wire, layout
 
     def _upload(self, launch: _Launch, buffer: cl.Buffer, array: NDArray[Any], offset: int = 0) -> None:
-        queue, after = self.device.upload_queue, None if launch.uploads else launch.buffers.computed
+        queue, after = launch.upload_queue, None if launch.uploads else launch.buffers.computed
         launch.uploads.append(
             cl.enqueue_copy(queue, buffer, array, dst_offset=offset, wait_for=after, is_blocking=False)
         )
 
-    def _download(self, launch: _Launch, array: NDArray[Any], buffer: cl.Buffer) -> None:
-        queue, after = self.device.download_queue, None if launch.downloads else launch.buffers.computed
+    def _download(
+        self, launch: _Launch, array: NDArray[Any], buffer: cl.Buffer, after: list[cl.Event] | None = None
+    ) -> None:
+        queue = launch.download_queue
         launch.downloads.append(cl.enqueue_copy(queue, array, buffer, wait_for=after, is_blocking=False))
 
     def _check_progress(self, oldest: _Launch) -> None:

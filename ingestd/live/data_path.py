@@ -32,7 +32,7 @@ from ingestd.util.threads import in_thread
 
 T = TypeVar("T")
 
-_STUCK_CHECK_S = 0.5
+_STUCK_CHECK_S = 1.0
 # The engine itself reports a device that hangs, with a better message. It gets this long to do so first.
 _STUCK_MARGIN_S = 2.0
 

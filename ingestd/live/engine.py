@@ -29,7 +29,8 @@ from ingestd.util.threads import Wakeup, fulfil, spin_while
 
 T = TypeVar("T")
 
-IDLE_WAIT_S = 0.05
+# The wait for input while timers run, or a snapshot may lag; and the wait when there is nothing to do.
+TICK_S, IDLE_WAIT_S = 0.05, 0.4
 # If only these hold the ring, what blocks the input is waiting for a message, and not for the daemon.
 _INPUT_HOLDERS = frozenset({RECEIVE, PARSER, TRACKER})
 
@@ -71,8 +72,8 @@ class Engine:
         self._wakeup = Wakeup()
         self._calls: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._pacing = Pacing(ring, may_spin=processor.device_queues.device.is_gpu)
-        self._clock = Stopwatch(5 * IDLE_WAIT_S)
-        self._busy_s = 0.0
+        self._clock = Stopwatch(IDLE_WAIT_S + TICK_S)
+        self._busy_s = self._active_at = 0.0
         self._finish_by = math.inf
         self.wake = ring.on_full = self._wakeup.wake
         self.statistics = self._take_statistics()
@@ -154,6 +155,7 @@ class Engine:
         for _ in range(2):
             if not (outcomes := self._processor.poll(may_launch=self._accounting.fullness < 1)):
                 return
+            self._active_at = time.monotonic()
             self._accounting.record(outcomes)
             self._flush()
 
@@ -191,7 +193,9 @@ class Engine:
         ):
             mode, seconds = pacing.for_at_most(now, MAX_POLL_S if accounting.fullness >= 1 else MIN_POLL_S)
         else:
-            mode, seconds = pacing.for_input(now, IDLE_WAIT_S * (1 if accounting.has_timers else 4))
+            mode, seconds = pacing.for_input(
+                now, TICK_S if accounting.has_timers or now - self._active_at < IDLE_WAIT_S else IDLE_WAIT_S
+            )
         if mode is WaitMode.SPIN:
             queues = self._processor.device_queues
             spin_while(

@@ -1,5 +1,7 @@
 """`ingestd.process` gives a daemon's results, to the bit, for every analysis."""
 
+import uuid
+
 import numpy as np
 import pytest
 import zmq
@@ -14,7 +16,7 @@ from tests.analyses.test_peaks import spotted
 from tests.analyses.test_regions import SHAPES
 from tests.commands import Command
 from tests.files.test_process import write_stack
-from tests.harness import TIMEOUT_S, free_address
+from tests.harness import TIMEOUT_S
 from tests.processing import bits_of
 
 SHAPE = (61, 83)
@@ -41,7 +43,7 @@ def test_an_array_and_a_compressed_file(tmp_path, start_daemon, monkeypatch, cor
     stack = write_stack(tmp_path / "frames.h5", frames, mask=np.eye(*SHAPE))
     write_poni(tmp_path / "geometry.poni", SHAPE)
     monkeypatch.syspath_prepend(site := install_plugin(tmp_path))
-    analyses, address = ANALYSES | copy_photons(tmp_path), free_address()
+    analyses, address = ANALYSES | copy_photons(tmp_path), f"ipc://@ingestd-test-{uuid.uuid4().hex}"
     assert {one.get("type", name) for name, one in analyses.items()} == set(SETTINGS_BY_TYPE)
     daemon = start_daemon(
         input={"endpoints": address, "end_wait": 0.1},
