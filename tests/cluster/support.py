@@ -73,7 +73,9 @@ def _lasting(header):
 
 def assert_same(outcome, reference):
     """Bit for bit, except for summaries of floats."""
-    assert _lasting(outcome.ledger) == _lasting(reference.ledger)
+    # The reference has one connection, so only the cluster warns of a series number that repeats at once.
+    warnings = [one for one in outcome.ledger["warnings"] if "closely on several connections" not in one]
+    assert _lasting(outcome.ledger) | {"warnings": warnings} == _lasting(reference.ledger)
     assert outcome.start["metadata"] == reference.start["metadata"]
     assert outcome.results.keys() == reference.results.keys()
     assert outcome.summaries.keys() == reference.summaries.keys()
