@@ -25,6 +25,7 @@ _LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 80 << 20
 # Ray puts sockets deep in its folder, and their paths are limited to 107 bytes.
 _MAX_FOLDER_LENGTH = 16
+_START_S = 30.0
 _SHUTDOWN_S = 3.0
 _NODE_CHECK_S = 2.0
 _ANSWER_S = 10.0
@@ -98,6 +99,10 @@ class Placement:
         return any(node["Alive"] for node in self._ray.nodes() if node["NodeID"] == own)
 
     async def close(self) -> None:
+        if self._settings.address is None:
+            # Let a local cluster finish starting. If its processes are killed while `ray.init` waits for
+            # them, Ray can keep the GIL for a minute, and then ends this process with status 1.
+            await asyncio.wait([asyncio.wrap_future(self._thread.submit(lambda: None))], timeout=_START_S)
         await asyncio.wait([asyncio.wrap_future(self._thread.submit(self._close))], timeout=_SHUTDOWN_S)
         if self._reaper:
             self._reaper.reap()
