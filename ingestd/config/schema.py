@@ -35,6 +35,7 @@ from ingestd.util.limits import SLOTS_PER_CONNECTION
 VERSION = 1
 MAX_CONNECTIONS = 256
 MAX_WORKERS = 64
+MAX_EVERY = 1_000_000
 DEFAULT_ANALYSIS = "stats"
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
@@ -98,6 +99,8 @@ class Input(Section):
     """The silence that closes a series in a format with no end message."""
     heartbeat_timeout: Duration = 10.0
     """The silence after which a sender that does not answer PING is given up; 0 for never."""
+    every: Annotated[Count, Field(ge=1, le=MAX_EVERY)] = 1
+    """The sender streams only every n-th frame, so the others are not missing."""
     frame_fields: dict[str, str] = Field(default_factory=dict)
     """Name -> dotted path of a number in a frame's appendix, user_data or header."""
     cpus: Annotated[list[Count], BeforeValidator(as_list), Field(min_length=1)] | None = None

@@ -9,7 +9,7 @@ from ingestd.pipeline.outcomes import Outcome
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.series.decisions import ConnectionState, Event
 from ingestd.series.series import Counters
-from ingestd.series.tracker import Timers
+from ingestd.series.tracker import Rules
 
 
 class InputReport(NamedTuple):
@@ -62,7 +62,8 @@ class Accounting(Protocol):
 
 
 def new_accounts(settings: Input, config: ProcessingConfig) -> Accounts:
-    return Accounts(Timers(settings.start_wait, settings.end_wait, settings.idle_timeout), config)
+    rules = Rules(settings.start_wait, settings.end_wait, settings.idle_timeout, settings.every)
+    return Accounts(rules, config)
 
 
 class LocalAccounting:

@@ -145,9 +145,8 @@ class Inbox:
             has_left = self._settings.bind and connection.connects > 0 and is_empty
             has_more = bool(self._unparsed.get(connection.number))
             senders = peers or int(not has_left)
-            states.append(
-                ConnectionState(senders, connection.connects, has_more, input_has_ended and is_empty)
-            )
+            has_ended = input_has_ended and is_empty
+            states.append(ConnectionState(senders, connection.connects, has_more, has_ended, connection.port))
         return states
 
     def _count_payloads(self, frames: Frames, span: Span) -> None:

@@ -1,6 +1,6 @@
 """Keeps the ledgers: gives commands for Processors, and turns their outcomes into reports."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ingestd.pipeline.outcomes import (
     AnalysisFailed,
@@ -15,7 +15,7 @@ from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.pipeline.reports import BatchReport, EndReport, Report, StartReport, SummaryReport
 from ingestd.series.decisions import Decision, Opened
 from ingestd.series.series import Counters, Series
-from ingestd.series.tracker import Timers, Tracker
+from ingestd.series.tracker import Rules, Tracker
 
 
 class Reconfigured(NamedTuple):
@@ -34,13 +34,14 @@ Command = Decision | Reconfigured | Shed
 class Accounts:
     """One for a daemon, a whole cluster, or a call of `ingestd.process`. Events go into its `tracker`."""
 
-    def __init__(self, timers: Timers, config: ProcessingConfig) -> None:
+    def __init__(self, rules: Rules, config: ProcessingConfig) -> None:
         self.config = config
         """The settings that a series gets when it opens."""
         self.counters = Counters()
-        self.tracker = Tracker(timers, self.counters)
+        self.tracker = Tracker(rules, self.counters)
         # For each unfinished series, the settings that it has had by their serial numbers, the latest last.
         self._configs: dict[str, dict[int, ProcessingConfig]] = {}
+        self._reloads: dict[str, list[dict[str, Any]]] = {}
         self._commands: list[Command] = []
         self._reports: list[Report] = []
 
@@ -60,6 +61,7 @@ class Accounts:
         self.config = config
         for series in self.tracker.open:
             self._configs[series.uid][config.serial] = config
+            self._reloads.setdefault(series.uid, []).append(config.description)
         self._commands.append(Reconfigured(config.serial))
 
     def config_of(self, series_uid: str, serial: int) -> ProcessingConfig:
@@ -87,7 +89,8 @@ class Accounts:
                     key: one for key, one in configs.items() if key >= outcome.config
                 }
             case Finished():
-                self._reports.append(EndReport(series, configs[max(configs)], series.report()))
+                reloads = self._reloads.pop(series.uid, [])
+                self._reports.append(EndReport(series, configs[max(configs)], series.report(), reloads))
                 self.tracker.forget(series)
                 del self._configs[series.uid]
 

@@ -16,13 +16,14 @@ from ingestd.analyses.base import Analysis
 from ingestd.analyses.preview import PREVIEW, RECALL, Preview, Recall
 from ingestd.analyses.registry import analysis_class
 from ingestd.calibration.corrections import MAX_FLAG_VALUES, Calibration, Shape, check_shape, load_calibration
-from ingestd.config.fields import is_per_channel, split_dataset
+from ingestd.calibration.digest import file_digest
+from ingestd.config.fields import is_per_channel
 from ingestd.config.schema import BaseConfig
+from ingestd.config.text import read_text
 from ingestd.errors import ConfigError, UserError
 
 # Stands for every channel that no setting names, so that they can share what is prepared.
 OTHER_CHANNELS = ""
-_WHOLE_FILE_HASH_BYTES = 1 << 30
 _serials = itertools.count()
 
 
@@ -44,19 +45,6 @@ def _channels_in_maps(section: Any) -> Iterator[str]:
     for name, field in type(section).model_fields.items() if isinstance(section, BaseModel) else ():
         if isinstance(value := getattr(section, name), dict) and is_per_channel(field.annotation):
             yield from value
-
-
-def _file_digest(path: Path) -> str:
-    file, dataset = split_dataset(path)
-    try:
-        facts = file.stat()
-        # A mask may lie inside a data file of many gigabytes.
-        if facts.st_size > _WHOLE_FILE_HASH_BYTES:
-            return f"{facts.st_size} {facts.st_mtime_ns} {dataset}"
-        with file.open("rb") as stream:
-            return f"{hashlib.file_digest(stream, 'sha256').hexdigest()} {dataset}"
-    except OSError as error:
-        raise ConfigError(f"cannot read {file}: {error.strerror}") from error
 
 
 class ProcessingConfig:
@@ -88,7 +76,10 @@ class ProcessingConfig:
                 self.analyses[name] = analysis_class(settings.type)(settings)
             except UserError as error:
                 raise ConfigError(f"analyses.{name}: {error}") from error
-        self._file_digest = functools.cache(_file_digest)
+        geometries = [getattr(settings, "poni", None) for settings in config.analyses.values()]
+        files = {node for node in nodes_of(geometries) if isinstance(node, Path)}
+        self.poni_texts = {str(file): read_text(file) for file in sorted(files)}
+        self._file_digest = functools.cache(file_digest)
         self.name = self._hash_of(config, list(self.analyses))
         self.analysis_hashes = {name: self._hash_of(config, [name]) for name in self.analyses}
         """Each covers all that the results of that one analysis depend on."""
@@ -112,6 +103,11 @@ class ProcessingConfig:
         # Read now, while the files still match the hash. JUNGFRAU maps for named channels have no default.
         with contextlib.suppress(ConfigError):
             self.calibration(OTHER_CHANNELS)
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """What results and saved files say of these settings."""
+        return {"config": self.name, "settings": self.settings, "poni": self.poni_texts}
 
     def channel_class(self, channel: str) -> str:
         return channel if channel in self._mentioned else OTHER_CHANNELS

@@ -8,6 +8,7 @@ from ingestd.pipeline.outcomes import Label, Processed, Summarised
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.results.encoding import Array
 from ingestd.series.series import Series
+from ingestd.util.version import installed_versions
 
 Content = tuple[str, dict[str, Any], list[Array] | None]
 """A message's topic, its header without the keys that the sender adds, and its arrays."""
@@ -22,9 +23,9 @@ class StartReport(NamedTuple):
         own = {
             "expected": start.expected if start else None,
             "metadata": start.metadata if start else {},
-            "settings": self.config.settings,
+            "versions": installed_versions(),
         }
-        yield "start", _series_header(self) | own, None
+        yield "start", _series_header(self) | self.config.description | own, None
 
 
 class BatchReport(NamedTuple):
@@ -55,9 +56,12 @@ class EndReport(NamedTuple):
     series: Series
     config: ProcessingConfig
     ledger: dict[str, Any]
+    reloads: list[dict[str, Any]]
+    """The description of each configuration that it has had after its first."""
 
     def messages(self) -> Iterator[Content]:
-        yield "end", _series_header(self) | self.ledger | {"warnings": self.series.warnings}, None
+        own = {"warnings": self.series.warnings, "reloads": self.reloads}
+        yield "end", _series_header(self) | self.ledger | own, None
 
 
 Report = StartReport | BatchReport | SummaryReport | EndReport

@@ -27,6 +27,8 @@ class ConnectionState(NamedTuple):
     """Messages have arrived that the tracker has not been given yet."""
     has_ended: bool = False
     """No more messages will come."""
+    port: str | None = None
+    """The channel that its frames have in a format with a socket for each channel."""
 
 
 class Opened(NamedTuple):

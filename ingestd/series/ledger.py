@@ -91,6 +91,12 @@ class ChannelLedger:
     def has_all_expected(self) -> bool:
         return self.expected is not None and self._distinct_expected >= self.expected
 
+    @property
+    def missing_so_far(self) -> int:
+        """How many frames below the highest one seen have not come."""
+        first, last = (self._first or 0, self._last) if self.expected is None else (0, self._last)
+        return max(0, min(last + 1, self.expected or last + 1) - first - self._distinct_expected)
+
     def is_near_its_end(self, slack: int) -> bool:
         """Whether the sender has plausibly sent its last frame. Always true without `expected`.
 

@@ -234,6 +234,19 @@ class Series:
             self._counters.failed_analyses += 1
             log.warn("analysis", f"{self}: analyses.{name} failed, and the others go on: {cause}")
 
+    def progress(self) -> dict[str, Any]:
+        """What the status says of an open series. Its cost does not depend on the number of frames."""
+        ledgers = self.ledgers.values()
+        return {
+            "series": self.key.number,
+            "series_uid": self.uid,
+            "metadata": self.start.metadata if self.start else {},
+            "expected": self.expected,
+            "received": sum(ledger.received for ledger in ledgers),
+            "processed": sum(ledger.processed for ledger in ledgers),
+            "missing_count": sum(ledger.missing_so_far for ledger in ledgers),
+        }
+
     def report(self) -> dict[str, Any]:
         has_its_end = (self.ended and not self.end_missed) or not self.key.family.has_end
         is_in_doubt = self.may_lack_frames and self.expected is None

@@ -36,12 +36,13 @@ _TURNS_AT_ONCE = 1024
 log = RateLimitedLog(logging.getLogger(__name__))
 
 
-class Timers(NamedTuple):
-    """The settings of `input` that have these names, in seconds."""
+class Rules(NamedTuple):
+    """The settings of `input` that have these names. Times are in seconds."""
 
     start_wait: float
     end_wait: float
     idle_timeout: float
+    every: int = 1
 
 
 class Tracker:
@@ -51,13 +52,13 @@ class Tracker:
     that a backlog does not push series out before their frames have been seen.
     """
 
-    def __init__(self, timers: Timers, counters: Counters) -> None:
+    def __init__(self, rules: Rules, counters: Counters) -> None:
         self.open: list[Series] = []
         self.series: dict[str, Series] = {}
         """By uid: the open series, and the closed ones that have not been given to `forget`."""
         self.is_behind = False
         """Events wait that could be placed. No timer runs meanwhile, since it might be waiting for them."""
-        self._timers = timers
+        self._rules = rules
         self._counters = counters
         self._now = 0.0
         self._connections: dict[int, TrackedConnection] = {}
@@ -100,7 +101,7 @@ class Tracker:
         """Close a series whose end message may be lost, if it has fallen silent near its last frame."""
         if (
             not (series.is_ending or self._has_waiting_frames(series.key))
-            and self._now - series.active_at >= self._timers.idle_timeout
+            and self._now - series.active_at >= self._rules.idle_timeout
             and series.ledgers
             and all(ledger.is_near_its_end(self._senders) for ledger in series.ledgers.values())
         ):
@@ -155,7 +156,7 @@ class Tracker:
         if (
             held
             and not turns
-            and all(one.queue or one.is_idle(self._timers.end_wait) for one in self._connections.values())
+            and all(one.queue or one.is_idle(self._rules.end_wait) for one in self._connections.values())
         ):
             self._give_up_earliest(held)
             return 1
@@ -209,18 +210,18 @@ class Tracker:
             self._stop_waiting(earliest.key)
 
     def _act_on_timers(self) -> None:
-        timers = self._timers
+        rules = self._rules
         for waiting in list(self._waiting.values()):
-            if not waiting.is_closed and self._now - waiting.opened_at >= timers.start_wait:
+            if not waiting.is_closed and self._now - waiting.opened_at >= rules.start_wait:
                 self._stop_waiting(waiting.key)
         for series in self.open[:]:
             idle_s = self._now - series.active_at
             if self._has_waiting_frames(series.key):
                 continue
             if series.is_ending:
-                if self._has_everything(series) or idle_s >= timers.end_wait:
+                if self._has_everything(series) or idle_s >= rules.end_wait:
                     self._close(series, "superseded")
-            elif not series.key.family.has_end and idle_s >= timers.idle_timeout:
+            elif not series.key.family.has_end and idle_s >= rules.idle_timeout:
                 self._close(series, "timeout")
 
     @property
@@ -276,7 +277,7 @@ class Tracker:
         series.start_connections.add(connection.number)
         connection.note(series)
         since_last_s = 0 if same_key else time.monotonic() - self._closed_at.get(start.key, -math.inf)
-        if can_repeat and self._can_overtake and since_last_s < self._timers.end_wait:
+        if can_repeat and self._can_overtake and since_last_s < self._rules.end_wait:
             for one in (*same_key, series):
                 one.may_be_mixed_up = True
         for other in self.open[:-1]:
@@ -290,13 +291,13 @@ class Tracker:
 
     def _supersede(self, older: Series, newer: Series, connection: TrackedConnection) -> None:
         if older.key == newer.key:
-            if not self._can_overtake or self._now - older.active_at >= self._timers.end_wait:
+            if not self._can_overtake or self._now - older.active_at >= self._rules.end_wait:
                 self._close(older, "superseded")
                 return
         elif (
             _is_later(older, newer)
             and connection.number not in older.start_connections
-            and self._now - older.opened_at < self._timers.start_wait
+            and self._now - older.opened_at < self._rules.start_wait
             and self._can_overtake
         ):
             # The higher number's start has overtaken this one on another connection. It is not a reboot.

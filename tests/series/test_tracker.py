@@ -10,7 +10,7 @@ from ingestd.formats import array, dectris_v1, dectris_v2, sls
 from ingestd.formats.events import BadFrame, Codec, End, Frames, Kind, SeriesKey, Start, make_layout
 from ingestd.series.decisions import Assigned, Closed, ConnectionState, Released, Table
 from ingestd.series.series import Counters
-from ingestd.series.tracker import Timers, Tracker
+from ingestd.series.tracker import Rules, Tracker
 from ingestd.util.limits import MAX_CLOSING_SERIES, MAX_OPEN_SERIES
 
 LAYOUT = make_layout([2, 2], np.dtype("u1"), Codec.RAW)
@@ -34,7 +34,7 @@ class Bench:
         self.counters, self.closed, self.tokens = Counters(), [], set()
         self.is_finishing_series = True
         self._taken = defaultdict(list)
-        self.tracker = Tracker(Timers(START_WAIT, END_WAIT, IDLE_TIMEOUT), self.counters)
+        self.tracker = Tracker(Rules(START_WAIT, END_WAIT, IDLE_TIMEOUT), self.counters)
         for number in range(connection_count):
             self.update(number)
 

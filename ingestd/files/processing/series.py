@@ -21,10 +21,10 @@ from ingestd.results.encoding import Envelopes, encode_message
 from ingestd.results.series_data import SeriesData
 from ingestd.series.decisions import ConnectionState, Event
 from ingestd.series.series import SeriesInfo
-from ingestd.series.tracker import Timers
+from ingestd.series.tracker import Rules
 
 # The tracker is never told that time has passed, so none of its timers runs out.
-_TIMERS = Timers(start_wait=1, end_wait=1, idle_timeout=1)
+_RULES = Rules(start_wait=1, end_wait=1, idle_timeout=1)
 _CONNECTION = 0
 _CORRUPT_FRAMES_NAMED = 10
 _SHORTEST_PAUSE_S = 0.0001
@@ -80,7 +80,7 @@ class _Loop:
         self._processor = processor
         self._deliver = deliver
         self._tables = PendingTables(processor)
-        self._accounts = Accounts(_TIMERS, settings.processing)
+        self._accounts = Accounts(_RULES, settings.processing)
         self._accounts.tracker.update(_CONNECTION, ConnectionState())
         self._envelopes = Envelopes()
         self._warnings = source.warnings + [
