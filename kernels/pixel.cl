@@ -9,7 +9,9 @@
 //   PARALLEL_FORM 1 on a GPU
 //   FLAG_VALUES   how many single values are invalid, besides those outside the valid range
 
-#define RULE_BYTES 256  // `validity`: this many bytes of raw_t low, high and flags, then a mask byte a pixel
+// `validity` has RULE_BYTES for the raw_t values of validity.py's Rule, and then a mask byte a pixel.
+#define RULE_BYTES 256
+#define RULE_OVERLOAD 62
 
 #define BATCH                                                                                    \
     global const raw_t *restrict batch_frames, global const int *restrict batch_status,          \
@@ -28,7 +30,7 @@ typedef struct {
     global const uchar *masked;
     global const float *maps;  // planes of `pixels`: dark, flat, three pedestals, three gains, as present
     uint stride;
-    raw_t low, high, flags[FLAG_VALUES + 1];
+    raw_t overload, error, low, high, flags[FLAG_VALUES + 1];
 } Batch;
 
 typedef struct {
@@ -45,7 +47,7 @@ static inline Batch open_batch(global const raw_t *frames, global const int *sta
 {
     global const raw_t *rule = (global const raw_t *)validity;
     Batch batch = {count, rows, columns, rows * columns, frames, status, validity + RULE_BYTES, maps, stride,
-                   rule[0], rule[1]};
+                   rule[RULE_OVERLOAD], rule[RULE_OVERLOAD + 1], rule[0], rule[1]};
 #pragma unroll
     for (int i = 0; i < FLAG_VALUES; i++)
         batch.flags[i] = rule[2 + i];
@@ -101,6 +103,17 @@ static inline Pixel correct_pixel(const Batch *batch, raw_t raw, size_t index)
     pixel.value = HAS_FLAT ? pixel.signal / pixel.flat : pixel.signal;
     pixel.valid = valid;
     return pixel;
+}
+
+// Whether an unmasked pixel has had more signal than the detector can measure.
+static inline int is_overload(const Batch *batch, raw_t raw, size_t index)
+{
+#if HAS_GAIN
+    const int is_over = (raw == 0xc000) | (HIGH_GAIN && raw == 0x3fff);
+#else
+    const int is_over = (raw >= batch->overload) & (raw != batch->error);
+#endif
+    return is_over & (batch->masked[index] == 0);
 }
 
 static inline Pixel read_pixel(const Batch *batch, uint frame, size_t index)

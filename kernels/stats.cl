@@ -1,18 +1,25 @@
-// Sum, maximum and number of the valid pixels in each tile of each frame. The host adds the tiles up.
+// Sum, maximum and number of the valid pixels in each tile of each frame, and the number of overloads.
+// The host adds the tiles up.
 //
 // Build constants:
 //   TILE   pixels in a tile; at most 32768
 //   GROUP  work-items that share a tile; a power of two
 
+// Both numbers share a word, with the overloads in its upper half. A tile is too small to overflow either.
+static inline uint count(const Batch *batch, Pixel pixel, size_t index)
+{
+    return pixel.valid + ((uint)is_overload(batch, pixel.raw, index) << 16);
+}
+
 #if EXACT
 
 typedef struct {
-    long sum, max, valid;
+    long sum, max, counts;
 } Tile;
 
 static inline Tile merge_tiles(Tile a, Tile b)
 {
-    return (Tile){a.sum + b.sum, max(a.max, b.max), a.valid + b.valid};
+    return (Tile){a.sum + b.sum, max(a.max, b.max), a.counts + b.counts};
 }
 
 static inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end)
@@ -25,7 +32,7 @@ static inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end
     typedef int wide_t;
     int sum = 0;
 #endif
-    uint valid = 0;
+    uint counts = 0;
     wide_t largest = RAW_MIN;
 #if GROUP > 1
 #pragma unroll 8
@@ -35,9 +42,9 @@ static inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end
         const wide_t candidate = pixel.valid ? pixel.raw : RAW_MIN;
         sum += pixel.valid ? pixel.raw : 0;
         largest = candidate > largest ? candidate : largest;
-        valid += pixel.valid;
+        counts += count(batch, pixel, i);
     }
-    return (Tile){sum, largest, valid};
+    return (Tile){sum, largest, counts};
 }
 
 #else
@@ -45,12 +52,12 @@ static inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end
 typedef struct {
     float2 sum;
     float max;
-    uint valid;
+    uint counts;
 } Tile;
 
 static inline Tile merge_tiles(Tile a, Tile b)
 {
-    return (Tile){merge_compensated(a.sum, b.sum), fmax(a.max, b.max), a.valid + b.valid};
+    return (Tile){merge_compensated(a.sum, b.sum), fmax(a.max, b.max), a.counts + b.counts};
 }
 
 #if GROUP > 1
@@ -63,7 +70,7 @@ static inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end
         const Pixel pixel = read_pixel(batch, frame, i);
         const float candidate = pixel.valid ? pixel.value : -INFINITY;
         tile = (Tile){add_compensated(tile.sum, pixel.valid ? pixel.value : 0.0f),
-                      candidate > tile.max ? candidate : tile.max, tile.valid + pixel.valid};
+                      candidate > tile.max ? candidate : tile.max, tile.counts + count(batch, pixel, i)};
     }
     return tile;
 }
@@ -86,7 +93,7 @@ static inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end
         for (size_t i = 0; i < length; i++) {
             const Pixel pixel = read_pixel(batch, frame, begin + i);
             values[i] = pixel.valid ? pixel.value : NAN;
-            tile.valid += pixel.valid;
+            tile.counts += count(batch, pixel, begin + i);
         }
         for (size_t i = length; i % LANES; i++)
             values[i] = NAN;

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ingestd.analyses import tiling
 from ingestd.analyses.azimuthal_matrix import AzimuthalSettings, Matrix, MatrixBuilder, dark_adds_variance
 from ingestd.analyses.base import Analysis, Output, Plan
-from ingestd.calibration.corrections import check_shape
+from ingestd.calibration.geometry import Geometry
 from ingestd.config.fields import file_for
 from ingestd.errors import UserError
 from ingestd.results.encoding import Array
@@ -44,17 +44,20 @@ class Azimuthal(Analysis[AzimuthalSettings]):
         self._uploaded: weakref.WeakValueDictionary[Any, _DeviceMatrix] = weakref.WeakValueDictionary()
 
     def frame_shape(self, channel: str) -> tuple[int, int] | None:
+        return geometry.shape if (geometry := self._geometry(channel)) else None
+
+    def _geometry(self, channel: str) -> Geometry | None:
         path = file_for(self.settings.poni, channel)
-        return None if path is None else self._builders[path].shape
+        return None if path is None else self._builders[path].geometry
 
     def _referenced_files(self) -> list[Path]:
-        return [file for builder in self._builders.values() for file in builder.referenced_files]
+        return [file for builder in self._builders.values() for file in builder.geometry.referenced_files]
 
     def prepare(self, feed: Feed) -> Plan:
         if (path := file_for(self.settings.poni, feed.channel)) is None:
             raise UserError("poni has no file for this channel; add one, or list the others under channels")
         builder = self._builders[path]
-        check_shape(f"the detector in {path}", builder.shape or feed.shape, feed.shape)
+        builder.geometry.check_frames(f"the detector in {path}", feed.shape)
         # Compile before building the matrix. At start-up this may run for a made-up shape that has no pixel
         # in the ranges. Building the matrix then raises, but the kernels are already cached.
         kernels = _Kernels(feed)

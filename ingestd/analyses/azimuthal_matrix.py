@@ -17,14 +17,15 @@ from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
 from ingestd.analyses import tiling
 from ingestd.analyses.array_cache import Arrays, cached
 from ingestd.calibration.corrections import Shape
-from ingestd.calibration.poni import geometry_files, geometry_shape, load_geometry, quiet_pyfai
+from ingestd.calibration.geometry import Geometry
+from ingestd.calibration.poni import quiet_pyfai
 from ingestd.config.fields import AnalysisSettings, Count, PerChannelFile, SettingError, suggest
 from ingestd.errors import ConfigError, UserError
 
 MAX_BINS = 1 << 22
 # Increase this when a change makes the same inputs give different arrays, so that stale cache files are not
 # used.
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 _MATRIX_SETTINGS = {
     *("bins", "sectors", "unit", "split"),
     *("radial_range", "azimuth_range", "solid_angle", "polarization"),
@@ -103,8 +104,8 @@ class MatrixBuilder:
     def __init__(self, path: Path, settings: AzimuthalSettings) -> None:
         self.path = path
         self._settings = settings
-        self._integrator = integrator = load_geometry(path)
-        self.shape = geometry_shape(integrator)
+        self.geometry = geometry = Geometry(path)
+        self._integrator = integrator = geometry.integrator
         self._unit = _radial_unit(settings.unit)
         if not integrator.wavelength and not (self._unit.space in ("r", "2th") or "angle" in settings.unit):
             raise ConfigError(
@@ -114,18 +115,17 @@ class MatrixBuilder:
             # Move pyFAI's azimuthal discontinuity from 180 to 0 degrees, or it would leave out all pixels
             # beyond 180.
             integrator.setChiDiscAtZero()
-        self.referenced_files = geometry_files(integrator)
         self._identity = [
             integrator.get_config(),
-            self.shape,
-            [hashlib.sha256(file.read_bytes()).hexdigest() for file in self.referenced_files],
+            geometry.shape,
+            [hashlib.sha256(file.read_bytes()).hexdigest() for file in geometry.referenced_files],
             settings.model_dump(include=_MATRIX_SETTINGS),
         ]
 
     def matrix(self, shape: Shape, mask: NDArray[np.bool_] | None, lanes: int) -> Matrix:
         """The matrix for frames of `shape`, with `lanes` segments a patch, from the disk cache if possible.
 
-        Without a `mask`, the mask of pyFAI's detector model applies, if it has one.
+        The gaps of pyFAI's detector model are left out, with a `mask` or without.
         """
         import pyFAI
 
@@ -145,6 +145,7 @@ class MatrixBuilder:
 
     def _build(self, shape: Shape, mask: NDArray[np.bool_] | None, lanes: int) -> Arrays:
         settings, began = self._settings, time.monotonic()
+        self.geometry.adopt(shape)
         try:
             with quiet_pyfai():
                 (weights, pixels, starts), arrays = self._ask_pyfai(shape, mask)
@@ -159,6 +160,9 @@ class MatrixBuilder:
         places = np.arange(len(starts) - 1, dtype=np.int32).reshape(-1, settings.bins).T.ravel()
         bins = np.repeat(places, np.diff(starts))
         used = weights != 0
+        if (gaps := self.geometry.gaps) is not None:
+            # Only now, so that the automatic range is the one that pyFAI gives for `mask`.
+            used &= ~gaps.ravel()[pixels]
         if not used.any():
             raise UserError(
                 f"no unmasked pixel of {self.path} lies within "

@@ -21,6 +21,7 @@ from ingestd.results.encoding import Array
 if TYPE_CHECKING:
     import pyopencl as cl
 
+    from ingestd.calibration.geometry import Geometry
     from ingestd.device.feed import Batch, Feed
 
 SettingsT = TypeVar("SettingsT", bound=AnalysisSettings)
@@ -67,6 +68,11 @@ class Plan(ABC):
     """The most frames in a batch. Set it if the plan's scratch buffers cannot hold `feed.max_frames`."""
 
     selects: ClassVar[bool] = False
+
+    @property
+    def _warnings(self) -> list[str]:
+        """Sentences for the `warnings` of each series that it gives results for."""
+        return []
 
     def select(self, frames: NDArray[np.int64]) -> NDArray[np.intp]:
         """Choose the frames of a batch that get an output row, as ascending positions in `frames`.
@@ -123,6 +129,10 @@ class Analysis(ABC, Generic[SettingsT]):
     def _referenced_files(self) -> list[Path]:
         """Files that the analysis reads but its settings do not name, such as a .poni file's spline."""
         return []
+
+    def _geometry(self, channel: str) -> Geometry | None:
+        """The .poni file that it uses for a channel, which each series is compared with."""
+        return None
 
     @abstractmethod
     def prepare(self, feed: Feed) -> Plan:

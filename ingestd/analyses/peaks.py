@@ -12,8 +12,8 @@ from pydantic import Field, model_validator
 
 from ingestd.analyses.base import Analysis, Output, Plan
 from ingestd.analyses.rings import MIN_RING_PIXELS, Rings, distance_from, in_pixels, make_rings
-from ingestd.calibration.corrections import Shape, check_shape
-from ingestd.calibration.poni import geometry_files, geometry_shape, load_geometry
+from ingestd.calibration.corrections import Shape
+from ingestd.calibration.geometry import Geometry
 from ingestd.config.fields import (
     AnalysisSettings,
     Count,
@@ -86,19 +86,22 @@ class Peaks(Analysis[PeaksSettings]):
     def __init__(self, settings: PeaksSettings) -> None:
         super().__init__(settings)
         files = settings.poni.values() if isinstance(settings.poni, dict) else [settings.poni]
-        self._geometries = {file: load_geometry(file) for file in files if file}
+        self._geometries = {file: Geometry(file) for file in files if file}
         for file, geometry in self._geometries.items():
-            if settings.radial_range and not geometry.wavelength:
+            if settings.radial_range and not geometry.integrator.wavelength:
                 raise ConfigError(f"radial_range is in q, which needs a wavelength, and {file} has none")
         # `prepare` is called for one pixel type after another with the same rings, so keep the last rings.
         self._last_rings: tuple[tuple[str, Shape], Rings] | None = None
 
     def frame_shape(self, channel: str) -> Shape | None:
+        return geometry.shape if (geometry := self._geometry(channel)) else None
+
+    def _geometry(self, channel: str) -> Geometry | None:
         file = for_channel(self.settings.poni, channel)
-        return geometry_shape(self._geometries[file]) if file else None
+        return self._geometries[file] if file else None
 
     def _referenced_files(self) -> list[Path]:
-        return [file for geometry in self._geometries.values() for file in geometry_files(geometry)]
+        return [file for geometry in self._geometries.values() for file in geometry.referenced_files]
 
     def prepare(self, feed: Feed) -> Plan:
         key = (feed.channel, feed.shape)
@@ -109,15 +112,16 @@ class Peaks(Analysis[PeaksSettings]):
     def rings(self, channel: str, shape: Shape, masked: NDArray[np.bool_] | None) -> Rings:
         settings = self.settings
         used = np.ones(shape, bool) if masked is None else ~masked
-        if file := for_channel(settings.poni, channel):
-            geometry = self._geometries[file]
-            check_shape(f"the detector of {file}", geometry_shape(geometry) or shape, shape)
-            angle = geometry.center_array(shape, unit="2th_rad")
+        if geometry := self._geometry(channel):
+            geometry.check_frames(f"the detector of {geometry.path}", shape)
+            geometry.adopt(shape)
+            integrator = geometry.integrator
+            angle = integrator.center_array(shape, unit="2th_rad")
             radius = in_pixels(angle)
             radial = (
-                4e-9 * np.pi / geometry.wavelength * np.sin(angle / 2) if settings.radial_range else angle
+                4e-9 * np.pi / integrator.wavelength * np.sin(angle / 2) if settings.radial_range else angle
             )
-            geometry.reset()
+            integrator.reset()
         elif center := for_channel(settings.center, channel):
             radial = radius = distance_from(center, shape)
         else:

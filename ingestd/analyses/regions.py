@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ingestd.analyses.base import Analysis, Output, Plan, Summary
 from ingestd.analyses.region_runs import RUN_LANES, Runs, annulus_runs, rect_runs, tabulate, weighted_runs
@@ -30,13 +30,18 @@ MAX_SCAN_BYTES = 4 << 30
 _MAX_COORDINATE = 10_000_000
 _MAX_GROUP = 128
 
-logger = logging.getLogger(__name__)
-
 
 def _not_empty(span: tuple[int, int]) -> tuple[int, int]:
     if span[0] >= span[1]:
         raise ValueError(f"{list(span)} holds no pixel; it is [first, one past the last]")
     return span
+
+
+def _scan_shape(given: object) -> object:
+    shape = re.split(r"\s*[xX\N{MULTIPLICATION SIGN}]\s*", given.strip()) if isinstance(given, str) else given
+    if not isinstance(shape, list | tuple) or len(shape) != 2:
+        raise ValueError(f"expected rows and columns, as in [256, 256] or 256x256, not {given!r}")
+    return shape
 
 
 _Index = Annotated[Count, Field(ge=0, le=_MAX_COORDINATE)]
@@ -84,8 +89,8 @@ class RegionsSettings(AnalysisSettings):
     regions: dict[str, Region]
     """Name -> region, in the order of the results."""
     center_of_mass: bool = False
-    scan: tuple[_Steps, _Steps] | None = None
-    """[rows, columns] of a raster scan, for maps in the summary."""
+    scan: Annotated[tuple[_Steps, _Steps], BeforeValidator(_scan_shape)] | None = None
+    """[rows, columns] or ROWSxCOLUMNS of a raster scan, for maps in the summary."""
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -160,8 +165,12 @@ class _RegionsPlan(Plan):
         super().__init__({"tiles": tiles}, {"regions": list(regions)})
         self._settings = settings
         self._unit = feed.unit
-        self._frame_shape = feed.shape
-        self._empty = [name for name, runs in regions.items() if not len(runs.rows)]
+        self._empty = [
+            f"The region {name!r} has no pixel in frames of {feed.shape[0]} x {feed.shape[1]}, "
+            "so its sum is 0. Move it; rows come before columns."
+            for name, runs in regions.items()
+            if not len(runs.rows)
+        ]
         self._first_tiles = tables.first_tiles
         self._tables = [feed.device.upload(t) for t in (tables.runs, tables.tile_starts, tables.weights)]
         self._group = min(feed.device.group_size, _MAX_GROUP)
@@ -175,14 +184,14 @@ class _RegionsPlan(Plan):
             LANES=min(self._group, RUN_LANES),
         )
 
+    @property
+    def _warnings(self) -> list[str]:
+        return self._empty
+
     def enqueue(self, batch: Batch, outputs: Mapping[str, cl.Buffer]) -> None:
         self._kernel(batch, (self._width, batch.count), (self._group, 1), *self._tables, outputs["tiles"])
 
     def arrays(self, rows: Mapping[str, NDArray[Any]]) -> list[Array]:
-        # Warn with the first result, not in `prepare`, which also runs for a made-up shape at start-up.
-        if self._empty:
-            names, self._empty = ", ".join(self._empty), []
-            logger.warning("regions with no pixel in frames of %d x %d: %s", *self._frame_shape, names)
         return self._named(rows["tiles"])
 
     def begin_series(self) -> Summary | None:

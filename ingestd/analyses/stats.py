@@ -1,4 +1,4 @@
-"""`stats`: the sum, maximum and number of each frame's valid pixels."""
+"""`stats`: the sum, maximum and number of each frame's valid pixels, and its overloads."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 # that a tile's sum of 16-bit pixels fits into 32 bits.
 TILE_PIXELS = 32768
 
-_EXACT_TILE = np.dtype([("sum", "i8"), ("max", "i8"), ("valid", "i8")])
-_FLOAT_TILE = np.dtype([("sum", "f4"), ("residue", "f4"), ("max", "f4"), ("valid", "u4")])
+_EXACT_TILE = np.dtype([("sum", "i8"), ("max", "i8"), ("counts", "i8")])
+_FLOAT_TILE = np.dtype([("sum", "f4"), ("residue", "f4"), ("max", "f4"), ("counts", "u4")])
 
 
 class Stats(Analysis[AnalysisSettings]):
@@ -44,7 +44,8 @@ class _StatsPlan(Plan):
 
     def arrays(self, rows: Mapping[str, NDArray[Any]]) -> list[Array]:
         tiles = rows["tiles"]
-        valid = np.add.reduce(tiles["valid"], axis=1, dtype=np.int64)
+        valid = np.add.reduce(tiles["counts"] & 0xFFFF, axis=1, dtype=np.int64)
+        saturated = np.add.reduce(tiles["counts"] >> 16, axis=1, dtype=np.int64)
         largest = np.maximum.reduce(tiles["max"], axis=1)
         if np.count_nonzero(valid) < len(valid):
             largest[valid == 0] = 0
@@ -59,4 +60,5 @@ class _StatsPlan(Plan):
             Array("sum", total, unit=self._unit),
             Array("max", largest, unit=self._unit),
             Array("valid", valid, unit="pixels"),
+            Array("saturated", saturated, unit="pixels"),
         ]

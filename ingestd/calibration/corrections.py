@@ -1,6 +1,5 @@
-"""Calibration files, and the rule for which raw values are invalid. The kernels' side is pixel.cl."""
+"""One channel's calibration files. The kernels' side is pixel.cl."""
 
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,6 @@ from ingestd.calibration.images import read_image
 from ingestd.config.corrections import Corrections
 from ingestd.config.fields import file_for, for_channel
 from ingestd.errors import ConfigError, UserError
-
-MAX_FLAG_VALUES = 60
 
 Shape = tuple[int, int]
 
@@ -57,11 +54,20 @@ class Calibration:
         ]
         return np.concatenate(present) if present else None
 
-    def check_frames(self, shape: Shape, dtype: np.dtype[Any]) -> None:
+    def suits(self, high_gain: bool | None) -> bool:
+        """Whether it is for the mode that the frames' headers give, if they give one."""
+        return self.gain is None or high_gain in (None, self.high_gain)
+
+    def check_frames(self, shape: Shape, dtype: np.dtype[Any], high_gain: bool | None = None) -> None:
         for what, file_shape in self.shapes.items():
             check_shape(what, file_shape, shape)
         if self.gain is not None and dtype != np.uint16:
             raise UserError(f"corrections.jungfrau needs raw uint16 frames, and these are {dtype.name}")
+        if not self.suits(high_gain):
+            raise UserError(
+                f"their headers say that the JUNGFRAU is {'' if high_gain else 'not '}in high gain; set "
+                f"corrections.jungfrau.high_gain to {str(high_gain).lower()}, with pedestals of that mode"
+            )
 
     def _note_shape(self, what: str, shape: tuple[int, ...]) -> None:
         rows, columns = shape[-2:]
@@ -113,37 +119,3 @@ def load_calibration(settings: Corrections, channel: str) -> Calibration:
             calibration._note_shape("the pixel mask in corrections.jungfrau.pedestal", bad.shape)
             calibration._mask(bad)
     return calibration
-
-
-def validity_rule(
-    settings: Corrections, dtype: np.dtype[Any], flags_invalid_pixels: bool, error_value: int | None
-) -> NDArray[Any]:
-    """The lowest and highest valid value, then the invalid ones between them, all in the pixels' type."""
-    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-    extremes = {"min": float(limits.min), "max": float(limits.max)}
-    listed: list[Any] = [] if settings.invalid_values == "auto" else list(settings.invalid_values)
-    if settings.invalid_values == "auto" and flags_invalid_pixels:
-        listed = (
-            ["max"] if dtype.kind == "u" else ["max", "min", *([] if error_value is None else [error_value])]
-        )
-    flags = {float(extremes.get(value, value)) for value in listed}
-    low, high = settings.valid_range
-    if dtype.kind == "f":
-        with np.errstate(over="ignore"):
-            return np.array(
-                [-math.inf if low is None else low, math.inf if high is None else high, *flags], dtype
-            )
-
-    lowest = max(int(limits.min), int(limits.min) if low is None else math.ceil(low))
-    highest = min(int(limits.max), int(limits.max) if high is None else math.floor(high))
-    # An invalid value at an end of the range is excluded by narrowing the range, which spares the kernels a
-    # comparison.
-    while highest in flags:
-        highest -= 1
-    while lowest in flags:
-        lowest += 1
-    if lowest > highest:
-        return np.array([1, 0], dtype)
-    return np.array(
-        [lowest, highest, *sorted(v for v in flags if lowest < v < highest and v.is_integer())], dtype
-    )

@@ -9,6 +9,7 @@ import logging
 import math
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
@@ -39,16 +40,21 @@ def load_geometry(path: Path) -> AzimuthalIntegrator:
         raise ConfigError(f"cannot use {path}: {error}") from None
 
 
-def geometry_shape(integrator: AzimuthalIntegrator) -> tuple[int, int] | None:
-    """The detector's (rows, columns); None where the file gives only a pixel size."""
-    shape = integrator.detector.shape
-    return None if shape is None else (int(shape[0]), int(shape[1]))
-
-
-def geometry_files(integrator: AzimuthalIntegrator) -> list[Path]:
-    """The spline or detector description that the .poni file refers to."""
-    config = integrator.detector.get_config()
-    return [Path(name) for key, name in config.items() if key.lower() in ("splinefile", "filename") and name]
+def ignored_entries(path: Path, integrator: AzimuthalIntegrator) -> Iterator[str]:
+    """A sentence for each thing that the file asks for, and that the integrator made from it does not do."""
+    entries, detector = _entries(read_text(path)), integrator.detector
+    if entries.get("parallax", "").lower() == "true" and integrator.parallax is None:
+        yield (
+            f"{path} asks for parallax correction, and none is applied: it names no sensor that pyFAI knows. "
+            "Save it from pyFAI-calib2 with the sensor's material and thickness, or write Parallax: False."
+        )
+    entries["detector_config"] = json.loads(entries.get("detector_config", "{}"))
+    saved, used = _pixel_sizes(entries), (detector.pixel1, detector.pixel2)
+    if saved and not all(map(partial(math.isclose, rel_tol=1e-3), saved, used)):
+        yield (
+            f"{path} gives pixels of {saved[0]:g} x {saved[1]:g} m, but the results use the {used[0]:g} x "
+            f"{used[1]:g} m of its detector model or spline. For other pixels, write Detector: Detector."
+        )
 
 
 @contextlib.contextmanager
@@ -159,10 +165,43 @@ def _integrator(entries: dict[str, Any]) -> AzimuthalIntegrator:
     except Exception as error:
         raise ValueError(f"pyFAI cannot set up its detector: {str(error) or 'a file is damaged'}") from None
     _check_nothing_ignored(entries.get("detector_config", {}), integrator.detector)
+    _restore_binning(entries, integrator)
     sizes = (integrator.detector.pixel1, integrator.detector.pixel2)
     if not all(size is not None and 0 < size < math.inf for size in sizes):
         raise ValueError("it gives no positive pixel size, and no detector that has one")
     return integrator
+
+
+def _pixel_sizes(entries: dict[str, Any]) -> tuple[float, float] | None:
+    config = entries.get("detector_config", {})
+    sizes = [config.get(f"pixel{axis}", entries.get(f"pixelsize{axis}")) for axis in (1, 2)]
+    return (float(sizes[0]), float(sizes[1])) if all(sizes) else None
+
+
+def _restore_binning(entries: dict[str, Any], integrator: AzimuthalIntegrator) -> None:
+    """Bin the detector if the file's pixels are a multiple of those of its model or spline.
+
+    pyFAI saves a binned detector as one with larger pixels. On loading, it leaves some models and all splines
+    unbinned: they then have the wrong shape, or the wrong pixel size.
+    """
+    from pyFAI.detectors import detector_factory
+
+    config, loaded, saved = entries.get("detector_config", {}), integrator.detector, _pixel_sizes(entries)
+    if (shape := config.get("max_shape")) and tuple(loaded.max_shape) != tuple(shape):
+        # A Mar345 scales its shape once more on loading. pyFAI corrects that when it sees a frame.
+        loaded.guess_binning(shape)
+    if not saved or tuple(loaded.binning) != (1, 1) or not loaded.shape or "filename" in loaded.get_config():
+        return
+    own = {key: value for key, value in config.items() if key not in ("pixel1", "pixel2")}
+    own |= {"splinefile": loaded.splinefile} if loaded.splinefile else {}
+    unbinned = detector_factory(type(loaded).__name__, own)
+    if not (unbinned.pixel1 and unbinned.pixel2) or tuple(unbinned.shape) != tuple(loaded.shape):
+        return
+    ratios = saved[0] / unbinned.pixel1, saved[1] / unbinned.pixel2
+    binning = round(ratios[0]), round(ratios[1])
+    if binning != (1, 1) and all(map(partial(math.isclose, rel_tol=1e-4), ratios, binning)):
+        unbinned.binning = binning
+        integrator.detector = unbinned
 
 
 def _check_nothing_ignored(config: dict[str, Any], detector: Any) -> None:

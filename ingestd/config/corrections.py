@@ -107,6 +107,8 @@ class Corrections(Section):
 
     mask: PerChannelFile | None = None
     """Non-zero is bad. Joined with the stream's own mask."""
+    stream_mask: bool = True
+    """With false, the mask in a start message or a data file is not applied."""
     dark: PerChannelFile | None = None
     """Subtracted."""
     flat: PerChannelFile | None = None

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ingestd.formats.chunks import size_without_padding
 from ingestd.formats.events import (
     DEFAULT_CHANNEL,
     BadFrame,
@@ -70,6 +71,9 @@ def read(
     if len(filled) > 1 and layout.codec is Codec.RAW and size < layout.frame_bytes:
         joined = b"".join(map(messages.part, filled))
         offset, size = 0, len(joined)
+    elif size == layout.frame_bytes and layout.codec in (Codec.BSLZ4, Codec.BSZSTD):
+        # areaDetector's plugin pads a compressed frame to its uncompressed size.
+        size = size_without_padding(messages.part(filled[0]), layout)
     kind = Kind(key, DEFAULT_CHANNEL, layout, joined=joined)
     events.append(Frame(kind, number, math.nan, offset, size, fields.read(header) if fields else ()))
 

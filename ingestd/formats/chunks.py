@@ -1,9 +1,10 @@
 """Checks a payload's size before decoding, and reads the 12-byte header of a chunk of compressed blocks."""
 
 import itertools
+import math
 import struct
 
-from ingestd.formats.events import UNNUMBERED, BadFrame, Codec, FormatError, Frames, Layout
+from ingestd.formats.events import PACKED_BITS, UNNUMBERED, BadFrame, Codec, FormatError, Frames, Layout
 from ingestd.formats.template import gather
 
 HEADER_BYTES = 12
@@ -12,6 +13,7 @@ _LZ4_MAX_RATIO = 255
 _ZSTD_MAX_RATIO = 40_000
 
 _unpack_header = struct.Struct(">QI").unpack_from
+_unpack_length = struct.Struct(">I").unpack_from
 
 
 def default_block_bytes(element_bytes: int) -> int:
@@ -33,8 +35,9 @@ def open_chunk(payload: memoryview, layout: Layout) -> Layout:
     Raises FormatError if the payload's size or header does not suit the layout.
     """
     total, size = layout.frame_bytes, len(payload)
-    if layout.codec in (Codec.RAW, Codec.NIBBLES, Codec.BITSHUFFLE):
-        needed = -(-total // 2) if layout.codec is Codec.NIBBLES else total
+    if layout.codec in (Codec.RAW, Codec.BITSHUFFLE) or layout.codec in PACKED_BITS:
+        bits = PACKED_BITS.get(layout.codec)
+        needed = -(-math.prod(layout.shape) * bits // 8) if bits else total
         if size != needed:
             raise FormatError(f"the payload has {size} bytes where its shape and type need {needed}")
         return layout
@@ -67,6 +70,22 @@ def open_chunk(payload: memoryview, layout: Layout) -> Layout:
     # could seem too large to decode on the device.
     block_bytes = min(block_bytes, max(group_bytes, total - total % group_bytes))
     return layout._replace(block_bytes=block_bytes, header_bytes=header_bytes)
+
+
+def size_without_padding(payload: memoryview, layout: Layout) -> int:
+    """Where a bitshuffle chunk's last byte is, in a payload that may go on behind it.
+
+    A damaged chunk keeps its size, so that it fails later as any other does.
+    """
+    try:
+        layout = open_chunk(payload, layout)
+        leftover = layout.frame_bytes % (8 * layout.element_bytes)
+        end = layout.header_bytes
+        for _ in range(0, layout.frame_bytes - leftover, layout.block_bytes):
+            end += 4 + _unpack_length(payload, end)[0]
+    except (FormatError, struct.error):
+        return len(payload)
+    return min(end + leftover, len(payload))
 
 
 def open_chunks(frames: Frames, view: memoryview) -> list[Frames | BadFrame]:

@@ -299,8 +299,6 @@ def _read_start(message: dict[Any, Any], view: memoryview) -> Start:
     names = message.get("channels")
     if isinstance(names, list) and names:
         start.channels = tuple(dict.fromkeys(map(_channel_name, names[:MAX_CHANNELS])))
-    if type(message.get("error_value")) is int:
-        start.error_value = message["error_value"]
     _read_masks(start, message.get("pixel_mask"), view)
     start.announced = announced_layout(*map(message.get, ("image_size_y", "image_size_x", "image_dtype")))
     return start

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -32,6 +33,11 @@ class Codec(enum.StrEnum):
     LZ4_BLOCKS = "HDF5-framed lz4"
     LZ4_WHOLE = "whole-frame lz4"
     NIBBLES = "4-bit pixels"
+    TWELVE_BITS = "12-bit pixels"
+
+
+PACKED_BITS = {Codec.NIBBLES: 4, Codec.TWELVE_BITS: 12}
+"""The size of a pixel in the codecs that only pack it into less than its type's."""
 
 
 class Layout(NamedTuple):
@@ -124,6 +130,14 @@ class Family(NamedTuple):
     has_end: bool = True
     ends_each_connection: bool = False
     flags_invalid_pixels: bool = True
+    counts_from_zero: bool = False
+    """Though it announces no length, every series is known to begin with frame 0."""
+    names_series_in_start_only: bool = False
+
+    @property
+    def follows_dectris(self) -> bool:
+        """Whether pixel flags, and the names and units in its metadata, are those of DECTRIS."""
+        return self.flags_invalid_pixels and self.name != "sls"
 
 
 class SeriesKey(NamedTuple):
@@ -155,7 +169,6 @@ class Start:
     masks: dict[str, Mask] = field(default_factory=dict)
     mask_fault: str | None = None
     """Why a mask that was sent could not be read."""
-    error_value: int | None = None
     clock_known: bool | None = None
     """Whether the unit of the frames' timestamps is known. None if the start message does not say."""
     announced: Layout | None = None
@@ -173,6 +186,8 @@ class End:
     key: SeriesKey
     inferred: bool = False
     """True if no end message came, and the end is inferred from the next series having begun."""
+    least_frames: int = 0
+    """How many frames the series was to have at least, in a format that does not announce the number."""
 
 
 class Kind(NamedTuple):
@@ -185,6 +200,12 @@ class Kind(NamedTuple):
     """The timestamps may be in an unknown unit. They count only if the start message has `clock_known`."""
     joined: bytes | None = None
     """The joined copy of a payload that came in pieces. Offsets point into it, or with None into the slot."""
+    damaged: bool = False
+    """The sender has marked the frames as incomplete."""
+    high_gain: bool | None = None
+    """The mode of a JUNGFRAU, where the header gives it."""
+    metadata: dict[str, Any] | None = None
+    """That of the series, in a format that has it in each frame and not in a start message."""
 
 
 class Frame(NamedTuple):
@@ -205,13 +226,17 @@ def row_type(field_count: int) -> np.dtype[np.void]:
     )
 
 
+_kind_values = operator.attrgetter(*Kind._fields)
+
+
 class Frames:
     """Consecutive frames of one kind, as a table with the columns of `row_type`."""
 
-    __slots__ = ("channel", "clock_doubtful", "joined", "key", "layout", "rows")
+    __slots__ = (*Kind._fields, "rows")
 
     def __init__(self, kind: Kind, rows: NDArray[np.void]) -> None:
-        self.key, self.channel, self.layout, self.clock_doubtful, self.joined = kind
+        self.key, self.channel, self.layout, self.clock_doubtful, self.joined = kind[:5]
+        self.damaged, self.high_gain, self.metadata = kind[5:]
         self.rows = rows
 
     @classmethod
@@ -234,7 +259,7 @@ class Frames:
 
     @property
     def kind(self) -> Kind:
-        return Kind(self.key, self.channel, self.layout, self.clock_doubtful, self.joined)
+        return Kind._make(_kind_values(self))
 
     @property
     def numbers(self) -> NDArray[np.int64]:

@@ -3,6 +3,8 @@
 The lz4 and zstandard libraries check their bounds, which the bitshuffle library does not.
 """
 
+import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -32,8 +34,11 @@ def decode_into(out: NDArray[np.uint8], chunk: memoryview, layout: Layout) -> No
     if codec is Codec.NIBBLES:
         packed = np.frombuffer(payload, np.uint8)
         out[0::2], out[1::2] = packed >> 4, (packed & 15)[: out.size // 2]
+    elif codec is Codec.TWELVE_BITS:
+        _unpack_twelve_bits(out.view(np.uint16), np.frombuffer(payload, np.uint8))
     elif codec is Codec.LZ4_WHOLE:
-        out.data[:] = _expand(_lz4, payload, out.size)
+        # areaDetector's plugin pads a compressed frame to its uncompressed size.
+        out.data[:] = _expand(_padded_lz4 if len(payload) == out.size else _lz4, payload, out.size)
     elif codec in (Codec.RAW, Codec.BITSHUFFLE):
         out.data[:] = payload
     else:
@@ -45,6 +50,35 @@ def decode_into(out: NDArray[np.uint8], chunk: memoryview, layout: Layout) -> No
         pixels.byteswap(inplace=True)
     if layout.column_major:
         pixels[:] = pixels.reshape(layout.shape[::-1]).T.flatten()
+
+
+def _unpack_twelve_bits(pixels: NDArray[np.uint16], packed: NDArray[np.uint8]) -> None:
+    """Two pixels lie in three bytes, the lowest bits first."""
+    shared = packed[1::3].astype(np.uint16)
+    pixels[0::2] = packed[0::3] | (shared & 15) << 8
+    pixels[1::2] = shared[: pixels.size // 2] >> 4 | packed[2::3].astype(np.uint16) << 4
+
+
+def _padded_lz4(block: memoryview, size: int) -> bytes:
+    """Expand a block that may have other bytes behind it.
+
+    LZ4 refuses such a block at its last literals, and its error code is their position. Their number stands
+    just before them, and gives the block's end. Walking the sequences in Python would take 100 times longer.
+    """
+    try:
+        return _lz4(block, size)
+    except lz4.block.LZ4BlockError as error:
+        code = re.search(r"Error code: (\d+)", str(error))
+        if not code or not 1 < int(code[1]) <= len(block):
+            raise
+    literals = int(code[1]) - 1
+    last = block[literals - 1]
+    # The number is either in a token's high nibble, or 15 plus the bytes behind the token.
+    with contextlib.suppress(lz4.block.LZ4BlockError):
+        if len(expanded := _lz4(block[: literals + (last >> 4)], size)) == size:
+            return expanded
+    full_bytes = literals - 1 - len(bytes(block[: literals - 1]).rstrip(b"\xff"))
+    return _lz4(block[: literals + 15 + 255 * full_bytes + last], size)
 
 
 def _lz4(block: memoryview, size: int) -> bytes:

@@ -5,13 +5,12 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from ingestd.formats import array
+from ingestd.formats import adzmq, array, sls
 from ingestd.formats.chunks import open_chunks
 from ingestd.formats.dectris_v1 import DectrisV1, kind_of
 from ingestd.formats.dectris_v2 import DectrisV2
 from ingestd.formats.events import Event, FormatError, Frame, Frames, Messages, Parsed, Unreadable
 from ingestd.formats.headers import FrameFields, json_object, read_json
-from ingestd.formats.sls import Sls
 
 _V1_KINDS = (
     "dheader",
@@ -35,7 +34,8 @@ class Parser:
         self._fields = FrameFields(field_paths)
         self._v1 = DectrisV1(self._fields)
         self._v2 = DectrisV2(self._fields, use_templates=fast)
-        self._sls = Sls(port, self._fields)
+        self._sls = sls.ReceiverStream(port, self._fields)
+        self._synchronizer = sls.SynchronizerStream(self._fields)
         self._fast = fast
         self._last: DectrisV1 | DectrisV2 | None = None
 
@@ -66,7 +66,8 @@ class Parser:
 
     def _read(self, messages: Messages, index: int, events: list[Parsed]) -> None:
         first_part = messages.part(messages.parts_of(index)[0])
-        header = json_object(first_part)
+        if (header := json_object(first_part)) is None:
+            header = adzmq.read_header(first_part)
         if self._v1.continues_header(header):
             self._v1.read(messages, index, header, events)
             return
@@ -82,7 +83,8 @@ class Parser:
             self._last = self._v1
             self._v1.read(messages, index, header, events)
         elif found == "sls":
-            self._sls.read(messages, index, header, events)
+            stream = self._sls if "jsonversion" in header else self._synchronizer
+            stream.read(messages, index, header, events)
         else:
             array.read(messages, index, header, self._fields, events)
 
@@ -114,7 +116,7 @@ def _format_of(first_part: memoryview, header: dict[str, Any] | None) -> str:
         return "dectris-v2"
     if kind_of(header) in _V1_KINDS:
         return "dectris-v1"
-    if "jsonversion" in header:
+    if "jsonversion" in header or sls.is_from_synchronizer(header):
         return "sls"
     if array.recognises(header):
         return "array"

@@ -1,7 +1,9 @@
 """Keeps the ledgers: gives commands for Processors, and turns their outcomes into reports."""
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ingestd.pipeline.checks import check_frames, check_whole_series
 from ingestd.pipeline.outcomes import (
     AnalysisFailed,
     Dropped,
@@ -9,7 +11,9 @@ from ingestd.pipeline.outcomes import (
     Outcome,
     Processed,
     Retired,
+    Source,
     Summarised,
+    Warned,
 )
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.pipeline.reports import BatchReport, EndReport, Report, StartReport, SummaryReport
@@ -31,6 +35,16 @@ class Shed(NamedTuple):
 Command = Decision | Reconfigured | Shed
 
 
+@dataclass
+class _Settings:
+    """What one unfinished series has been processed with."""
+
+    configs: dict[int, ProcessingConfig]
+    """By their serial numbers, without those that are retired."""
+    reloads: list[dict[str, Any]] = field(default_factory=list)
+    checked: set[tuple[int, Source]] = field(default_factory=set)
+
+
 class Accounts:
     """One for a daemon, a whole cluster, or a call of `ingestd.process`. Events go into its `tracker`."""
 
@@ -39,9 +53,7 @@ class Accounts:
         """The settings that a series gets when it opens."""
         self.counters = Counters()
         self.tracker = Tracker(rules, self.counters)
-        # For each unfinished series, the settings that it has had by their serial numbers, the latest last.
-        self._configs: dict[str, dict[int, ProcessingConfig]] = {}
-        self._reloads: dict[str, list[dict[str, Any]]] = {}
+        self._settings: dict[str, _Settings] = {}
         self._commands: list[Command] = []
         self._reports: list[Report] = []
 
@@ -60,21 +72,29 @@ class Accounts:
     def reconfigure(self, config: ProcessingConfig) -> None:
         self.config = config
         for series in self.tracker.open:
-            self._configs[series.uid][config.serial] = config
-            self._reloads.setdefault(series.uid, []).append(config.description)
+            settings = self._settings[series.uid]
+            settings.configs[config.serial] = config
+            settings.reloads.append(config.description)
         self._commands.append(Reconfigured(config.serial))
 
     def config_of(self, series_uid: str, serial: int) -> ProcessingConfig:
         """A summary that has outlasted a reload may name retired settings, and gets the oldest kept."""
-        configs = self._configs[series_uid]
+        configs = self._settings[series_uid].configs
         return configs.get(serial) or configs[min(configs)]
 
     def record(self, outcome: Outcome) -> None:
-        series, configs = self.tracker.series[outcome.series_uid], self._configs[outcome.series_uid]
+        series, settings = self.tracker.series[outcome.series_uid], self._settings[outcome.series_uid]
+        configs = settings.configs
         match outcome:
             case Processed():
                 series.settle(outcome.source.channel, outcome.frames, outcome.corrupt)
                 self._reports.append(BatchReport(series, configs[outcome.config], outcome))
+                if (kind := (outcome.config, outcome.source)) not in settings.checked:
+                    settings.checked.add(kind)
+                    for text in check_frames(series, configs[outcome.config], outcome.source):
+                        series.warn("settings", text)
+            case Warned():
+                series.warn("frames", outcome.text)
             case Dropped():
                 series.mark_dropped(outcome.channel, outcome.frames.tolist())
             case AnalysisFailed():
@@ -85,14 +105,14 @@ class Accounts:
                 )
             case Retired():
                 # Settings hold their calibration, so a long series must not keep all that it has had.
-                self._configs[series.uid] = {
-                    key: one for key, one in configs.items() if key >= outcome.config
-                }
+                settings.configs = {key: one for key, one in configs.items() if key >= outcome.config}
             case Finished():
-                reloads = self._reloads.pop(series.uid, [])
-                self._reports.append(EndReport(series, configs[max(configs)], series.report(), reloads))
+                config = configs[max(configs)]
+                for text in check_whole_series(series, config):
+                    series.warn("settings", text)
+                self._reports.append(EndReport(series, config, series.report(), settings.reloads))
                 self.tracker.forget(series)
-                del self._configs[series.uid]
+                del self._settings[series.uid]
 
     def take_commands(self) -> list[Command]:
         commands, self._commands = self._commands, []
@@ -105,6 +125,6 @@ class Accounts:
     def _note(self, decisions: list[Decision]) -> None:
         for decision in decisions:
             if isinstance(decision, Opened):
-                self._configs[decision.series.uid] = {self.config.serial: self.config}
+                self._settings[decision.series.uid] = _Settings({self.config.serial: self.config})
                 self._reports.append(StartReport(self.tracker.series[decision.series.uid], self.config))
         self._commands += decisions

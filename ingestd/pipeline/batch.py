@@ -13,17 +13,19 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
+from ingestd.analyses.gaps import GAPS, GAPS_WARNING
 from ingestd.device.feed import Batch
 from ingestd.device.frame_group import FrameGroup
 from ingestd.device.queues import Job, Task
 from ingestd.pipeline.backlog import Part
 from ingestd.pipeline.chains import Step
 from ingestd.pipeline.failures import failure_cause
-from ingestd.pipeline.outcomes import AnalysisFailed, Origin, Processed, Rows
+from ingestd.pipeline.outcomes import AnalysisFailed, Origin, Outcome, Processed, Rows
 from ingestd.pipeline.series_work import Setup
 from ingestd.results.encoding import Array, check_arrays
 
 _NO_FRAMES = np.empty(0, np.intp)
+_USUAL_COLUMNS = ("frame", "time")
 
 
 class BatchWork:
@@ -58,9 +60,9 @@ class BatchWork:
             *accumulate(sum(len(group.frames) for group in part.groups) for part in self.parts),
         ]
 
-    def outcomes(self) -> list[Processed | AnalysisFailed]:
+    def outcomes(self) -> list[Outcome]:
         """Name the finished job's arrays, and add them to the summaries that gather on the host."""
-        outcomes: list[Processed | AnalysisFailed] = []
+        outcomes: list[Outcome] = []
         for index, part in enumerate(self.parts):
             outcomes += self._outcomes_of(part, slice(*self._bounds[index : index + 2]))
         return outcomes
@@ -79,19 +81,23 @@ class BatchWork:
             return _NO_FRAMES
         return selection
 
-    def _outcomes_of(self, part: Part, span: slice) -> list[Processed | AnalysisFailed]:
+    def _outcomes_of(self, part: Part, span: slice) -> list[Outcome]:
         job, queue, setup = self.job, part.queue, part.queue.setup
         assert setup
         uid, config, frames = queue.series.info.uid, queue.chains.config.serial, job.frames[span]
         corrupt = {
             at - span.start: cause for at, cause in job.corrupt.items() if span.start <= at < span.stop
         }
-        failures, results = setup.failures | self._failures, []
+        failures, results, warnings = setup.failures | self._failures, [], []
         for step, task, downloaded in zip(setup.steps, job.tasks, job.results, strict=True):
             running = setup.summaries.get(step.name)
             try:
-                if step.name not in self._failures and (rows := self._rows(step, task, downloaded, span)):
+                rows = None if step.name in self._failures else self._rows(step, task, downloaded, span)
+                if rows and step.name == GAPS:
+                    warnings += [GAPS_WARNING] if rows.arrays[0].values.any() else []
+                elif rows:
                     results.append(rows)
+                    warnings += step.plan._warnings
                     if running and not running.has_failed:
                         running.summary.add(rows.columns[0].values, rows.arrays)
             except Exception as error:
@@ -112,10 +118,11 @@ class BatchWork:
             [running.step.label for running in setup.summaries.values()],
             time.monotonic() - part.groups[0].arrived_at,
         )
-        if not failures:
+        if not (failures or warnings):
             return [processed]
         new = failures.keys() - queue.series.failed_analyses
-        return [*(AnalysisFailed(uid, name, failures[name]) for name in new), processed]
+        failed = (AnalysisFailed(uid, name, failures[name]) for name in new)
+        return [*failed, *queue.series.warn(warnings), processed]
 
     def _rows(self, step: Step, task: Task, downloaded: dict[str, NDArray[Any]], span: slice) -> Rows | None:
         """One analysis's results for the sound frames in a stretch of the batch, if it has any."""
@@ -140,7 +147,19 @@ class BatchWork:
         arrays = step.plan.arrays(downloaded)
         if step.is_plug_in:
             arrays = check_arrays(arrays, len(own[0].values), step.label.header)
+        if len(own) > len(_USUAL_COLUMNS):
+            arrays = _beside_fields(step, arrays, {column.name for column in own})
         return Rows(step.label, own, arrays)
+
+
+def _beside_fields(step: Step, arrays: list[Array], columns: set[str]) -> list[Array]:
+    """Settle a clash with the name of a frame field, where the configuration could not be refused for it."""
+    if step.is_plug_in and (shared := columns.intersection(array.name for array in arrays)):
+        raise ValueError(
+            f"its array {shared.pop()!r} has the name of one of input.frame_fields; rename the field"
+        )
+    # Configurations from before `stats` had `saturated` may have a field of that name.
+    return [array for array in arrays if array.name not in columns or step.name == GAPS]
 
 
 def _column(groups: list[FrameGroup], name: str) -> NDArray[Any]:

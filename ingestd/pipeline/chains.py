@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,13 @@ from cachetools import LRUCache
 
 from ingestd.analyses.base import Analysis, Plan
 from ingestd.analyses.registry import is_plug_in, runs_users_code
-from ingestd.calibration.corrections import Shape, check_shape, validity_rule
+from ingestd.calibration.corrections import Shape, check_shape
+from ingestd.calibration.validity import SenderFlags, validity_rule
 from ingestd.device.context import BuildError, Device
 from ingestd.device.feed import RULE_BYTES, Feed, frame_stride
 from ingestd.device.queues import MAX_BATCH_FRAMES, RESULT_ALIGNMENT
 from ingestd.errors import ConfigError, DeviceError, UserError
+from ingestd.formats.announced import sender_flags
 from ingestd.formats.events import Layout, Mask
 from ingestd.pipeline.batch_limit import BatchLimit
 from ingestd.pipeline.failures import failure_cause
@@ -28,6 +31,7 @@ from ingestd.util.limits import BUFFER_SETS, RESULT_BYTES
 
 CACHED_CHAINS = 8
 _CACHED_MASKS = 4
+_CACHED_RULES = 16
 # Kernels are compiled for a pixel type and not for a shape, so any shape will do to compile them early.
 _TRIAL_SHAPE = (64, 64)
 
@@ -38,15 +42,17 @@ class FrameSpec(NamedTuple):
     channel: str
     shape: Shape
     dtype: np.dtype[Any]
-    flags_invalid_pixels: bool = True
-    error_value: int | None = None
+    flags: SenderFlags = SenderFlags(marks_bad_pixels=True)
     mask: Mask | None = None
+    high_gain: bool | None = None
 
     @classmethod
-    def of(cls, series: SeriesInfo, channel: str, layout: Layout) -> FrameSpec:
-        start, flags = series.start, series.key.family.flags_invalid_pixels
-        error_value, mask = (start.error_value, start.mask_for(channel)) if start else (None, None)
-        return cls(channel, layout.shape, layout.dtype, flags, error_value, mask)
+    def of(cls, series: SeriesInfo, channel: str, layout: Layout, high_gain: bool | None = None) -> FrameSpec:
+        metadata, mask = (
+            (series.start.metadata, series.start.mask_for(channel)) if series.start else ({}, None)
+        )
+        flags = sender_flags(series.key.family, metadata, layout)
+        return cls(channel, layout.shape, layout.dtype, flags, mask, high_gain)
 
 
 class Step:
@@ -110,14 +116,17 @@ class ChainCache:
         self._lock = threading.Lock()
         self._chains: LRUCache[tuple[Any, ...], Chain] = LRUCache(CACHED_CHAINS + 2 * len(config.channels))
         self._maps: dict[int, cl.Buffer] = {}
+        self._rule = lru_cache(_CACHED_RULES)(partial(validity_rule, config.corrections))
 
     def cached(self, spec: FrameSpec) -> tuple[Chain, cl.Buffer] | None:
         """What `get` would return, if that needs no work."""
         key, rule = self._key(spec)
         with self._lock:
             chain = self._chains.get(key)
-            validity = chain and chain.validities.get((rule, spec.mask))
-        return (chain, validity) if chain and validity else None
+            validity = chain and chain.validities.get((rule, self._mask(spec)))
+        return (
+            (chain, validity) if chain and validity and chain.feed.calibration.suits(spec.high_gain) else None
+        )
 
     def get(
         self, spec: FrameSpec, *, strict: bool = False, is_trial: bool = False
@@ -127,16 +136,16 @@ class ChainCache:
         An analysis that raises anything else is left out of the chain, unless `strict` is set.
         """
         key, rule = self._key(spec)
-        self.config.calibration(spec.channel).check_frames(spec.shape, spec.dtype)
-        if spec.mask is not None:
-            check_shape("the detector's own mask", spec.mask.shape, spec.shape)
+        self.config.calibration(spec.channel).check_frames(spec.shape, spec.dtype, spec.high_gain)
+        if mask := self._mask(spec):
+            check_shape("the detector's own mask", mask.shape, spec.shape)
         with self._lock:
             chain = self._chains.get(key)
         if chain is None:
             chain = self._build(key, rule, strict=strict, is_trial=is_trial)
             with self._lock:
                 self._chains[key] = chain
-        return chain, self._validity(chain, rule, spec.mask)
+        return chain, self._validity(chain, rule, mask)
 
     def warm_up(self) -> None:
         """Get ready for the usual pixel types. Where no file gives the shape, that still compiles kernels."""
@@ -167,19 +176,22 @@ class ChainCache:
 
     def _key(self, spec: FrameSpec) -> tuple[tuple[str, Shape, np.dtype[Any], int], bytes]:
         """The key of the chain, and the rule for valid values as the kernels read it."""
-        rule = validity_rule(self.config.corrections, spec.dtype, spec.flags_invalid_pixels, spec.error_value)
+        rule = self._rule(spec.dtype, spec.flags)
         return (
             self.config.channel_class(spec.channel),
             spec.shape,
             spec.dtype,
-            len(rule) - 2,
-        ), rule.tobytes()
+            rule.flag_count,
+        ), rule.content
+
+    def _mask(self, spec: FrameSpec) -> Mask | None:
+        return spec.mask if self.config.corrections.stream_mask else None
 
     def _build(
         self, key: tuple[str, Shape, np.dtype[Any], int], rule: bytes, *, strict: bool, is_trial: bool
     ) -> Chain:
         device, config, feed = self._device, self.config, self._feed(*key)
-        analyses = config.analyses_for(feed.channel)
+        analyses = config.analyses_to_run(feed.channel, feed.dtype)
         # Nothing is known of the speed of users' code until it has run.
         is_untimed = any(runs_users_code(analysis.settings.type) for analysis in analyses.values())
         limit = BatchLimit(device.timeout_s, 1 if is_untimed else feed.max_frames)

@@ -83,6 +83,13 @@ class AnalysisFailed(NamedTuple):
     """It did not raise, but the Processor was abandoned before its summary was made."""
 
 
+class Warned(NamedTuple):
+    """A sentence for a series' `warnings`."""
+
+    series_uid: str
+    text: str
+
+
 class Summarised(NamedTuple):
     series_uid: str
     config: int
@@ -110,4 +117,4 @@ class Finished(NamedTuple):
     series_uid: str
 
 
-Outcome = Processed | Dropped | AnalysisFailed | Summarised | Retired | Finished
+Outcome = Processed | Dropped | AnalysisFailed | Warned | Summarised | Retired | Finished

@@ -13,10 +13,13 @@ import numpy as np
 from pydantic import BaseModel
 
 from ingestd.analyses.base import Analysis
+from ingestd.analyses.gaps import GAPS, Gaps, may_count_gaps
 from ingestd.analyses.preview import PREVIEW, RECALL, Preview, Recall
 from ingestd.analyses.registry import analysis_class
-from ingestd.calibration.corrections import MAX_FLAG_VALUES, Calibration, Shape, check_shape, load_calibration
+from ingestd.calibration.corrections import Calibration, Shape, check_shape, load_calibration
 from ingestd.calibration.digest import file_digest
+from ingestd.calibration.geometry import Geometry
+from ingestd.calibration.validity import MAX_FLAG_VALUES
 from ingestd.config.fields import is_per_channel
 from ingestd.config.schema import BaseConfig
 from ingestd.config.text import read_text
@@ -47,6 +50,13 @@ def _channels_in_maps(section: Any) -> Iterator[str]:
             yield from value
 
 
+def _check_frames(name: str, analysis: Analysis[Any], channel: str, shape: Shape) -> None:
+    if geometry := analysis._geometry(channel):
+        geometry.check_frames(f"analyses.{name}", shape)
+    else:
+        check_shape(f"analyses.{name}", analysis.frame_shape(channel) or shape, shape)
+
+
 class ProcessingConfig:
     """Raises ConfigError for a file that cannot be used."""
 
@@ -57,8 +67,8 @@ class ProcessingConfig:
         self.serial = next(_serials)
         """Rises with each reading of the configuration."""
         self.corrections = config.corrections
-        self._frame_fields = config.input.frame_fields if config.input else {}
-        self.field_names = list(self._frame_fields)
+        self.frame_fields = config.input.frame_fields if config.input else {}
+        self.field_names = list(self.frame_fields)
         self.settings = config.model_dump(mode="json", exclude={"input": {"curve"} if config.input else True})
         if len(self.corrections.invalid_values) > MAX_FLAG_VALUES:
             raise ConfigError(f"corrections.invalid_values takes at most {MAX_FLAG_VALUES}; use valid_range")
@@ -86,7 +96,12 @@ class ProcessingConfig:
         self.preview = Preview() if config.http and is_live else None
         # These serve the dashboard and change no result, so they are in neither the name nor the settings.
         self._unlisted = {PREVIEW: self.preview, RECALL: Recall()} if self.preview else {}
-        self.analysis_hashes |= dict.fromkeys(self._unlisted, str(self.serial))
+        self.analysis_hashes |= dict.fromkeys(self._unlisted, str(self.serial)) | {GAPS: self.name}
+        self.scans: dict[str, tuple[int, int]] = {
+            name: analysis.settings.scan
+            for name, analysis in self.analyses.items()
+            if analysis.settings.type == "regions" and analysis.settings.scan
+        }
         self.unchanged_since: dict[str, int] = {
             name: previous.unchanged_since[name]
             if previous and previous.analysis_hashes.get(name) == own
@@ -119,6 +134,24 @@ class ProcessingConfig:
             if analysis.settings.channels is None or channel in analysis.settings.channels
         }
 
+    def analyses_to_run(self, channel: str, dtype: np.dtype[Any]) -> dict[str, Analysis[Any]]:
+        """`analyses_for`, with the check for module gaps where they could enter a result."""
+        analyses = self.analyses_for(channel)
+        if any(
+            may_count_gaps(one, channel, dtype) for name, one in analyses.items() if name in self.analyses
+        ):
+            analyses[GAPS] = Gaps()
+        return analyses
+
+    def geometries(self, channel: str) -> list[Geometry]:
+        return [found for one in self.analyses_for(channel).values() if (found := one._geometry(channel))]
+
+    @property
+    def warnings(self) -> list[str]:
+        """What will make every series' results suspect."""
+        texts = (text for name in self.channels for one in self.geometries(name) for text in one.warnings)
+        return list(dict.fromkeys(texts))
+
     def calibration(self, channel: str) -> Calibration:
         key = channel if channel in self._calibrated_apart else OTHER_CHANNELS
         if key not in self._calibrations:
@@ -139,7 +172,7 @@ class ProcessingConfig:
         try:
             self.calibration(channel).check_frames(shape, dtype)
             for name, analysis in self.analyses_for(channel).items():
-                check_shape(f"analyses.{name}", analysis.frame_shape(channel) or shape, shape)
+                _check_frames(name, analysis, channel, shape)
         except UserError as error:
             return error
         return None
@@ -148,10 +181,13 @@ class ProcessingConfig:
         where = f"channel {channel}: " if channel else ""
         try:
             shape = self.calibration(channel).shape
-            for name, analysis in self.analyses_for(channel).items():
-                if (implied := analysis.frame_shape(channel)) is not None:
-                    check_shape(f"analyses.{name}", implied, shape or implied)
-                    shape = implied
+            # A geometry may allow binned frames, so the other files have the first say.
+            analyses = sorted(
+                self.analyses_for(channel).items(), key=lambda one: bool(one[1]._geometry(channel))
+            )
+            for name, analysis in analyses:
+                if shape := shape or analysis.frame_shape(channel):
+                    _check_frames(name, analysis, channel, shape)
         except UserError as error:
             raise ConfigError(where + str(error).replace("the frames are", "the other files are")) from error
         return shape
@@ -159,7 +195,7 @@ class ProcessingConfig:
     def _hash_of(self, config: BaseConfig, names: list[str]) -> str:
         analyses = {name: config.analyses[name].model_dump() for name in names}
         referenced = [file for name in names for file in self.analyses[name]._referenced_files()]
-        return self._hash([self.corrections.model_dump(), analyses, self._frame_fields, referenced])
+        return self._hash([self.corrections.model_dump(), analyses, self.frame_fields, referenced])
 
     def _hash(self, settings: list[Any]) -> str:
         """Files count by their content, so that a copy of the configuration elsewhere has the same hashes."""

@@ -17,25 +17,25 @@ from ingestd.analyses.preview import RecallPlan
 from ingestd.device.frame_group import FrameGroup
 from ingestd.device.queues import DeviceQueues
 from ingestd.errors import ConfigError, DeviceError, UserError
+from ingestd.formats.events import PACKED_BITS
 from ingestd.pipeline.backlog import Backlog, Part
 from ingestd.pipeline.batch import BatchWork
 from ingestd.pipeline.chains import ChainCache, FrameSpec, Step
-from ingestd.pipeline.outcomes import AnalysisFailed, Dropped, Finished, Outcome, Retired, Source
+from ingestd.pipeline.outcomes import AnalysisFailed, Dropped, Finished, Outcome, Processed, Retired, Source
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.pipeline.series_work import FrameQueue, SeriesWork, Setup
 from ingestd.receive.ring import Slot
 from ingestd.series.series import SeriesInfo
 from ingestd.util.limits import MAX_SUMMARISING_SERIES
-from ingestd.util.logs import RateLimitedLog
 from ingestd.util.threads import Worker
 
 MAX_QUEUES_PER_SERIES = 512
 # A setup may hold accumulators, so only the queues whose turn is near get one.
 _QUEUES_SET_UP_AHEAD = 8
 _ANNOUNCED_CHANNELS = 4
+_TOO_MANY_KINDS = f"It has over {MAX_QUEUES_PER_SERIES} shapes and types, so further frames are dropped."
 
 logger = logging.getLogger(__name__)
-log = RateLimitedLog(logger)
 
 
 @dataclass
@@ -143,15 +143,16 @@ class Processor:
         series, frames = self._series[series_uid], group.frames
         self.totals.added += len(frames)
         source = Source(frames.channel, frames.layout.shape, frames.layout.dtype.str)
-        key = series.chains.config.serial, source
+        key = series.chains.config.serial, source, frames.high_gain, PACKED_BITS.get(frames.layout.codec)
         if (queue := series.queues.get(key)) is None:
-            spec = FrameSpec.of(series.info, frames.channel, frames.layout)
+            spec = FrameSpec.of(series.info, frames.channel, frames.layout, frames.high_gain)
             queue = FrameQueue(series, series.chains, spec, source)
             if len(series.queues) >= MAX_QUEUES_PER_SERIES:
-                cause = f"it has over {MAX_QUEUES_PER_SERIES} shapes and types"
-                log.warn("shapes", f"{series.info}: frames are dropped: {cause}")
+                self._outcomes += series.warn([_TOO_MANY_KINDS])
             elif not self.is_abandoned:
-                self._begin_queue(queue)
+                series.queues[key] = queue
+                series.specs.setdefault(source, (spec, False))
+                self._set_up_at_once(queue)
         if self.is_abandoned or key not in series.queues:
             self._drop([Part(queue, [group])])
             return
@@ -277,17 +278,6 @@ class Processor:
         queues = self.device_queues
         return ChainCache(queues.device, config, queues.batch_bytes, self._steps, queues.reserve)
 
-    def _begin_queue(self, queue: FrameQueue) -> None:
-        series = queue.series
-        series.queues[queue.chains.config.serial, queue.source] = queue
-        series.specs.setdefault(queue.source, (queue.spec, False))
-        for key in queue.chains.config.omissions(queue.spec.channel):
-            where = f"{series.info}, channel {queue.spec.channel}"
-            log.warn(
-                "omission", f"{where}: corrections.{key} has no file for this channel, and is not applied"
-            )
-        self._set_up_at_once(queue)
-
     def _set_up_at_once(self, queue: FrameQueue) -> bool:
         """Give a queue its setup if that needs no work on the device. Returns whether it did."""
         found = queue.chains.cached(queue.spec)
@@ -317,10 +307,7 @@ class Processor:
             except DeviceError:
                 raise
             except (UserError, MemoryError, cl.MemoryError) as error:
-                log.warn(
-                    "misfit",
-                    f"{queue.series.info}, channel {queue.spec.channel}: frames are dropped: {error}",
-                )
+                queue.misfit = f"Channel {queue.spec.channel}: frames are dropped: {error}"
                 return None
 
         queue.series.may_have_summaries = True
@@ -338,6 +325,7 @@ class Processor:
                 return False
             queue.adopt(setting_up.result())
         if queue.setup is None:
+            self._outcomes += queue.series.warn(filter(None, [queue.misfit]))
             self._drop([self._backlog.take_oldest()])
             return True
         self.totals.batches += 1
@@ -366,6 +354,7 @@ class Processor:
             series = self._series[outcome.series_uid]
             if isinstance(outcome, AnalysisFailed):
                 series.failed_analyses.add(outcome.name)
+            if not isinstance(outcome, Processed):
                 continue
             series.processed[outcome.source.channel] += outcome.sound_count
             series.summarised_by.update(label.name for label in outcome.summarised_by)

@@ -22,7 +22,7 @@ class StartReport(NamedTuple):
         start = self.series.start
         own = {
             "expected": start.expected if start else None,
-            "metadata": start.metadata if start else {},
+            "metadata": self.series.metadata,
             "versions": installed_versions(),
         }
         yield "start", _series_header(self) | self.config.description | own, None

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter, deque
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 import pyopencl as cl
 
@@ -13,7 +15,7 @@ from ingestd.analyses.base import Summary
 from ingestd.device.frame_group import FrameGroup
 from ingestd.pipeline.chains import Chain, ChainCache, FrameSpec, Step
 from ingestd.pipeline.failures import failure_cause
-from ingestd.pipeline.outcomes import AnalysisFailed, Outcome, Source, Summarised
+from ingestd.pipeline.outcomes import AnalysisFailed, Outcome, Source, Summarised, Warned
 from ingestd.results.encoding import check_arrays
 from ingestd.series.series import SeriesInfo
 
@@ -77,6 +79,8 @@ class FrameQueue:
     """Its result is None where the settings do not suit these frames, which are then dropped."""
     setup: Setup | None = None
     has_launched: bool = False
+    misfit: str | None = None
+    """Why the settings do not suit these frames."""
 
     def adopt(self, setup: Setup | None) -> None:
         self.setup = setup
@@ -97,8 +101,10 @@ class SeriesWork:
         self.info = info
         self.chains = chains
         """Those of the configuration that its next frames get."""
-        self.queues: dict[tuple[int, Source], FrameQueue] = {}
+        self.queues: dict[tuple[Any, ...], FrameQueue] = {}
         """By the configuration's serial number and the kind of frame."""
+        self.warnings: set[str] = set()
+        """Those that have been given."""
         self.specs: dict[Source, tuple[FrameSpec, bool]] = {}
         """The kinds of frame that it has had, and whether the settings are known to suit them."""
         self.processed: Counter[str] = Counter()
@@ -112,6 +118,12 @@ class SeriesWork:
         self.may_have_summaries = False
         # Only the Processor's worker thread touches this dictionary.
         self._summaries: dict[SummaryKey, RunningSummary] = {}
+
+    def warn(self, texts: Iterable[str]) -> list[Warned]:
+        """The outcomes for those of the warnings that are new."""
+        new = [text for text in texts if text not in self.warnings]
+        self.warnings.update(new)
+        return [Warned(self.info.uid, text) for text in new]
 
     def begin_summaries(self, queue: FrameQueue, chain: Chain, validity: cl.Buffer) -> Setup:
         """Start a queue's summaries, or go on with those that a reload left unchanged. On the worker."""

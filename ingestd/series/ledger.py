@@ -1,7 +1,8 @@
 """What became of every frame of a series, in any order of arrival and in bounded memory."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ COUNTS = ("received", "processed", "dropped", "corrupt", "duplicate")
 
 _ARRIVED, _FAILED = 1, 2
 _FEW_FRAMES = 24
+_DAMAGED_PIECES = 256
 
 Ranges = NDArray[np.int64]
 """Rows of inclusive [first, last], ascending and not overlapping."""
@@ -35,10 +37,6 @@ def union(pieces: Iterable[Ranges]) -> Ranges:
     reach = np.maximum.accumulate(rows[:, 1])
     opens = np.concatenate([[True], rows[1:, 0] - 1 > reach[:-1]])
     return np.column_stack([rows[opens, 0], reach[np.roll(opens, -1)]])
-
-
-def _size(ranges: Ranges) -> int:
-    return sum(last - first + 1 for first, last in ranges.tolist())
 
 
 def _gaps(seen: Ranges, first: int, last: int) -> Ranges:
@@ -67,6 +65,36 @@ def _by_page(ascending: NDArray[np.int64]) -> Iterator[tuple[int, int, NDArray[n
         start = stop
 
 
+class Due(NamedTuple):
+    """The frames that a sender streams: those whose number is `phase` modulo `every`."""
+
+    every: int = 1
+    phase: int = 0
+
+    def among(self, first: int, last: int) -> range:
+        return range(first + (self.phase - first) % self.every, last + 1, self.every)
+
+    def count_among(self, first: int, last: int) -> int:
+        return max(0, (last - self.phase) // self.every - (first - 1 - self.phase) // self.every)
+
+    def count_in(self, ranges: Ranges) -> int:
+        return sum(self.count_among(first, last) for first, last in ranges.tolist())
+
+    def ranges_in(self, ranges: Ranges) -> Ranges:
+        """The first MAX_RANGES ranges of the frames that are due."""
+        if self.every == 1:
+            return ranges[:MAX_RANGES]
+        frames = (frame for first, last in ranges.tolist() for frame in self.among(first, last))
+        return np.fromiter(itertools.islice(frames, MAX_RANGES), np.int64).repeat(2).reshape(-1, 2)
+
+    def flags(self, frames: NDArray[np.int64]) -> NDArray[np.bool_]:
+        flags: NDArray[np.bool_] = frames % self.every == self.phase
+        return flags
+
+
+EVERY_FRAME = Due()
+
+
 class ChannelLedger:
     """The ledger of one channel of a series.
 
@@ -74,8 +102,13 @@ class ChannelLedger:
     into lists of ranges, and duplicates of its frames are then no longer noticed.
     """
 
-    def __init__(self, expected: int | None) -> None:
+    def __init__(self, expected: int | None, due: Due = EVERY_FRAME) -> None:
         self.expected = expected
+        self.due = due
+        self.has_undue_frames = False
+        self.damaged = 0
+        self._damaged: list[Ranges] = []
+        self._damaged_is_whole = True
         self.received = self.processed = self.dropped = self.corrupt = self.duplicate = 0
         self.arrivals = 0
         """Like `received`, but `forget` does not lower it. Unnumbered frames are numbered from it."""
@@ -89,13 +122,16 @@ class ChannelLedger:
 
     @property
     def has_all_expected(self) -> bool:
-        return self.expected is not None and self._distinct_expected >= self.expected
+        return self.expected is not None and not self.count_missing(0, self.expected - 1)
 
     @property
-    def missing_so_far(self) -> int:
-        """How many frames below the highest one seen have not come."""
-        first, last = (self._first or 0, self._last) if self.expected is None else (0, self._last)
-        return max(0, min(last + 1, self.expected or last + 1) - first - self._distinct_expected)
+    def span(self) -> tuple[int, int] | None:
+        """The lowest and highest frame that has come."""
+        return None if self._first is None else (self._first, self._last)
+
+    def count_missing(self, first: int, last: int) -> int:
+        """How many due frames have not come, in a span that covers all those below `expected` that have."""
+        return max(0, self.due.count_among(first, last) - self._distinct_expected)
 
     def is_near_its_end(self, slack: int) -> bool:
         """Whether the sender has plausibly sent its last frame. Always true without `expected`.
@@ -105,16 +141,18 @@ class ChannelLedger:
         """
         if self.expected is None:
             return True
-        return self.expected - 1 - self._last <= self._last + 1 - self._distinct_expected + slack
+        return (
+            self.due.count_among(self._last + 1, self.expected - 1)
+            <= self.count_missing(0, self._last) + slack
+        )
 
     def learn_expected(self, expected: int | None) -> None:
         """Set `expected` from a start message that came after the series had opened without one."""
+        limits = [limit for limit in (self.expected, expected) if limit is not None]
         self.expected = expected
-        if expected is None or self._last < expected:
-            self._distinct_expected = self.received - self.duplicate
-        else:
+        if expected is not None and self._last >= min(limits):
             seen = self._all_seen()
-            self._distinct_expected = _size(seen[seen[:, 0] < expected].clip(max=expected - 1))
+            self._distinct_expected = self.due.count_in(seen[seen[:, 0] < expected].clip(max=expected - 1))
 
     def count_unseen(self, ascending: NDArray[np.int64]) -> int:
         """How many of these frames, counted from the first, can be admitted before one is a duplicate."""
@@ -136,11 +174,19 @@ class ChannelLedger:
         self.received += len(frames)
         self.arrivals += len(frames)
         self.duplicate += len(duplicates)
-        if self.expected is None or highest < self.expected:
+        if self.due.every == 1 and (self.expected is None or highest < self.expected):
             self._distinct_expected += len(frames) - len(duplicates)
         else:
-            self._distinct_expected += int((np.delete(frames, duplicates) < self.expected).sum())
+            self._distinct_expected += self._count_expected(np.delete(frames, duplicates))
+            self.has_undue_frames |= not self.due.flags(frames).all()
         return duplicates
+
+    def mark_damaged(self, frames: NDArray[np.int64]) -> None:
+        """Note admitted frames that their sender has marked as incomplete."""
+        self.damaged += len(frames)
+        self._damaged.append(np.column_stack([frames, frames]))
+        if len(self._damaged) > _DAMAGED_PIECES:
+            self._join_damaged()
 
     def fail(self, frames: Sequence[int], *, corrupt: bool) -> None:
         """Mark admitted frames as corrupt or, with `corrupt` false, as dropped."""
@@ -158,9 +204,7 @@ class ChannelLedger:
         """
         frames = np.sort(frames)
         self.received -= len(frames)
-        self._distinct_expected -= (
-            len(frames) if self.expected is None else int((frames < self.expected).sum())
-        )
+        self._distinct_expected -= self._count_expected(frames)
         for number, _, offsets in _by_page(frames):
             if page := self._pages.get(number):
                 np.frombuffer(page, np.uint8)[offsets] = 0
@@ -169,28 +213,39 @@ class ChannelLedger:
             unseen = union([_gaps(self._seen, first, last), np.column_stack([frames, frames])])
             self._seen = _gaps(unseen, first, last)
 
-    def report(self) -> dict[str, Any]:
-        first, last = (self._first or 0, self._last) if self.expected is None else (0, self.expected - 1)
+    def report(self, first: int, last: int) -> dict[str, Any]:
+        """`first` and `last` are the frames that are known to have existed. See `count_missing`."""
         counts = {"expected": self.expected, **{name: getattr(self, name) for name in COUNTS}}
+        counts |= {
+            "damaged": self._join_damaged().tolist() if self.damaged else [],
+            "damaged_count": self.damaged,
+        }
+        count = self.count_missing(first, last)
         # A shortcut for the usual case, with nothing missing or failed. The search below would be a third of
         # the cost of a one-frame series.
-        if self._distinct_expected == last - first + 1 and not (
-            self.dropped or self.corrupt or len(self._seen)
-        ):
+        if not (count or self.dropped or self.corrupt or self.damaged or len(self._seen)):
             return counts | {"missing": [], "missing_count": 0, "failed": [], "truncated": False}
-        missing = _gaps(self._all_seen(), first, min(last, self._known_up_to))
-        count = _size(missing)
-        if not self._seen_is_whole:
-            count = max(count, last - first + 1 - self._distinct_expected)
+        gaps = _gaps(self._all_seen(), first, min(last, self._known_up_to))
+        missing, found = self.due.ranges_in(gaps), self.due.count_in(gaps)
+        count = found if self._seen_is_whole else max(count, found)
         failed = union([self._failed, *self._page_ranges(_FAILED)])
+        is_whole = self._failed_is_whole and self._damaged_is_whole and len(failed) <= MAX_RANGES
         return counts | {
-            "missing": missing[:MAX_RANGES].tolist(),
+            "missing": missing.tolist(),
             "missing_count": count,
             "failed": failed[:MAX_RANGES].tolist(),
-            "truncated": _size(missing[:MAX_RANGES]) < count
-            or len(failed) > MAX_RANGES
-            or not self._failed_is_whole,
+            "truncated": self.due.count_in(missing) < count or not is_whole,
         }
+
+    def _count_expected(self, frames: NDArray[np.int64]) -> int:
+        due = self.due.flags(frames)
+        return int(np.count_nonzero(due if self.expected is None else due & (frames < self.expected)))
+
+    def _join_damaged(self) -> Ranges:
+        ranges = union(self._damaged)
+        self._damaged_is_whole &= len(ranges) <= MAX_RANGES
+        self._damaged = [ranges[:MAX_RANGES].copy()]
+        return self._damaged[0]
 
     def _mark_each(self, frames: list[int]) -> list[int]:
         duplicates = []
@@ -229,7 +284,9 @@ class ChannelLedger:
 
     def _compact_page(self, number: int) -> None:
         states = np.frombuffer(self._pages.pop(number), np.uint8)
-        seen = union([self._seen, _ranges_of(states >= _ARRIVED, number * PAGE_FRAMES)])
+        # Frames that are not due count as seen, or each frame that is would take a range of its own.
+        is_settled = (states >= _ARRIVED) | ~self.due.flags(np.arange(PAGE_FRAMES) + number * PAGE_FRAMES)
+        seen = union([self._seen, _ranges_of(is_settled, number * PAGE_FRAMES)])
         failed = union([self._failed, _ranges_of(states == _FAILED, number * PAGE_FRAMES)])
         if len(seen) > MAX_RANGES + 1:
             self._seen_is_whole = False
@@ -238,19 +295,24 @@ class ChannelLedger:
         self._seen, self._failed = seen[: MAX_RANGES + 1].copy(), failed[:MAX_RANGES].copy()
 
 
-def combine(channels: dict[str, ChannelLedger], expected: int | None, *, whole: bool) -> dict[str, Any]:
-    """Combine the channels' ledgers into the report of a series.
+def combine(
+    channels: dict[str, ChannelLedger], expected: int | None, span: tuple[int, int], due: Due, *, whole: bool
+) -> dict[str, Any]:
+    """Combine the channels' ledgers into the report of a series, whose frames are due throughout `span`.
 
     With `whole` false, the series is reported as incomplete even if every frame was processed.
     """
-    by_channel = {name: ledger.report() for name, ledger in channels.items()}
-    reports = list(by_channel.values()) or [ChannelLedger(expected).report()]
+    by_channel = {name: ledger.report(*span) for name, ledger in channels.items()}
+    reports = list(by_channel.values()) or [ChannelLedger(expected, due).report(*span)]
     for report in reports:
-        report["complete"] = whole and not (report["missing_count"] or report["dropped"] or report["corrupt"])
+        report["complete"] = whole and not (
+            report["missing_count"] or report["dropped"] or report["corrupt"] or report["damaged_count"]
+        )
     total: dict[str, Any] = {"expected": None if expected is None else expected * len(reports)}
-    total |= {name: sum(report[name] for report in reports) for name in (*COUNTS, "missing_count")}
+    for name in (*COUNTS, "missing_count", "damaged_count"):
+        total[name] = sum(report[name] for report in reports)
     total["truncated"] = any(report["truncated"] for report in reports)
-    for name in ("missing", "failed"):
+    for name in ("missing", "failed", "damaged"):
         listed = [np.array(report[name], np.int64) for report in reports if report[name]]
         ranges = union(listed) if listed else _NO_RANGES
         total[name] = ranges[:MAX_RANGES].tolist()

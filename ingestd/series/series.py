@@ -22,8 +22,11 @@ from ingestd.formats.events import (
     SeriesKey,
     Start,
 )
-from ingestd.series.ledger import ChannelLedger, combine
+from ingestd.series.ledger import ChannelLedger, Due, combine
 from ingestd.util.logs import RateLimitedLog
+
+MAX_WARNINGS = 64
+_MORE_WARNINGS = "Further warnings were left out."
 
 log = RateLimitedLog(logging.getLogger(__name__))
 
@@ -37,6 +40,7 @@ class Counters:
     dropped: int = 0
     corrupt: int = 0
     duplicate: int = 0
+    damaged: int = 0
     late: int = 0
     unreadable: int = 0
     series: int = 0
@@ -57,13 +61,30 @@ class SeriesInfo(NamedTuple):
 
 
 class Series:
-    def __init__(self, key: SeriesKey, start: Start | None, counters: Counters, now: float) -> None:
+    def __init__(
+        self, key: SeriesKey, start: Start | None, counters: Counters, now: float, every: int = 1
+    ) -> None:
         self.key = key
         self.start = start
+        self.metadata = start.metadata if start else {}
         self.uid = uuid.uuid4().hex
         self.info = SeriesInfo(self.uid, key, start)
         self.expected = start.expected if start else None
         self.ledgers: dict[str, ChannelLedger] = {}
+        """One for each channel that has sent frames."""
+        self.due_channels = start.channels if start else ()
+        """Those that the start message announces or, with a socket for each channel, that are configured."""
+        self.least_frames = 0
+        """See `End`."""
+        self.warnings: list[str] = []
+        """What a scientist must know before trusting this series' results."""
+        self.absent_fields: list[int] | None = None
+        """The positions of the `frame_fields` that have been NaN in every frame. None before the first."""
+        self.ports: set[str] = set()
+        """The endpoints that have carried its messages. Only kept where there are several."""
+        self.shapes_by_port: dict[str, dict[str, tuple[int, int]]] = {}
+        """For each channel, the shape of the first frames on each of those endpoints."""
+        self.has_two_detectors = False
         self.end_missed = False
         """Its end was inferred from the next series, and no end message came."""
         self.superseded = False
@@ -88,10 +109,8 @@ class Series:
         self.ended_on: set[int] = set()
         self.left_by: set[int] = set()
         """Connections that have moved on to a later series."""
-        self.may_be_mixed_up = False
-        """A neighbouring series has the same key, and connections can overtake each other."""
-        self.failed_analyses: dict[str, str] = {}
-        """The first error of each analysis that has raised one, by its name."""
+        self.failed_analyses: list[str] = []
+        self._due = Due(every)
         self._counters = counters
         self._last_frame_on: dict[tuple[int, str], int] = {}
 
@@ -120,24 +139,31 @@ class Series:
         return self.reason is not None
 
     @property
-    def warnings(self) -> list[str]:
-        """What a scientist must know before trusting this series' results."""
-        warnings = [
-            f"The analysis {name!r} failed, so its results or its summary are incomplete: {cause}"
-            for name, cause in self.failed_analyses.items()
-        ]
-        if self.may_be_mixed_up:
-            warnings.append(
-                "Series without distinct numbers followed each other closely on several connections, so this "
-                "one may hold a neighbour's frames. Use one connection, or Stream V2."
-            )
-        return warnings
+    def silent_channels(self) -> list[str]:
+        """The due channels that have sent no frame."""
+        silent = [name for name in self.due_channels if name not in self.ledgers]
+        # Some senders call their channels by other names in the start message than in images.
+        is_renamed = len(self.ledgers) >= len(self.due_channels) and self.key.family.has_start
+        return [] if is_renamed or (len(silent) == 1 and not self.ledgers) else silent
+
+    @property
+    def channels(self) -> list[str]:
+        return [*self.ledgers, *self.silent_channels]
+
+    @property
+    def frame_span(self) -> tuple[int, int]:
+        """The first and last frame that every channel should have. One channel's frames prove the others'."""
+        if self.expected is not None:
+            return 0, self.expected - 1
+        spans = [span for ledger in self.ledgers.values() if (span := ledger.span)] or [(0, -1)]
+        first = 0 if self.key.family.counts_from_zero else min(first for first, _ in spans)
+        return first, max(self.least_frames - 1, *(last for _, last in spans))
 
     @property
     def has_all_expected(self) -> bool:
         if not self.ledgers:
             return self.expected == 0
-        return all(ledger.has_all_expected for ledger in self.ledgers.values())
+        return all(ledger.has_all_expected for ledger in self.ledgers.values()) and not self.silent_channels
 
     @property
     def may_have_successor(self) -> bool:
@@ -157,7 +183,7 @@ class Series:
         if self.start is None:
             if self.superseded and not is_unique:
                 return False
-            self.expected = start.expected
+            self.expected, self.due_channels = start.expected, start.channels
             for ledger in self.ledgers.values():
                 ledger.learn_expected(start.expected)
         # A sender with several sockets may put different metadata into each copy of the start. With a unique
@@ -186,12 +212,19 @@ class Series:
         numbers = np.array([UNNUMBERED if bad.number is None else bad.number])
         return all(self.count_continuing(name, numbers, connection) for name in self._channels_of(bad))
 
+    def repeats_other_connection(self, frames: Frames, connection: int) -> bool:
+        """Whether these frames follow in order on their own connection, and yet some have come before."""
+        numbers, ledger = frames.numbers, self.ledgers.get(frames.channel)
+        if ledger is None or numbers.item(0) <= self._last_frame_on.get((connection, frames.channel), -1):
+            return False
+        return bool((numbers[1:] > numbers[:-1]).all()) and ledger.count_unseen(numbers) < len(numbers)
+
     def admit(self, frames: Frames, connection: int) -> bool:
         """Enter frames in the ledger and take the duplicates out. Returns whether any are left to process."""
-        ledger = self._ledger(frames.channel, len(frames))
+        numbers = frames.numbers
+        ledger = self._ledger(frames.channel, numbers.item(0), len(frames))
         if ledger is None:
             return False
-        numbers = frames.numbers
         if (numbers.item() if len(numbers) == 1 else numbers.min()) == UNNUMBERED:
             numbers[:] = np.where(numbers == UNNUMBERED, ledger.arrivals + np.arange(len(frames)), numbers)
         self._last_frame_on[connection, frames.channel] = numbers.item(-1)
@@ -200,11 +233,18 @@ class Series:
             frames.rows["time"] = math.nan
         if duplicates := self._enter(ledger, frames.numbers):
             frames.rows = np.delete(frames.rows, duplicates)
+        if frames.damaged:
+            ledger.mark_damaged(frames.numbers)
+            self._counters.damaged += len(frames)
+        if self.absent_fields != [] and len(frames):
+            fields = frames.rows["fields"]
+            absent = range(fields.shape[1]) if self.absent_fields is None else self.absent_fields
+            self.absent_fields = [index for index in absent if np.isnan(fields[:, index]).all()]
         return len(frames) > 0
 
     def admit_bad(self, bad: BadFrame) -> None:
         for channel in self._channels_of(bad):
-            if (ledger := self._ledger(channel, 1)) is not None:
+            if (ledger := self._ledger(channel, bad.number, 1)) is not None:
                 number = ledger.arrivals if bad.number is None else bad.number
                 if not self._enter(ledger, np.array([number])):
                     self.mark_corrupt(channel, number, bad.cause)
@@ -230,46 +270,66 @@ class Series:
 
     def mark_analysis_failed(self, name: str, cause: str) -> None:
         if name not in self.failed_analyses:
-            self.failed_analyses[name] = cause
+            self.failed_analyses.append(name)
             self._counters.failed_analyses += 1
-            log.warn("analysis", f"{self}: analyses.{name} failed, and the others go on: {cause}")
+            self.warn(
+                "analysis",
+                f"The analysis {name!r} failed, so its results or its summary are incomplete: {cause}",
+            )
+
+    def warn(self, kind: str, text: str) -> None:
+        """Add a sentence to `warnings` and log it, unless it is there already. The log limits each `kind`."""
+        text = _MORE_WARNINGS if len(self.warnings) >= MAX_WARNINGS and text not in self.warnings else text
+        if text not in self.warnings:
+            self.warnings.append(text)
+            log.warn(kind, f"{self}: {text}")
 
     def progress(self) -> dict[str, Any]:
         """What the status says of an open series. Its cost does not depend on the number of frames."""
-        ledgers = self.ledgers.values()
+        ledgers = self._all_ledgers().values()
+        first, last = self.frame_span
+        last = min(last, max((span[1] for ledger in ledgers if (span := ledger.span)), default=-1))
         return {
             "series": self.key.number,
             "series_uid": self.uid,
-            "metadata": self.start.metadata if self.start else {},
+            "metadata": self.metadata,
             "expected": self.expected,
             "received": sum(ledger.received for ledger in ledgers),
             "processed": sum(ledger.processed for ledger in ledgers),
-            "missing_count": sum(ledger.missing_so_far for ledger in ledgers),
+            "missing_count": sum(ledger.count_missing(first, last) for ledger in ledgers),
+            "warnings": self.warnings[:],
         }
 
     def report(self) -> dict[str, Any]:
         has_its_end = (self.ended and not self.end_missed) or not self.key.family.has_end
-        is_in_doubt = self.may_lack_frames and self.expected is None
+        is_in_doubt = self.has_two_detectors or (self.may_lack_frames and self.expected is None)
         is_whole = self.started and has_its_end and not (is_in_doubt or self.failed_analyses)
-        ledger = combine(self.ledgers, self.expected, whole=is_whole)
+        ledger = combine(self._all_ledgers(), self.expected, self.frame_span, self._due, whole=is_whole)
         return ledger | {
             "started": self.started,
             "reason": self.reason,
             "failed_analyses": [*self.failed_analyses],
         }
 
+    def _all_ledgers(self) -> dict[str, ChannelLedger]:
+        return self.ledgers | {name: ChannelLedger(self.expected, self._due) for name in self.silent_channels}
+
     def _channels_of(self, bad: BadFrame) -> list[str]:
         if bad.channel is not None:
             return [bad.channel]
         return list(self.ledgers or (self.start.channels if self.start else [DEFAULT_CHANNEL]))
 
-    def _ledger(self, channel: str, frame_count: int) -> ChannelLedger | None:
+    def _ledger(self, channel: str, number: int | None, frame_count: int) -> ChannelLedger | None:
+        """A channel's ledger, for `frame_count` frames that begin with `number`."""
         if channel not in self.ledgers:
             if len(self.ledgers) == MAX_CHANNELS:
                 self._counters.unreadable += frame_count
                 log.warn("channels", f"{self} has more than {MAX_CHANNELS} channels; '{channel}' is left out")
                 return None
-            self.ledgers[channel] = ChannelLedger(self.expected)
+            if not self.ledgers and number not in (None, UNNUMBERED):
+                # A sender of every n-th frame need not begin with frame 0.
+                self._due = Due(self._due.every, (number or 0) % self._due.every)
+            self.ledgers[channel] = ChannelLedger(self.expected, self._due)
         return self.ledgers[channel]
 
     def _enter(self, ledger: ChannelLedger, numbers: NDArray[np.int64]) -> list[int]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from cachetools import FIFOCache
 
 from ingestd.formats.events import BadFrame, End, SeriesKey, Start
+from ingestd.series import notices
 from ingestd.series.connection import TrackedConnection, Waiting, earliest_of
 from ingestd.series.decisions import (
     Assigned,
@@ -24,6 +25,7 @@ from ingestd.series.decisions import (
     Released,
     Table,
 )
+from ingestd.series.endpoints import EndpointCheck
 from ingestd.series.membership import Item, channel_of, count_belonging, frame_count, key_of
 from ingestd.series.series import Counters, Series
 from ingestd.util.limits import MAX_CLOSING_SERIES, open_series_limit
@@ -63,6 +65,8 @@ class Tracker:
         self._now = 0.0
         self._connections: dict[int, TrackedConnection] = {}
         self._senders = 1
+        self._ports: tuple[str, ...] = ()
+        self._endpoints = EndpointCheck()
         self._held: list[TrackedConnection] = []
         self._waiting: dict[SeriesKey, Waiting] = {}
         self._closed_at: FIFOCache[SeriesKey, float] = FIFOCache(CLOSED_SERIES_REMEMBERED)
@@ -74,6 +78,8 @@ class Tracker:
         if connection not in self._connections:
             self._connections[connection] = TrackedConnection(connection)
         self._connections[connection].update(state)
+        if state.port is not None and state.port not in self._ports:
+            self._ports += (state.port,)
 
     def put(self, connection: int, events: Iterable[Event]) -> None:
         """Queue events. The tables of one message's channels must come in the same call."""
@@ -260,6 +266,9 @@ class Tracker:
         )
 
     def _begin(self, start: Start, connection: TrackedConnection, *, may_wait: bool = True) -> None:
+        if start.key.family.names_series_in_start_only and self._can_overtake:
+            # Its frames could not be matched to it by its number.
+            start.key = start.key._replace(number=None)
         # Without a unique id, what came before the start on its own connection is of an earlier series.
         can_repeat = start.key.unique_id is None
         if can_repeat and self._waits_on(start.key, connection):
@@ -267,7 +276,7 @@ class Tracker:
             return
         same_key = self._open_with(start.key)
         if same_key and same_key[-1].join(start, connection.number):
-            connection.note(same_key[-1])
+            self._note(same_key[-1], connection)
             return
         waiting = self._waiting.pop(start.key, None) or Waiting(start.key, self._now)
         waiting.is_closed = True
@@ -275,17 +284,15 @@ class Tracker:
             other.left_by |= {connection.number, *waiting.connections}
         series = self._open(start.key, start)
         series.start_connections.add(connection.number)
-        connection.note(series)
+        self._note(series, connection)
         since_last_s = 0 if same_key else time.monotonic() - self._closed_at.get(start.key, -math.inf)
         if can_repeat and self._can_overtake and since_last_s < self._rules.end_wait:
             for one in (*same_key, series):
-                one.may_be_mixed_up = True
+                notices.warn_of_neighbours(one)
         for other in self.open[:-1]:
             self._supersede(other, series, connection)
         if start.mask_fault:
-            log.warn(
-                "mask", f"{series} runs without the detector's mask, which is unreadable: {start.mask_fault}"
-            )
+            notices.warn_of_unreadable_mask(series, start.mask_fault)
         its_own = [entry for entry in waiting.events if not (can_repeat and entry[1] is connection)]
         self._replay(its_own, may_wait=may_wait)
 
@@ -355,7 +362,9 @@ class Tracker:
         series = self._open(key, None)
         series.superseded = any(other.start and _is_later(other, series) for other in self.open)
         if key.family.has_start:
-            log.warn("no start", f"{series} was joined without its start message, and so without its mask")
+            notices.warn_of_missed_start(series)
+        if isinstance(item, Table) and item.frames.metadata:
+            series.metadata = item.frames.metadata
         self._enter(series, item, connection)
 
     def _wait(self, key: SeriesKey, event: Event, connection: TrackedConnection) -> None:
@@ -388,24 +397,37 @@ class Tracker:
     def _enter(self, series: Series, item: Item, connection: TrackedConnection) -> None:
         series.active_at, series.heard_at = self._now, time.monotonic()
         series.heard_on.add(connection.number)
-        connection.note(series)
+        self._note(series, connection)
         self._entered[series] = None
         if isinstance(item, End):
             series.ended_on.add(connection.number)
             series.end_missed |= item.inferred
+            series.least_frames = max(series.least_frames, item.least_frames)
             if item.key.family.ends_each_connection:
                 series.left_by.add(connection.number)
         elif isinstance(item, BadFrame):
             series.admit_bad(item)
-        elif series.admit(item.frames, connection.number):
-            self._decisions.append(Assigned(series.uid, item.token, item.frames.channel, item.frames.rows))
+        else:
+            if series.ports:
+                self._endpoints.note_frames(series, item.frames, connection, self.open)
+            if series.admit(item.frames, connection.number):
+                self._decisions.append(
+                    Assigned(series.uid, item.token, item.frames.channel, item.frames.rows)
+                )
+
+    def _note(self, series: Series, connection: TrackedConnection) -> None:
+        connection.note(series)
+        if len(self._ports) > 1 and connection.state.port:
+            series.ports.add(connection.state.port)
 
     def _open(self, key: SeriesKey, start: Start | None) -> Series:
         if len(self.open) >= open_series_limit(self._senders):
             # Damaged headers open series without a start, which must not push out the real one.
             least = min(self.open, key=lambda one: (not one.superseded, one.start is not None, one.active_at))
             self._close(least, "superseded")
-        series = Series(key, start, self._counters, self._now)
+        series = Series(key, start, self._counters, self._now, self._rules.every)
+        if key.family.ends_each_connection:
+            series.due_channels = self._ports
         self.open.append(series)
         self.series[series.uid] = series
         self._counters.series += 1
@@ -418,6 +440,8 @@ class Tracker:
             series.reason = "superseded" if series.end_missed else "end"
         else:
             series.reason = reason_without_end
+        self._endpoints.note_closed(series)
+        notices.warn_of_ledgers(series)
         if series.key.family.has_start:
             self._closed_at[series.key] = time.monotonic()
         self._decisions.append(Closed(series.uid))

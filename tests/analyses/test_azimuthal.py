@@ -202,7 +202,7 @@ def test_only_the_mask_file_narrows_the_automatic_range(make_analyser, poni):
         assert_agrees(result, poni, FRAMES, VALID & ~outer, settings)
 
 
-def test_a_detector_models_gaps_are_masked_unless_there_is_a_mask_file(make_analyser, poni):
+def test_a_detector_models_gaps_are_masked_with_a_mask_file_or_without(make_analyser, poni):
     poni.write_text(
         "Detector: Pilatus200k\nDistance: 0.1\nPoni1: 0.03\nPoni2: 0.04\nRot1: 0\nRot2: 0\nRot3: 0\n"
     )
@@ -211,8 +211,8 @@ def test_a_detector_models_gaps_are_masked_unless_there_is_a_mask_file(make_anal
     settings = {"bins": 10, "unit": "2th_deg", "solid_angle": False}
     for files in ({}, {"mask": np.zeros_like(gaps)}):
         result = make_analyser(settings, **files).process(frames).result("iq")
-        assert (result["intensity"].max() > 2) == bool(files)
-        assert_agrees(result, poni, frames, [True], settings, **files)
+        np.testing.assert_allclose(result["intensity"], 1, rtol=1e-5)
+        assert_agrees(result, poni, frames, [gaps == 0], settings, **files)
 
 
 @pytest.mark.parametrize("sectors", [{}, {"sectors": 4}])

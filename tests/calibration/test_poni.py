@@ -5,12 +5,13 @@ import json
 import numpy as np
 import pyFAI
 import pytest
+from pyFAI.integrator.azimuthal import AzimuthalIntegrator
 from pyFAI.spline import Spline
 
 from ingestd.analyses import array_cache
 from ingestd.analyses.azimuthal_matrix import AzimuthalSettings, MatrixBuilder
 from ingestd.analyses.registry import SETTINGS_BY_TYPE
-from ingestd.calibration.poni import geometry_files, geometry_shape, load_geometry
+from ingestd.calibration.geometry import Geometry
 from ingestd.config.load import load_config
 from ingestd.errors import ConfigError
 from ingestd.pipeline.processing_config import ProcessingConfig
@@ -22,7 +23,7 @@ V2 = f'poni_version: 2\nDetector: Detector\nDetector_config: {{{PIXELS}, "max_sh
 
 def load(folder, text, encoding="utf-8"):
     (folder / "geometry.poni").write_bytes(text.encode(encoding))
-    return load_geometry(folder / "geometry.poni")
+    return Geometry(folder / "geometry.poni")
 
 
 def write_spline(path, displacement):
@@ -55,8 +56,9 @@ def write_spline(path, displacement):
     ids=["1, appended to", "1, named", "2", "2.1", "3"],
 )
 def test_each_version_gives_pyfais_geometry(tmp_path, text, shape):
-    ours, theirs = load(tmp_path, text), pyFAI.load(str(tmp_path / "geometry.poni"))
-    assert geometry_shape(ours) == shape
+    geometry = load(tmp_path, text)
+    ours, theirs = geometry.integrator, pyFAI.load(str(tmp_path / "geometry.poni"))
+    assert (geometry.shape, geometry.warnings) == (shape, [])
     assert ours.get_config() == theirs.get_config()
     np.testing.assert_array_equal(*(one.center_array(shape or (9, 9), "q_nm^-1") for one in (ours, theirs)))
 
@@ -64,7 +66,9 @@ def test_each_version_gives_pyfais_geometry(tmp_path, text, shape):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_files_saved_on_windows(tmp_path, encoding):
     text = f"{V2}# 1 Å\n".replace("\n", "\r\n")
-    assert load(tmp_path, text, encoding).get_config() == load(tmp_path, V2).get_config()
+    assert (
+        load(tmp_path, text, encoding).integrator.get_config() == load(tmp_path, V2).integrator.get_config()
+    )
 
 
 @pytest.mark.parametrize("written", ["ccd.spline", "/gone/ccd.spline", "C:\\calibration\\ccd.spline"])
@@ -72,9 +76,9 @@ def test_a_spline_is_found_beside_the_file(tmp_path, written):
     write_spline(tmp_path / "ccd.spline", 1.0)
     config = json.dumps({"splineFile": written})
     for detector in (f"SplineFile: {written}", f"Detector: Detector\nDetector_config: {config}"):
-        integrator = load(tmp_path, f"{detector}\n{PLACE}")
-        assert geometry_shape(integrator) == (30, 40)
-        assert geometry_files(integrator) == [tmp_path / "ccd.spline"]
+        geometry = load(tmp_path, f"{detector}\n{PLACE}")
+        assert geometry.shape == (30, 40)
+        assert geometry.referenced_files == [tmp_path / "ccd.spline"]
 
 
 def test_a_changed_spline_is_not_served_from_the_cache(tmp_path, monkeypatch):
@@ -94,10 +98,10 @@ def test_a_changed_spline_is_not_served_from_the_cache(tmp_path, monkeypatch):
 )
 def test_a_detector_file_is_found_from_the_files_folder(tmp_path, detector):
     (tmp_path / "sub").mkdir()
-    load(tmp_path, V2).detector.save(str(tmp_path / "sub/ccd.h5"))
-    integrator = load(tmp_path, f"{detector}\n{PLACE}")
-    assert geometry_shape(integrator) == (30, 40)
-    assert geometry_files(integrator) == [tmp_path / "sub/ccd.h5"]
+    load(tmp_path, V2).integrator.detector.save(str(tmp_path / "sub/ccd.h5"))
+    geometry = load(tmp_path, f"{detector}\n{PLACE}")
+    assert geometry.shape == (30, 40)
+    assert geometry.referenced_files == [tmp_path / "sub/ccd.h5"]
 
 
 @pytest.mark.parametrize(
@@ -143,3 +147,58 @@ def test_a_changed_spline_changes_the_config_hash(tmp_path, analysis):
         readings.append(ProcessingConfig(load_config(tmp_path / "c.yaml", SETTINGS_BY_TYPE)))
     assert readings[0].name != readings[1].name
     assert tmp_path / "ccd.spline" in readings[0].analyses[analysis]._referenced_files()
+
+
+def save_with(folder, detector):
+    AzimuthalIntegrator(0.2, 0.01, 0.02, detector=detector, wavelength=1e-10).save(str(folder / "saved.poni"))
+    return Geometry(folder / "saved.poni")
+
+
+def assert_same_detector(geometry, detector):
+    loaded = geometry.integrator.detector
+    assert (geometry.shape, geometry.warnings) == (tuple(detector.shape), [])
+    assert (loaded.pixel1, loaded.pixel2) == pytest.approx((detector.pixel1, detector.pixel2))
+
+
+@pytest.mark.parametrize("binning", [(1, 1), (4, 4), (8, 4)], ids=str)
+@pytest.mark.parametrize("name", ["Mar555", "FReLoN", "Rapid", "Pixirad1", "Perkin", "Mar345", "Basler"])
+def test_a_binned_model_as_pyfai_saves_it(tmp_path, name, binning):
+    detector = pyFAI.detector_factory(name)
+    detector.binning = binning
+    assert_same_detector(save_with(tmp_path, detector), detector)
+
+
+@pytest.mark.parametrize(("name", "side"), [("Mar345", 2300), ("Mar345", 1800), ("RayonixMx225", 1536)])
+def test_a_mode_that_pyfai_took_from_the_calibration_image(tmp_path, name, side):
+    detector = pyFAI.detector_factory(name)
+    assert detector.guess_binning((side, side))
+    assert_same_detector(save_with(tmp_path, detector), detector)
+
+
+def test_a_binned_spline_as_pyfai_saves_it(tmp_path):
+    write_spline(tmp_path / "ccd.spline", 1.0)
+    detector = pyFAI.detectors.Detector(splinefile=str(tmp_path / "ccd.spline"))
+    detector.binning = 2
+    geometry = save_with(tmp_path, detector)
+    assert_same_detector(geometry, detector)
+    positions = (one.calc_cartesian_positions()[:2] for one in (geometry.integrator.detector, detector))
+    np.testing.assert_allclose(*positions)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (
+            V2.replace("version: 2", "version: 3") + "Parallax: True\n",
+            "parallax correction, and none is applied",
+        ),
+        (
+            f"Detector: FReLoN\nDetector_config: {{{PIXELS.replace('2e-4', '7e-5')}}}\n{PLACE}",
+            "use the 5e-05 x",
+        ),
+    ],
+    ids=["parallax", "pixel size"],
+)
+def test_what_pyfai_would_ignore_is_a_warning(tmp_path, text, said):
+    [warning] = load(tmp_path, text).warnings
+    assert said in warning

@@ -6,7 +6,15 @@ from random import Random
 import numpy as np
 import pytest
 
-from ingestd.series.ledger import DUPLICATE_WINDOW, MAX_PAGES, MAX_RANGES, PAGE_FRAMES, ChannelLedger, combine
+from ingestd.series.ledger import (
+    DUPLICATE_WINDOW,
+    MAX_PAGES,
+    MAX_RANGES,
+    PAGE_FRAMES,
+    ChannelLedger,
+    Due,
+    combine,
+)
 
 
 def ranges(frames):
@@ -22,9 +30,10 @@ def ranges(frames):
 class Model:
     """Does to a ledger what it does to its sets."""
 
-    def __init__(self, expected):
-        self.ledger, self.expected = ChannelLedger(expected), expected
-        self.seen, self.failed = set(), set()
+    def __init__(self, expected, every=1, phase=0):
+        self.ledger, self.expected = ChannelLedger(expected, Due(every, phase)), expected
+        self.every, self.phase = every, phase
+        self.seen, self.failed, self.damaged = set(), set(), set()
         self.counts = dict.fromkeys(("received", "processed", "dropped", "corrupt", "duplicate"), 0)
 
     def admit(self, frames):
@@ -42,27 +51,35 @@ class Model:
         self.failed.update(frames)
         self.counts["corrupt" if corrupt else "dropped"] += len(frames)
 
+    def damage(self, frames):
+        frames = sorted(set(frames) - self.damaged)
+        self.ledger.mark_damaged(np.array(frames, np.int64))
+        self.damaged.update(frames)
+
     def check(self):
         due = range(min(self.seen), max(self.seen) + 1) if self.expected is None else range(self.expected)
-        absent = [frame for frame in due if frame not in self.seen]
-        missing, failed = ranges(absent), ranges(self.failed)
+        absent = [frame for frame in due if frame not in self.seen and frame % self.every == self.phase]
+        missing, failed, damaged = ranges(absent), ranges(self.failed), ranges(self.damaged)
         assert self.ledger.has_all_expected == (self.expected is not None and not absent)
-        assert self.ledger.report() == self.counts | {
+        assert self.ledger.report(due.start, due.stop - 1) == self.counts | {
             "expected": self.expected,
             "missing": missing[:MAX_RANGES],
             "missing_count": len(absent),
             "failed": failed[:MAX_RANGES],
-            "truncated": max(len(missing), len(failed)) > MAX_RANGES,
+            "damaged": damaged[:MAX_RANGES],
+            "damaged_count": len(self.damaged),
+            "truncated": max(len(missing), len(failed), len(damaged)) > MAX_RANGES,
         }
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_any_order_with_gaps_duplicates_and_failures(seed):
     random = Random(seed)
     span = random.choice([5, 300, 3 * PAGE_FRAMES])
     expected = random.choice([None, None, 0, span // 2, span, 2 * span])
     base = random.choice([0, 10**12, 2**63 - span]) if expected is None else 0
-    model = Model(expected)
+    every = 1 if seed < 40 else random.choice([2, 3, 100])
+    model = Model(expected, every, random.randrange(every) if every > 1 else 0)
     for _ in range(30):
         first = random.randrange(span)
         frames = [
@@ -74,6 +91,7 @@ def test_any_order_with_gaps_duplicates_and_failures(seed):
             frames = random.choices(frames, k=len(frames))
         model.admit(frames)
         model.fail([frame for frame in frames if random.random() < 0.05], random.random() < 0.5)
+        model.damage(frames[seed % 7 :: 11])
     model.check()
     if base == 0:
         model.expected = random.choice([span // 3, 2 * span])
@@ -89,6 +107,19 @@ def test_lists_stop_at_their_limit_and_the_count_does_not(gaps):
     model = Model(2 * gaps)
     model.admit(list(range(2 * gaps)))
     model.fail(range(0, 2 * gaps, 2), corrupt=True)
+    model.check()
+    model = Model(2 * gaps)
+    model.admit(list(range(2 * gaps)))
+    for first in range(0, 2 * gaps, 40):
+        model.damage(range(first, min(first + 40, 2 * gaps), 2))
+    model.check()
+
+
+@pytest.mark.parametrize("every", [10, 3 * PAGE_FRAMES])
+def test_a_long_series_of_every_nth_frame_lists_just_what_was_lost(every):
+    count = 2 * DUPLICATE_WINDOW
+    model, frames = Model(count, every, 7), range(7, count, every)
+    model.admit([frame for frame in frames if frame not in (frames[3], frames[4], frames[-2])])
     model.check()
 
 
@@ -115,13 +146,13 @@ def test_the_duplicate_window():
     assert ledger.admit(np.array([newest - DUPLICATE_WINDOW])) == [0]
     ledger.admit(np.arange(newest + 1, 3 * DUPLICATE_WINDOW))
     assert ledger.admit(np.array([5])) == []
-    assert ledger.report()["missing_count"] == 0
+    assert ledger.report(*ledger.span)["missing_count"] == 0
 
 
 def test_the_largest_numbers():
     ledger = ChannelLedger(2**63 - 1)
     ledger.admit(np.array([2**63 - 1, 3, 2**63 - 2]))
-    report = ledger.report()
+    report = ledger.report(0, 2**63 - 2)
     assert (report["missing"], report["missing_count"]) == ([[0, 2], [4, 2**63 - 3]], 2**63 - 3)
 
 
@@ -136,7 +167,7 @@ def test_memory_does_not_grow_when_every_second_frame_is_lost():
     early, late = lose_every_second(0, 2_000_000), lose_every_second(2_000_000, 8_000_000)
     assert late - early <= MAX_PAGES, "only the pages' numbers may take a byte more"
     assert late < MAX_PAGES * PAGE_FRAMES + 32 * MAX_RANGES
-    report = ledger.report()
+    report = ledger.report(0, 7_999_999)
     assert (report["missing_count"], report["truncated"]) == (4_000_000, True)
     assert report["missing"] == [[frame, frame] for frame in range(1, 2 * MAX_RANGES, 2)]
 
@@ -146,9 +177,9 @@ def test_the_top_level_sums_the_channels():
     for name, frames in zip("abc", ([0, 1, 4, 5], [0, 1, 1, 2, 5], range(6)), strict=True):
         channels[name].admit(np.array(frames))
     channels["a"].fail([4], corrupt=True)
-    total = combine(channels, 6, whole=True)
+    total = combine(channels, 6, (0, 5), Due(), whole=True)
     assert [total[key] for key in ("expected", "received", "duplicate", "missing_count")] == [18, 15, 1, 4]
     assert (total["missing"], total["failed"], total["complete"]) == ([[2, 4]], [[4, 4]], False)
     assert [one["complete"] for one in total["channels"].values()] == [False, False, True]
-    assert not combine({"c": channels["c"]}, 6, whole=False)["complete"]
-    assert combine({}, 6, whole=True)["missing"] == [[0, 5]]
+    assert not combine({"c": channels["c"]}, 6, (0, 5), Due(), whole=False)["complete"]
+    assert combine({}, 6, (0, 5), Due(), whole=True)["missing"] == [[0, 5]]

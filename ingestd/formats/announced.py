@@ -1,0 +1,50 @@
+"""What a DECTRIS start message, or a file's detector group, says about the detector.
+
+Stream V1, Stream V2 and Jungfraujoch have different names for the same facts. Detectors send zero for what
+the beamline has not set.
+"""
+
+from typing import Any
+
+from ingestd.calibration.geometry import Dimensions
+from ingestd.calibration.validity import SenderFlags
+from ingestd.formats.events import PACKED_BITS, Family, Layout
+
+_ANGSTROM_M = 1e-10
+
+
+def sender_flags(family: Family, metadata: dict[str, Any], layout: Layout) -> SenderFlags:
+    """How a sender marks the pixels that are no measurement."""
+    if not family.follows_dectris:
+        return SenderFlags(family.flags_invalid_pixels, bits=PACKED_BITS.get(layout.codec))
+    error_value = metadata.get("error_value")
+    return SenderFlags(
+        marks_extremes=True,
+        marks_bad_pixels=True,
+        saturation_value=_positive(metadata, "saturation_value", "countrate_correction_count_cutoff"),
+        error_value=error_value if type(error_value) in (int, float) else None,
+    )
+
+
+def announced_dimensions(family: Family, metadata: dict[str, Any]) -> Dimensions:
+    if not family.follows_dectris:
+        return Dimensions()
+    distance = _positive(metadata, "detector_distance")
+    match metadata.get("detector_translation"):
+        case [_, _, int() | float() as along_beam] if distance is None:
+            distance = abs(along_beam) or None
+    wavelength = _positive(metadata, "incident_wavelength", "wavelength")
+    return Dimensions(
+        distance,
+        wavelength and wavelength * _ANGSTROM_M,
+        _positive(metadata, "pixel_size_y", "y_pixel_size"),
+        _positive(metadata, "pixel_size_x", "x_pixel_size"),
+    )
+
+
+def _positive(metadata: dict[str, Any], *names: str) -> float | None:
+    for name in names:
+        value: float = metadata.get(name, 0)
+        if type(value) in (int, float) and value > 0:
+            return value
+    return None

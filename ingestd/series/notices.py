@@ -1,0 +1,77 @@
+"""The warnings that a series gets for how its messages came. See docs/warnings.md."""
+
+from ingestd.series.series import Series
+
+_CHANNELS_NAMED = 8
+
+
+def warn_of_neighbours(series: Series) -> None:
+    series.warn(
+        "neighbours",
+        "Series without distinct numbers followed each other closely on several connections, so this one "
+        "may hold a neighbour's frames. Use one connection, or Stream V2.",
+    )
+
+
+def warn_of_missed_start(series: Series) -> None:
+    series.warn(
+        "no start",
+        "It was joined without its start message, and so without any mask and limits that the detector "
+        "announced. Have the daemon connected before the detector is armed.",
+    )
+
+
+def warn_of_unreadable_mask(series: Series, cause: str) -> None:
+    series.warn(
+        "mask",
+        f"It runs without the detector's mask, which is unreadable: {cause}. Give one in corrections.mask.",
+    )
+
+
+def warn_of_ledgers(series: Series) -> None:
+    """For a series that has just closed: the causes and remedies that its ledger does not give."""
+    ledgers = series.ledgers
+    if ledgers and (silent := series.silent_channels):
+        series.warn(
+            "silent",
+            f"No frame came for channel {_listed(silent)}, though others sent frames. "
+            "Check that its sender runs and streams, and that input.endpoints names it rightly.",
+        )
+    if damaged := [name for name, ledger in ledgers.items() if ledger.damaged]:
+        series.warn(
+            "damaged",
+            f"The sender marked frames of channel {_listed(damaged)} as incomplete: the ledger's `damaged` "
+            "lists them. Their lost packets are invalid pixels with rx_padding 1, and an earlier frame's "
+            "pixels with rx_padding 0. Check the network between the detector and its receiver.",
+        )
+    if every := next((ledger.due.every for ledger in ledgers.values() if ledger.has_undue_frames), None):
+        series.warn(
+            "every",
+            f"input.every is {every}, but other frames came too, and losses among those go unnoticed. "
+            "Set it to what the sender does.",
+        )
+    if series.key.family.ends_each_connection:
+        _compare_ports(series)
+
+
+def _compare_ports(series: Series) -> None:
+    match series.metadata.get("detshape"):
+        case [int(across), int(down)] if (own := across * down) > 0:
+            configured = len(series.due_channels)
+            if 0 < configured < own:
+                series.warn(
+                    "ports",
+                    f"The detector has {own} ports, and input.endpoints names {configured}, so the results "
+                    "and the ledger cover only a part of it. List them all, unless another daemon has them.",
+                )
+            elif len(series.ledgers) > own:
+                series.warn(
+                    "detectors",
+                    f"Frames came on {len(series.ledgers)} ports, and their detector has {own}, so the "
+                    "endpoints seem to be two detectors. Run two daemons, one for each detector.",
+                )
+
+
+def _listed(channels: list[str]) -> str:
+    more = len(channels) - _CHANNELS_NAMED
+    return ", ".join(channels[:_CHANNELS_NAMED]) + (f" and {more} more" if more > 0 else "")
