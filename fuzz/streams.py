@@ -3,6 +3,7 @@
 import numpy as np
 
 from ingestd.simulator.streams import FORMATS, make_stream
+from tests.formats.senders import adzmq_message, synchronizer_series
 
 _OPTIONS = {
     "dectris-v1": [{"header_detail": "none"}, {}],
@@ -22,3 +23,5 @@ def series():
                 yield list(make_stream(name, frames, encoding, appendix=appendix, **options).messages())
         if name.startswith("dectris"):
             yield list(make_stream(name, frames, mask=frames[0] % 2).messages())
+    yield synchronizer_series(frames[None])
+    yield [adzmq_message(frames[0], 0, encoding, b'"a":nan,"b":\x01') for encoding in ("", "bslz4", "lz4")]

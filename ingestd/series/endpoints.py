@@ -18,6 +18,8 @@ class EndpointCheck:
 
     def __init__(self) -> None:
         self._last_sole_port: str | None = None
+        # Once one series has come over several endpoints, another that comes over one did so by chance.
+        self._has_shared_a_series = False
 
     def note_frames(
         self, series: Series, frames: Frames, connection: TrackedConnection, open_series: Iterable[Series]
@@ -34,13 +36,14 @@ class EndpointCheck:
             _mark(
                 series, "Frames with the same numbers came on different endpoints, and one copy was left out"
             )
-        for other in open_series if _sole_port(series) else ():
+        for other in open_series if not self._has_shared_a_series and _sole_port(series) else ():
             if not other.ended and _sole_port(other) not in (None, port):
                 for one in (series, other):
                     _mark(one, "Separate series ran at the same time on different endpoints")
 
     def note_closed(self, series: Series) -> None:
-        if port := _sole_port(series):
+        self._has_shared_a_series |= len(series.ports) > 1 and not series.has_two_detectors
+        if not self._has_shared_a_series and (port := _sole_port(series)):
             if self._last_sole_port not in (None, port) and not series.has_two_detectors:
                 series.warn(
                     "detectors",

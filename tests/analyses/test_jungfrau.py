@@ -46,6 +46,7 @@ def test_the_real_frame(tmp_path, photon_energy):
     corrections = {"jungfrau": settings | {"photon_energy": photon_energy}}
     data = Analyser(tmp_path, analyses=IMAGES_AND_STATS, corrections=corrections).process(raw)
     assert_converted(data.result("image"), data.result("stats"), expected)
+    assert data.result("stats")["saturated"].tolist() == [3]
 
 
 def test_the_real_frame_integrated(tmp_path):
@@ -94,3 +95,5 @@ def test_high_gain_with_a_dark_and_a_flat(tmp_path):
     corrections = {"jungfrau": jungfrau, "dark": "dark.npy", "flat": "flat.npy"}
     data = Analyser(tmp_path, analyses=IMAGES_AND_STATS, corrections=corrections).process(raw)
     assert_converted(data.result("image"), data.result("stats"), expected)
+    overloads = np.isin(raw, [0x3FFF, 0xC000]).sum(axis=(1, 2))
+    np.testing.assert_array_equal(data.result("stats")["saturated"], overloads)

@@ -9,6 +9,7 @@ import pytest
 
 from ingestd.formats.events import BadFrame, Unreadable
 from ingestd.simulator.streams import FORMATS, make_stream
+from tests.formats.senders import adzmq_message, synchronizer_series
 from tests.formats.support import mutate, read_all, unpack_v2
 
 PIXELS = np.arange(2 * 6 * 11, dtype="u2").reshape(2, 6, 11)
@@ -51,6 +52,22 @@ def test_odd_values_anywhere_in_json(format):
         for at, part in enumerate(message):
             for variant in variants(json.loads(part), ODD_IN_JSON) if part.startswith(b"{") else ():
                 assert outcome([[*message[:at], json.dumps(variant).encode(), *message[at + 1 :]], sound[1]])
+
+
+def test_odd_values_anywhere_in_a_synchronizers_messages():
+    sound = synchronizer_series(PIXELS[:, None])
+    for message in sound:
+        for at, part in enumerate(message):
+            for variant in variants(json.loads(part), ODD_IN_JSON) if part.startswith(b"{") else ():
+                changed = [*message[:at], json.dumps(variant).encode(), *message[at + 1 :]]
+                assert outcome([changed, changed, sound[1], sound[-1]])
+
+
+@pytest.mark.parametrize("encoding", ["", "bslz4", "lz4"])
+def test_damage_to_adzmqs_messages(encoding):
+    random, sound = Random(0), adzmq_message(np.ones((40, 40), "u2"), 1, encoding, b'"a":nan,"b":"\\"')
+    for _ in range(500):
+        assert outcome([mutate(mutate(sound, random), random)])
 
 
 def test_odd_values_anywhere_in_cbor():

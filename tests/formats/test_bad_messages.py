@@ -101,7 +101,8 @@ CORRUPT = [
     ("array", lambda m: m[:1], "has no pixels"),
     ("array", json_part(0, type="object"), "'object' is unknown"),
     ("sls", lambda m: [m[0], m[1][:-2]], "where its shape and type need"),
-    ("sls", json_part(0, bitmode=12), "'uint12' is unknown"),
+    ("sls", json_part(0, bitmode=12), "where its shape and type need"),
+    ("sls", json_part(0, bitmode=24), "'uint24' is unknown"),
 ]
 
 

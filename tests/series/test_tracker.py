@@ -1,113 +1,14 @@
-"""The series rules in this process, where the test owns the clock and the order of everything."""
+"""Which series a message belongs to, and when a series closes."""
 
-from collections import defaultdict, deque
+from collections import deque
 from random import Random
 
-import numpy as np
 import pytest
 
-from ingestd.formats import array, dectris_v1, dectris_v2, sls
-from ingestd.formats.events import BadFrame, Codec, End, Frames, Kind, SeriesKey, Start, make_layout
-from ingestd.series.decisions import Assigned, Closed, ConnectionState, Released, Table
-from ingestd.series.series import Counters
-from ingestd.series.tracker import Rules, Tracker
+from ingestd.formats import array, dectris_v2, sls
+from ingestd.formats.events import BadFrame, SeriesKey
 from ingestd.util.limits import MAX_CLOSING_SERIES, MAX_OPEN_SERIES
-
-LAYOUT = make_layout([2, 2], np.dtype("u1"), Codec.RAW)
-START_WAIT, END_WAIT, IDLE_TIMEOUT = 2, 1, 5
-A, B, C = range(3)
-
-
-def v1(number):
-    return SeriesKey(dectris_v1.FAMILY, number)
-
-
-def v2(number, unique_id=None):
-    return SeriesKey(dectris_v2.FAMILY, number, unique_id or f"id {number}")
-
-
-class Bench:
-    """Carries out a tracker's decisions. A start and each frame carry a label that says whose they are."""
-
-    def __init__(self, connection_count):
-        self.connections = [ConnectionState()] * connection_count
-        self.counters, self.closed, self.tokens = Counters(), [], set()
-        self.is_finishing_series = True
-        self._taken = defaultdict(list)
-        self.tracker = Tracker(Rules(START_WAIT, END_WAIT, IDLE_TIMEOUT), self.counters)
-        for number in range(connection_count):
-            self.update(number)
-
-    def update(self, on, **changes):
-        self.connections[on] = self.connections[on]._replace(**changes)
-        self.tracker.update(on, self.connections[on])
-
-    def reconnect(self, on):
-        self.update(on, connects=self.connections[on].connects + 1)
-
-    def start(self, on, key, expected, label=0, **metadata):
-        self.put(on, Start(key, expected, {"label": label, **metadata}))
-
-    def frames(self, on, key, numbers, label=0, channels=("0",)):
-        tables = [
-            Table(
-                object(), Frames.of_columns(Kind(key, channel, LAYOUT), numbers, 0, [label] * len(numbers), 4)
-            )
-            for channel in channels
-        ]
-        self.tokens.update(table.token for table in tables)
-        self.put(on, *tables)
-
-    def end(self, on, key):
-        self.put(on, End(key))
-
-    def put(self, on, *events):
-        self.tracker.put(on, events)
-        self.wait(0)
-
-    def wait(self, seconds):
-        self._carry_out(self.tracker.advance(seconds))
-        assert len(self.tracker.open) <= MAX_OPEN_SERIES
-
-    def close_all(self):
-        self._carry_out(self.tracker.close_all())
-
-    def _carry_out(self, decisions):
-        for decision in decisions:
-            match decision:
-                case Assigned(uid, token, channel, rows):
-                    series = self.tracker.series[uid]
-                    assert token in self.tokens
-                    if series.started and series.start:
-                        assert set(rows["offset"].tolist()) == {series.start.metadata["label"]}, (
-                            "another's mask"
-                        )
-                    self._taken[uid] += rows["number"].tolist()
-                    series.mark_processed(channel, len(rows))
-                case Released(token):
-                    self.tokens.remove(token)
-                case Closed(uid):
-                    series = self.tracker.series[uid]
-                    self.closed.append(
-                        series.report()
-                        | {"series": series.key.number, "frames": sorted(self._taken.pop(uid, []))}
-                    )
-                    if self.is_finishing_series:
-                        self.tracker.forget(series)
-
-    def ledgers(self, *names):
-        return [tuple(ledger[name] for name in names) for ledger in self.closed]
-
-
-def deal(bench, series, random):
-    """What a PUSH socket does: each message to the next connection. `series` has (key, count) pairs."""
-    queues, turn = [deque() for _ in bench.connections], 0
-    for label, (key, count) in enumerate(series):
-        sends = [(bench.frames, key, [frame], label) for frame in range(count)]
-        for send in [(bench.start, key, count, label), *sends, (bench.end, key)]:
-            queues[turn % len(queues)].append(send)
-            turn += 1 + (random.random() < 0.05)
-    return queues
+from tests.series.bench import END_WAIT, START_WAIT, A, B, Bench, C, deal, deliver, drain, v1, v2
 
 
 @pytest.mark.parametrize("key_of", [v1, v2, lambda label: v2(1, f"id {label}")])
@@ -312,12 +213,6 @@ def test_garbled_series_numbers_do_not_push_the_real_series_out():
     assert bench.ledgers("series", "complete")[-1] == (1, True)
 
 
-def deliver(queues, on):
-    while queues[on]:
-        send, *arguments = queues[on].popleft()
-        send(on, *arguments)
-
-
 @pytest.mark.parametrize("key_of", [v1, v2])
 @pytest.mark.parametrize("connection_count", [2, 4, 7, 40])
 def test_a_step_scan_whose_connections_arrive_one_after_the_other(key_of, connection_count):
@@ -386,11 +281,6 @@ def test_a_sender_that_has_left_a_bound_socket_is_not_waited_for():
     assert not bench.closed
     bench.end(B, key)
     assert bench.ledgers("processed", "complete") == [(2, True)]
-
-
-def drain(bench):
-    while bench.tracker.is_behind:
-        bench.wait(0)
 
 
 def test_sls_ports_stay_paired_in_a_step_scan_that_never_changes_its_number():
