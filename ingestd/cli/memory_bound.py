@@ -1,7 +1,8 @@
 """The most host memory that a stream, or a reader, can make the daemon take. See docs/guarantees.md."""
 
 from ingestd.config.schema import Config
-from ingestd.series.ledger import MAX_PAGES, MAX_RANGES, PAGE_FRAMES
+from ingestd.series.ledger import MAX_PAGES, PAGE_FRAMES
+from ingestd.series.ranges import MAX_RANGES
 from ingestd.util.limits import (
     HOST_DECODE_BYTES,
     LIBZMQ_QUEUED_MESSAGES,
@@ -52,6 +53,6 @@ def output_bound(config: Config, channels: int) -> dict[str, int]:
             + MAX_CLOSING_SERIES
         )
         * channels
-        * (MAX_PAGES * PAGE_FRAMES + 32 * MAX_RANGES)
+        * (MAX_PAGES * PAGE_FRAMES + 48 * MAX_RANGES)  # seen, failed and damaged ranges
     )
     return terms

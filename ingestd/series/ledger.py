@@ -1,15 +1,14 @@
 """What became of every frame of a series, in any order of arrival and in bounded memory."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ingestd.formats.events import MAX_FRAME_NUMBER
+from ingestd.series.ranges import EVERY_FRAME, MAX_RANGES, NO_RANGES, Due, Ranges, gaps_in, ranges_of, union
 
-MAX_RANGES = 10_000
 PAGE_FRAMES = 1 << 14
 MAX_PAGES = 64
 DUPLICATE_WINDOW = (MAX_PAGES - 1) * PAGE_FRAMES
@@ -18,38 +17,6 @@ COUNTS = ("received", "processed", "dropped", "corrupt", "duplicate")
 _ARRIVED, _FAILED = 1, 2
 _FEW_FRAMES = 24
 _DAMAGED_PIECES = 256
-
-Ranges = NDArray[np.int64]
-"""Rows of inclusive [first, last], ascending and not overlapping."""
-_NO_RANGES: Ranges = np.empty((0, 2), np.int64)
-
-
-def _ranges_of(flags: NDArray[np.bool_], first_frame: int) -> Ranges:
-    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
-    return (edges.reshape(-1, 2) - [0, 1] + first_frame).astype(np.int64)
-
-
-def union(pieces: Iterable[Ranges]) -> Ranges:
-    rows = np.concatenate([_NO_RANGES, *pieces])
-    if not len(rows):
-        return rows
-    rows = rows[np.argsort(rows[:, 0], kind="stable")]
-    reach = np.maximum.accumulate(rows[:, 1])
-    opens = np.concatenate([[True], rows[1:, 0] - 1 > reach[:-1]])
-    return np.column_stack([rows[opens, 0], reach[np.roll(opens, -1)]])
-
-
-def _gaps(seen: Ranges, first: int, last: int) -> Ranges:
-    gaps = []
-    for low, high in seen.tolist():
-        if low > last:
-            break
-        if low > first:
-            gaps.append((first, low - 1))
-        first = max(first, high + 1)
-    if first <= last:
-        gaps.append((first, last))
-    return np.array(gaps, np.int64).reshape(-1, 2)
 
 
 def _by_page(ascending: NDArray[np.int64]) -> Iterator[tuple[int, int, NDArray[np.int64]]]:
@@ -63,36 +30,6 @@ def _by_page(ascending: NDArray[np.int64]) -> Iterator[tuple[int, int, NDArray[n
         stop = int(ascending.searchsorted(number * PAGE_FRAMES + (PAGE_FRAMES - 1), "right"))
         yield number, start, ascending[start:stop] - number * PAGE_FRAMES
         start = stop
-
-
-class Due(NamedTuple):
-    """The frames that a sender streams: those whose number is `phase` modulo `every`."""
-
-    every: int = 1
-    phase: int = 0
-
-    def among(self, first: int, last: int) -> range:
-        return range(first + (self.phase - first) % self.every, last + 1, self.every)
-
-    def count_among(self, first: int, last: int) -> int:
-        return max(0, (last - self.phase) // self.every - (first - 1 - self.phase) // self.every)
-
-    def count_in(self, ranges: Ranges) -> int:
-        return sum(self.count_among(first, last) for first, last in ranges.tolist())
-
-    def ranges_in(self, ranges: Ranges) -> Ranges:
-        """The first MAX_RANGES ranges of the frames that are due."""
-        if self.every == 1:
-            return ranges[:MAX_RANGES]
-        frames = (frame for first, last in ranges.tolist() for frame in self.among(first, last))
-        return np.fromiter(itertools.islice(frames, MAX_RANGES), np.int64).repeat(2).reshape(-1, 2)
-
-    def flags(self, frames: NDArray[np.int64]) -> NDArray[np.bool_]:
-        flags: NDArray[np.bool_] = frames % self.every == self.phase
-        return flags
-
-
-EVERY_FRAME = Due()
 
 
 class ChannelLedger:
@@ -116,7 +53,7 @@ class ChannelLedger:
         self._first: int | None = None
         self._last = -1
         self._pages: dict[int, bytearray] = {}
-        self._seen = self._failed = _NO_RANGES
+        self._seen = self._failed = NO_RANGES
         self._seen_is_whole = self._failed_is_whole = True
         self._known_up_to = MAX_FRAME_NUMBER
 
@@ -210,8 +147,8 @@ class ChannelLedger:
                 np.frombuffer(page, np.uint8)[offsets] = 0
         if len(self._seen):
             first, last = self._seen.item(0), self._seen.item(-1)
-            unseen = union([_gaps(self._seen, first, last), np.column_stack([frames, frames])])
-            self._seen = _gaps(unseen, first, last)
+            unseen = union([gaps_in(self._seen, first, last), np.column_stack([frames, frames])])
+            self._seen = gaps_in(unseen, first, last)
 
     def report(self, first: int, last: int) -> dict[str, Any]:
         """`first` and `last` are the frames that are known to have existed. See `count_missing`."""
@@ -225,7 +162,7 @@ class ChannelLedger:
         # the cost of a one-frame series.
         if not (count or self.dropped or self.corrupt or self.damaged or len(self._seen)):
             return counts | {"missing": [], "missing_count": 0, "failed": [], "truncated": False}
-        gaps = _gaps(self._all_seen(), first, min(last, self._known_up_to))
+        gaps = gaps_in(self._all_seen(), first, min(last, self._known_up_to))
         missing, found = self.due.ranges_in(gaps), self.due.count_in(gaps)
         count = found if self._seen_is_whole else max(count, found)
         failed = union([self._failed, *self._page_ranges(_FAILED)])
@@ -271,7 +208,7 @@ class ChannelLedger:
 
     def _page_ranges(self, at_least: int) -> list[Ranges]:
         return [
-            _ranges_of(np.frombuffer(page, np.uint8) >= at_least, number * PAGE_FRAMES)
+            ranges_of(np.frombuffer(page, np.uint8) >= at_least, number * PAGE_FRAMES)
             for number, page in self._pages.items()
         ]
 
@@ -286,8 +223,8 @@ class ChannelLedger:
         states = np.frombuffer(self._pages.pop(number), np.uint8)
         # Frames that are not due count as seen, or each frame that is would take a range of its own.
         is_settled = (states >= _ARRIVED) | ~self.due.flags(np.arange(PAGE_FRAMES) + number * PAGE_FRAMES)
-        seen = union([self._seen, _ranges_of(is_settled, number * PAGE_FRAMES)])
-        failed = union([self._failed, _ranges_of(states == _FAILED, number * PAGE_FRAMES)])
+        seen = union([self._seen, ranges_of(is_settled, number * PAGE_FRAMES)])
+        failed = union([self._failed, ranges_of(states == _FAILED, number * PAGE_FRAMES)])
         if len(seen) > MAX_RANGES + 1:
             self._seen_is_whole = False
             self._known_up_to = min(self._known_up_to, int(seen[MAX_RANGES, 1]))
@@ -314,7 +251,7 @@ def combine(
     total["truncated"] = any(report["truncated"] for report in reports)
     for name in ("missing", "failed", "damaged"):
         listed = [np.array(report[name], np.int64) for report in reports if report[name]]
-        ranges = union(listed) if listed else _NO_RANGES
+        ranges = union(listed) if listed else NO_RANGES
         total[name] = ranges[:MAX_RANGES].tolist()
         total["truncated"] |= len(ranges) > MAX_RANGES
     return total | {"complete": all(report["complete"] for report in reports), "channels": by_channel}

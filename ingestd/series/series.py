@@ -22,7 +22,8 @@ from ingestd.formats.events import (
     SeriesKey,
     Start,
 )
-from ingestd.series.ledger import ChannelLedger, Due, combine
+from ingestd.series.ledger import ChannelLedger, combine
+from ingestd.series.ranges import Due
 from ingestd.util.logs import RateLimitedLog
 
 MAX_WARNINGS = 64

@@ -9,12 +9,11 @@ import pytest
 from ingestd.series.ledger import (
     DUPLICATE_WINDOW,
     MAX_PAGES,
-    MAX_RANGES,
     PAGE_FRAMES,
     ChannelLedger,
-    Due,
     combine,
 )
+from ingestd.series.ranges import MAX_RANGES, Due
 
 
 def ranges(frames):
