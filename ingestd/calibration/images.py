@@ -1,4 +1,7 @@
-"""Masks, darks, flats and weights, in the formats that beamlines keep them in."""
+"""Masks, darks, flats and weights, in the formats that beamlines keep them in.
+
+Each format's library is imported when it is first needed, since together they take most of a second.
+"""
 
 import bz2
 import contextlib
@@ -12,10 +15,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ingestd.config.fields import split_dataset, suggest
+from ingestd.config.fields import split_dataset
 from ingestd.errors import ConfigError
 
-FORMATS = ".npy, TIFF, EDF, CBF, Fit2D .msk and HDF5"
+FORMATS = ".npy, TIFF, EDF, CBF, Fit2D .msk, Dioptas .mask and HDF5"
+SWISSFEL_MASK = "/pixel_mask"
+"""A SwissFEL pedestal file's bad pixels, which apply whichever of its datasets is named."""
 
 _NPY_MAGIC = b"\x93NUMPY"
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -24,23 +29,86 @@ _CBF_MAGIC = b"###CBF"
 _CBF_PIXELS_MARK = b"\x0c\x1a\x04\xd5"
 _TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # either byte order, classic and BigTIFF
 _OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open}
-_MAX_DATASETS_LISTED = 12
 _CUT_SHORT = "it is cut short or damaged"
 
 
 def read_array(path: Path) -> NDArray[Any]:
     """A file's numbers in their own type and shape, contiguous and in native byte order.
 
-    The format is told from the content. An HDF5 file that holds one image needs no `::/path`.
+    The format is told from the content. An HDF5 file needs no `::/path` if it has a NeXus signal, or holds
+    one image. A Dioptas mask is turned the way up that frames are.
     """
+    return _read(path)
+
+
+def read_image(path: Path) -> NDArray[Any]:
+    """`read_array` for exactly one image, as (rows, columns). A stack of one counts as its image."""
+    return _read(path, one_image=True)
+
+
+def read_mask(path: Path) -> NDArray[np.bool_]:
+    """One image, as True where a pixel is bad: non-zero or, in a NeXus `pixel_mask`, rejected by NXmx."""
+    return _read(path, one_image=True, as_mask=True).astype(np.bool_)
+
+
+def is_hdf5(file: Path) -> bool:
+    return _magic(file) == _HDF5_MAGIC or file.suffix.lower() in HDF5_SUFFIXES
+
+
+def is_dioptas_mask(file: Path) -> bool:
+    """Dioptas turns images upside down as it loads them, and saves a `.mask` that way, as TIFF or text."""
+    if file.suffix.lower() != ".mask":
+        return False
+    magic = _magic(file)
+    return magic[:4] in _TIFF_MAGICS or magic[:1] in (b"0", b"1")
+
+
+def has_dataset(file: Path, dataset: str) -> bool:
+    """Whether `file` is an HDF5 file with that path in it. A link there that leads nowhere is an error."""
+    with _reading(file):
+        if not is_hdf5(file):
+            return False
+        from ingestd.calibration.hdf5 import calibration_file
+
+        return calibration_file.has(file, dataset)
+
+
+def linked_files(path: Path) -> list[Path]:
+    """The places of the other files that HDF5 would read for `path`, whether or not they exist.
+
+    A file that cannot be read has none. Whoever reads its values reports why.
+    """
+    file, dataset = split_dataset(path)
+    with contextlib.suppress(ConfigError), _reading(file):
+        if is_hdf5(file):
+            from ingestd.calibration.hdf5 import calibration_file
+
+            return calibration_file.linked_files(file, [dataset, SWISSFEL_MASK] if dataset else ["/"])
+    return []
+
+
+def extract_hdf5(file: Path, dataset: str | None) -> bytes:
+    """A small HDF5 file, without links, that can stand in for `file::dataset`."""
+    from ingestd.calibration.hdf5 import calibration_file
+
+    with _reading(file):
+        return calibration_file.extract(file, dataset, beside=SWISSFEL_MASK)
+
+
+def _read(path: Path, *, one_image: bool = False, as_mask: bool = False) -> NDArray[Any]:
     file, dataset = split_dataset(path)
     with _reading(path):
         if is_hdf5(file):
-            array = _read_hdf5(file, dataset)
+            from ingestd.calibration.hdf5 import calibration_file
+
+            array = calibration_file.read(file, dataset, one_image=one_image, as_mask=as_mask)
         elif dataset is not None:
             raise ValueError("it is not an HDF5 file, so leave out the :: and what follows")
         elif _magic(file).startswith(_NPY_MAGIC):
             array = np.load(file, allow_pickle=False)
+        elif is_dioptas_mask(file):
+            tiff = _tiff_content(file)
+            array = np.flip(np.loadtxt(file, ndmin=2) if tiff is None else _read_tiff(tiff), axis=-2)
         elif (tiff := _tiff_content(file)) is not None:
             array = _read_tiff(tiff)
         else:
@@ -49,28 +117,11 @@ def read_array(path: Path) -> NDArray[Any]:
             raise ValueError(f"it holds values of type {array.dtype}, not real numbers")
         if array.size == 0:
             raise ValueError(f"its array of shape {array.shape} is empty")
-        return np.asarray(array, dtype=array.dtype.newbyteorder("="), order="C")
-
-
-def read_image(path: Path) -> NDArray[Any]:
-    """`read_array` for exactly one image, as (rows, columns). A stack of one counts as its image."""
-    array = read_array(path)
-    if array.ndim < 2 or array.size != array.shape[-2] * array.shape[-1]:
-        raise ConfigError(f"{path} has shape {array.shape}; one image of (rows, columns) is needed")
-    return array.reshape(array.shape[-2:])
-
-
-def is_hdf5(file: Path) -> bool:
-    return _magic(file) == _HDF5_MAGIC or file.suffix.lower() in HDF5_SUFFIXES
-
-
-def has_dataset(file: Path, dataset: str) -> bool:
-    """Whether `file` is an HDF5 file with that path in it."""
-    with _reading(file):
-        if not is_hdf5(file):
-            return False
-        with _open_hdf5(file) as root:
-            return dataset in root
+    if one_image:
+        if array.ndim < 2 or array.size != array.shape[-2] * array.shape[-1]:
+            raise ConfigError(f"{path} has shape {array.shape}; one image of (rows, columns) is needed")
+        array = array.reshape(array.shape[-2:])
+    return np.asarray(array, dtype=array.dtype.newbyteorder("="), order="C")
 
 
 @contextlib.contextmanager
@@ -88,45 +139,6 @@ def _magic(file: Path) -> bytes:
     if not magic:
         raise ValueError("the file is empty")
     return magic
-
-
-def _open_hdf5(file: Path) -> Any:
-    import h5py
-    import hdf5plugin  # noqa: F401  (registers bitshuffle, LZ4 and other filters)
-
-    # Locks fail on many network file systems, and while the file is open in a viewer.
-    return h5py.File(file, "r", locking=False)
-
-
-def _read_hdf5(file: Path, dataset: str | None) -> NDArray[Any]:
-    import h5py
-
-    with _open_hdf5(file) as root:
-        found = root.get(dataset or "/")
-        if isinstance(found, h5py.Dataset):
-            return np.asarray(found[()])
-        images = _image_paths(root if found is None else found)
-        if found is not None and len(images) == 1:
-            return np.asarray(root[images[0]][()])
-    if not images:
-        raise ValueError("it holds no image there")
-    if found is None:
-        raise ValueError(f"it has no {dataset}; {suggest(str(dataset), images[:_MAX_DATASETS_LISTED])}")
-    raise ValueError(
-        f"it holds {len(images)} images ({', '.join(images[:_MAX_DATASETS_LISTED])}); "
-        f"name one, as in {file.name}::{images[0]}"
-    )
-
-
-def _image_paths(group: Any) -> list[str]:
-    paths = []
-
-    def note(_name: str, item: Any) -> None:
-        if getattr(item, "ndim", 0) >= 2:
-            paths.append(item.name)
-
-    group.visititems(note)
-    return paths
 
 
 class _ErrorCollector(logging.Handler):
@@ -168,15 +180,29 @@ def _read_tiff(content: bytes) -> NDArray[Any]:
     with _errors_logged_by("tifffile") as errors:
         try:
             with tifffile.TiffFile(io.BytesIO(content)) as tiff:
-                images = [series.asarray() for series in tiff.series if not series.keyframe.is_reduced]
+                stored = [(one.asarray(), one) for one in tiff.series if not one.keyframe.is_reduced]
                 pixels_end = max(page.dataoffsets[-1] + page.databytecounts[-1] for page in tiff.pages)
         except Exception as error:
             raise ValueError(f"{_CUT_SHORT} ({error})") from None
     # tifffile does not raise for missing pages, but logs an error that names TiffPages. The other errors that
     # it logs are about odd tags, and do no harm.
-    if not images or pixels_end > len(content) or any("TiffPages" in error for error in errors):
+    if not stored or pixels_end > len(content) or any("TiffPages" in error for error in errors):
         raise ValueError(_CUT_SHORT)
+    images = [_without_colour(values, series) for values, series in stored]
     return images[0] if len(images) == 1 else np.stack(images)
+
+
+def _without_colour(values: NDArray[Any], series: Any) -> NDArray[Any]:
+    """Image editors save grey images as RGB, or with an alpha channel. Those still have one value a pixel."""
+    page = series.keyframe
+    # An array that tifffile wrote keeps its shape, though a stack of three images is stored as RGB.
+    if "S" not in series.axes or series.kind == "shaped":
+        return values
+    samples = np.moveaxis(values, series.axes.index("S"), 0)
+    colours, extras = np.split(samples, [len(samples) - len(page.extrasamples)])
+    if np.any(colours != colours[0]) or np.any(extras != extras[..., :1, :1]):
+        raise ValueError("it is in colour or partly transparent; save it as a greyscale image")
+    return np.asarray(colours[0])
 
 
 def _read_with_fabio(file: Path) -> NDArray[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ingestd.calibration.images import has_dataset, read_array, read_image
+from ingestd.calibration.images import SWISSFEL_MASK, has_dataset, read_array, read_image
 from ingestd.config.fields import split_dataset
 from ingestd.errors import ConfigError
 
@@ -18,7 +18,6 @@ STAGES = 3
 MODULE_SHAPE = (512, 1024)
 
 SWISSFEL_PLANES = "/gains"  # in pedestal files too
-SWISSFEL_MASK = "/pixel_mask"
 
 
 def read_pedestal(source: Path | Sequence[Path], high_gain: bool = False) -> NDArray[np.float32]:

@@ -11,6 +11,7 @@ from ingestd.cli.signals import stop_on_signal
 from ingestd.errors import DeviceError, UserError
 
 if TYPE_CHECKING:
+    from ingestd.files.frames.source import FrameSource
     from ingestd.files.processing.inputs import StoredSeries
     from ingestd.files.processing.settings import Settings
 
@@ -27,7 +28,10 @@ def process(
     ],
     output: Annotated[Path, typer.Option(help="The folder for the results. It is made if need be.")],
     channel: Annotated[
-        str | None, typer.Option(help="Whose settings apply, where the configuration names several channels.")
+        str | None,
+        typer.Option(
+            help="Whose settings apply, where there are several; of a file's channels, the one to take."
+        ),
     ] = None,
 ) -> None:
     """Analyse the frames in files as a daemon would, and write a NeXus file for each series."""
@@ -66,11 +70,14 @@ def _process_one(series: "StoredSeries", settings: "Settings", folder: Path, sto
     from ingestd.files.processing.series import process_series
     from ingestd.files.processing.workspace import shared_workspace
 
+    def due(source: "FrameSource") -> int:
+        return source.frame_count * len(source.select_channels(settings.channel))
+
     workspace = shared_workspace(settings.config.device)
     with (
         series.open() as source,
         ResultFile(folder / f"{series.stem}.nxs") as file,
-        show_progress("Processed", "frames", lambda tally: tally.count / source.count) as tally,
+        show_progress("Processed", "frames", lambda tally: tally.count / due(source)) as tally,
     ):
 
         def on_progress(frames: int) -> None:

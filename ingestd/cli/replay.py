@@ -27,6 +27,9 @@ def replay(
     format: Annotated[
         str | None, typer.Option(help="For HDF5: dectris-v2 (the default), dectris-v1, array or sls.")
     ] = None,
+    channel: Annotated[
+        str | None, typer.Option(help="For HDF5: the one channel to send. Left out, all that the file has.")
+    ] = None,
     rate: Annotated[float, typer.Option(min=0, help="Messages a second; 0 is as fast as possible.")] = 0,
     socket: Annotated[
         SendingSocket | None, typer.Option(help="Left out: pub for --format sls, else push.")
@@ -57,10 +60,11 @@ def replay(
     path = Path(name)
     with suppress(StoppedError):
         if _is_hdf5(path) or dataset:
-            _replay_stack(path, dataset, format or "dectris-v2", rate, open_sender)
-        elif format:
+            _replay_stack(path, dataset, format or "dectris-v2", channel, rate, open_sender)
+        elif format or channel:
             raise UserError(
-                f"{path} is not HDF5, and a capture is sent as it was recorded: leave --format out"
+                f"{path} is not HDF5, and a capture is sent as it was recorded: "
+                f"leave {'--format' if format else '--channel'} out"
             )
         else:
             _replay_capture(path, rate, open_sender)
@@ -106,15 +110,17 @@ def _replay_capture(path: Path, rate: float, open_sender: _OpenSender) -> None:
             sender.close()  # the rate that is shown includes delivery
 
 
-def _replay_stack(path: Path, dataset: str, format: str, rate: float, open_sender: _OpenSender) -> None:
+def _replay_stack(
+    path: Path, dataset: str, format: str, channel: str | None, rate: float, open_sender: _OpenSender
+) -> None:
     from ingestd.cli.progress import say, show_progress
     from ingestd.simulator.playback import play
     from ingestd.simulator.sender import StoppedError
     from ingestd.simulator.stack import open_stack
 
     with (
-        open_stack(path, dataset, format, warn=say) as stream,
-        open_sender(len(stream.frames.payloads[0])) as sender,
+        open_stack(path, dataset, format, say, channel) as stream,
+        open_sender(sum(map(len, stream.image(0)))) as sender,
         show_progress("Sent", "frames", lambda tally: tally.count / stream.count) as tally,
         suppress(StoppedError),
     ):

@@ -1,6 +1,5 @@
 """A configuration with the files that it names, for workers that cannot see those files."""
 
-import io
 import os
 import re
 import tempfile
@@ -11,8 +10,8 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from ingestd.analyses.registry import is_plug_in
-from ingestd.calibration.images import has_dataset, is_hdf5, read_array
-from ingestd.calibration.jungfrau import SWISSFEL_MASK, SWISSFEL_PLANES
+from ingestd.calibration.images import extract_hdf5, has_dataset, is_hdf5
+from ingestd.calibration.jungfrau import SWISSFEL_PLANES
 from ingestd.config.fields import split_dataset
 from ingestd.config.schema import Config
 from ingestd.config.source import RELOADABLE
@@ -122,17 +121,9 @@ def _needed_part(path: Path) -> bytes:
     file, dataset = split_dataset(path)
     if not is_hdf5(file):
         return _content(file)
-    import h5py
-
     if dataset is None and has_dataset(file, SWISSFEL_PLANES):
-        dataset, path = SWISSFEL_PLANES, Path(f"{file}::{SWISSFEL_PLANES}")
-    content, name = io.BytesIO(), (dataset or "").strip("/.")
-    with h5py.File(content, "w") as extract:
-        extract[name or "image"] = read_array(path)
-        # A SwissFEL pedestal file also holds a pixel mask, which the worker needs too.
-        if name and SWISSFEL_MASK not in extract and has_dataset(file, SWISSFEL_MASK):
-            extract[SWISSFEL_MASK] = read_array(Path(f"{file}::{SWISSFEL_MASK}"))
-    return content.getvalue()
+        dataset = SWISSFEL_PLANES
+    return extract_hdf5(file, dataset)
 
 
 def _with_paths(value: Any, move: Callable[[Path], Path]) -> Any:

@@ -4,17 +4,19 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
 from pydantic import BaseModel
 
+from ingestd.calibration.images import linked_files
 from ingestd.config.schema import Config
 from ingestd.config.source import RELOADABLE, ConfigSource
 from ingestd.errors import ConfigError, DeviceError, UserError
 from ingestd.live.backend import Backend
 from ingestd.pipeline.failures import is_fatal, refusal_cause
-from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.pipeline.processing_config import ProcessingConfig, nodes_of
 from ingestd.service.hangup import on_hangup
 from ingestd.service.systemd import Systemd
 from ingestd.util.threads import Worker, in_thread
@@ -53,6 +55,8 @@ class Reloader:
         """Reload on each request, one at a time. All requests that come during a reload cause one more."""
         loop = asyncio.get_running_loop()
         on_hangup(lambda: loop.call_soon_threadsafe(self._signalled.set))
+        if self._config.reload == "watch" and await in_thread("reload", self._begin_watching_links):
+            self._signalled.set()
         while True:
             await self._wait_for_request()
             self._signalled.clear()
@@ -128,11 +132,33 @@ class Reloader:
         for _ in range(_READ_ATTEMPTS):
             edited = self._source.load()
             config = running.model_copy(update={key: getattr(edited, key) for key in RELOADABLE})
+            self._watch_links(config)
             processing = self._backend.read_settings(config)
             # If a file changed meanwhile, the hash might not match the content that was read.
             if self._source.stamps_now() == self._source.stamps_when_read:
                 return config, processing, list(_differences(config, edited))
         raise ConfigError("its files keep changing while they are read; reload once they are written")
+
+    def _watch_links(self, config: Config) -> bool:
+        """Add the files behind HDF5 links to those that are watched. Returns whether there are any.
+
+        Absent ones are watched too, so that a refused configuration is tried again once they arrive.
+        """
+        source, nodes = self._source, nodes_of([getattr(config, key) for key in RELOADABLE])
+        linked = {file for node in nodes if isinstance(node, Path) for file in linked_files(node)}
+        stamped = source.stamps_when_read
+        source.stamps_when_read = dict.fromkeys(linked) | stamped
+        source.stamps_when_read = source.stamps_now() | stamped
+        return bool(linked)
+
+    def _begin_watching_links(self) -> bool:
+        """Returns whether a linked file has changed while the daemon started, which no stamp would show."""
+        if not self._watch_links(self._config):
+            return False
+        try:
+            return self._backend.read_settings(self._config).name != self._backend.processing.name
+        except Exception:  # the reload meets the same error, and reports it
+            return True
 
 
 def _differences(old: BaseModel, new: BaseModel) -> Iterator[str]:

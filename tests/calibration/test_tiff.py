@@ -10,12 +10,13 @@ import PIL.Image
 import pytest
 import tifffile
 
-from ingestd.calibration.images import read_array, read_image
+from ingestd.calibration.digest import file_digest
+from ingestd.calibration.images import read_array, read_image, read_mask
 from ingestd.errors import ConfigError
 
 IMAGE = np.random.default_rng(0).integers(0, 100, (7, 13))
 MASK = IMAGE > 50
-COMPRESSIONS = [None, "lzw", "deflate", "adobe_deflate", "packbits"]
+COMPRESSIONS = [None, "lzw", "deflate", "adobe_deflate", "packbits", "zstd", "lzma"]
 PILLOW_COMPRESSIONS = [None, "tiff_lzw", "tiff_adobe_deflate", "packbits"]
 
 
@@ -36,10 +37,42 @@ def test_compressions_and_byte_orders(path, dtype, byteorder, compression):
     assert_holds(path, IMAGE.astype(dtype))
 
 
-@pytest.mark.parametrize("compression", PILLOW_COMPRESSIONS)
+@pytest.mark.parametrize("compression", [*PILLOW_COMPRESSIONS, "group3", "group4", "tiff_ccitt"])
 def test_boolean(path, compression):
     PIL.Image.fromarray(MASK).save(path, compression=compression)
     assert_holds(path, MASK)
+
+
+@pytest.mark.parametrize("dtype", ["u2", "i4", "f4", "f8"])
+@pytest.mark.parametrize("byteorder", "<>")
+def test_predictors(path, dtype, byteorder):
+    tifffile.imwrite(path, IMAGE.astype(dtype), byteorder=byteorder, compression="lzw", predictor=True)
+    assert_holds(path, IMAGE.astype(dtype))
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "LA"])
+def test_grey_that_an_editor_saved_as_colour(path, mode):
+    image = PIL.Image.fromarray(IMAGE.astype("u1")).convert(mode)
+    image.save(path)
+    assert_holds(path, IMAGE.astype("u1"))
+    image.putpixel((0, 0), (9,) * (len(mode) - 1) + (0,))
+    image.save(path)
+    with pytest.raises(ConfigError, match="save it as a greyscale image"):
+        read_array(path)
+
+
+def test_a_dioptas_mask_is_turned_as_dioptas_turns_frames(tmp_path):
+    tiff, text, other = tmp_path / "a.mask", tmp_path / "old.mask", tmp_path / "a.tif"
+    PIL.Image.fromarray(MASK[::-1].astype("i4")).save(tiff, "tiff", compression="tiff_adobe_deflate")
+    np.savetxt(text, MASK[::-1], fmt="%d")
+    for file in (tiff, text):
+        np.testing.assert_array_equal(read_image(file), MASK)
+    other.write_bytes(tiff.read_bytes())
+    np.testing.assert_array_equal(read_mask(other), MASK[::-1], strict=True)
+    assert file_digest(other) != file_digest(tiff)
+    with text.open("wb") as stream:
+        np.save(stream, MASK)
+    np.testing.assert_array_equal(read_mask(text), MASK, "Dioptas never writes this")
 
 
 def test_a_palette_is_not_applied(path):

@@ -173,7 +173,10 @@ def test_a_master_file_has_one_data_file_open_at_a_time(tmp_path):
         np.testing.assert_array_equal(read_all(source)[1], FRAMES)
         assert descriptors() == before + 2
         np.testing.assert_array_equal(source.mask, FRAMES[0])
-        assert (source.metadata, source.has_detector_group) == ({"count_time": 0.5}, True)
+        assert (source.metadata, source.has_detector_group) == (
+            {"count_time": 0.5, "source_file": "master.h5"},
+            True,
+        )
     assert descriptors() == before
 
 
@@ -189,7 +192,8 @@ def test_a_detector_group_is_known_by_its_class(tmp_path):
 
 READ_IN_A_NEW_PROCESS = """
 import sys, numpy
-from ingestd.files.frames.hdf5 import Hdf5Frames, UnreadableFrameError
+from ingestd.files.frames.hdf5 import Hdf5Frames
+from ingestd.files.frames.source import UnreadableFrameError
 if sys.argv[2] == "absent":
     sys.modules["hdf5plugin"] = None
 with Hdf5Frames(sys.argv[1]) as source:
@@ -208,7 +212,9 @@ def test_hdf5plugin_is_needed_only_for_what_hdf5_decodes(tmp_path):
     assert read(write_master(tmp_path), "absent").startswith("11 False")
     assert read(write(tmp_path / "gzip.h5", compression="gzip"), "present") == f"11 False {FRAMES.sum()}\n"
     layout = h5py.VirtualLayout(FRAMES.shape, "u2")
-    layout[:] = h5py.VirtualSource(write(tmp_path / "a.h5", **BSLZ4), "entry/data/data", FRAMES.shape)
+    layout[:] = h5py.VirtualSource(
+        write(tmp_path / "a.h5", **BSLZ4 | {"chunks": (2, 30, 41)}), "entry/data/data", FRAMES.shape
+    )
     with h5py.File(tmp_path / "virtual.h5", "w") as file:
         file.create_virtual_dataset("frames", layout)
     assert read(tmp_path / "virtual.h5", "present") == f"11 True {FRAMES.sum()}\n"
@@ -246,7 +252,7 @@ def test_the_sources_of_a_virtual_dataset_are_found_where_hdf5_finds_them(tmp_pa
             r"cannot open b\.h5, a source of the virtual dataset .*virtual\.h5::/frames",
         ),
         (("a.h5", "entry/other"), r"a\.h5 has no dataset entry/other, which is a source of"),
-        (("a.h5", "link"), r"cannot open data_000002\.h5::/data, a source of"),
+        (("a.h5", "link"), r"cannot open data_000002\.h5, which .*a\.h5::/link links to"),
         (("inner.h5", "frames"), r"cannot open c\.h5, a source of the virtual dataset .*inner\.h5"),
         ((".", "frames"), "is among its own sources"),
     ],

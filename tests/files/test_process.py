@@ -28,6 +28,7 @@ from ingestd.files.processing.workspace import shared_workspace
 from ingestd.pipeline.processing_config import ProcessingConfig
 from tests.analyses.azimuthal_reference import write_poni
 from tests.analyses.test_own_analysis import ROOT, install_plugin
+from tests.files.facility_files import write_channels
 from tests.harness import DEVICE, IMAGES_AND_STATS, assert_stats, random_frames, valid_pixels, wait_until
 from tests.processing import bits_of, corrupt_frames
 
@@ -81,7 +82,7 @@ def test_an_array_gives_results_that_share_no_memory(memory):
         True,
         "end",
     ]
-    assert (data.channels, data.warnings) == (["0"], [])
+    assert (data.channels, data.warnings, data.metadata) == (["0"], [], {})
 
 
 def test_one_frame_and_no_settings():
@@ -99,7 +100,39 @@ def test_a_detector_group_brings_its_rule_its_mask_and_its_metadata(detector):
     mask = np.eye(40, 50, dtype=bool) if detector else None
     data = process(write_stack("a.h5", detector=detector, mask=mask), ring=SMALL_RING)
     assert_stats(data.result("stats"), FRAMES, valid_pixels(FRAMES) & ~mask if detector else ALL_VALID)
-    assert data.metadata == ({"count_time": 0.5} if detector else {})
+    assert data.metadata == {"source_file": "a.h5"} | ({"count_time": 0.5} if detector else {})
+
+
+def test_each_channel_of_a_file_has_its_own_frames_mask_and_settings():
+    path = write_channels(Path("a_master.h5"), FRAMES.reshape(100, 2, 40, 50))
+    np.save("mask.npy", np.eye(40, 50, 3))
+    data = process(path, ring=SMALL_RING, corrections={"mask": {"threshold_2": "mask.npy"}})
+    assert (data.channels, data.ledger["complete"]) == (["threshold_1", "threshold_2"], True)
+    for index, masked in enumerate([np.eye(40, 50), np.eye(40, 50, 1) + np.eye(40, 50, 3)]):
+        stats, frames = data.result("stats", f"threshold_{index + 1}"), FRAMES[index::2]
+        assert stats["frame"].tolist() == list(range(100))
+        assert_stats(stats, frames, valid_pixels(frames) & (masked == 0))
+
+    alone = process(path, "threshold_2", corrections={"mask": {"threshold_2": "mask.npy"}})
+    assert (alone.channels, alone.ledger["complete"]) == (["threshold_2"], True)
+    np.testing.assert_array_equal(alone.result("stats")["sum"], stats["sum"])
+    with pytest.raises(UserError, match="has no channel 'low': choose from threshold_1, threshold_2"):
+        process(path, "low")
+    np.save("mask.npy", np.eye(50, 40))
+    with pytest.raises(UserError, match=r"channel threshold_2: .* it is transposed"):
+        process(path, corrections={"mask": {"threshold_2": "mask.npy"}})
+
+
+def test_a_damaged_chunk_costs_only_its_channel():
+    path = write_channels(Path("a_master.h5"), FRAMES[:8].reshape(4, 2, 40, 50))
+    with h5py.File("a_data_000002.h5", "a") as file:
+        file["entry/data/data"].id.write_direct_chunk((1, 1, 0, 0), b"damaged")
+    data = process(path)
+    assert [data.result("stats", name)["frame"].tolist() for name in data.channels] == [
+        [0, 1, 2, 3],
+        [0, 1, 2],
+    ]
+    assert data.warnings[0].startswith("Frame 3 of channel threshold_2 is corrupt")
 
 
 def test_chunks_go_to_the_device_compressed():
@@ -140,6 +173,7 @@ def test_image_files_are_one_series_in_the_order_given():
     data = process(names, analyses=IMAGES_AND_STATS)
     np.testing.assert_array_equal(data.result("image")["image"], frames)
     assert data.result("image")["frame"].tolist() == [0, 1, 14]
+    assert data.metadata == {"source_file": "b.cbf"}
     assert "absent0.cbf" in data.warnings[0]
     assert data.warnings[-1].startswith("2 more frames are corrupt")
     with pytest.raises(UserError, match="these files are 2 series"):
@@ -225,7 +259,6 @@ def test_the_channel_is_the_one_that_the_settings_name():
     for data in (process(FRAMES, corrections=one), process(FRAMES, "low", corrections=several)):
         assert data.channels == ["low"]
         assert (data.result("stats")["valid"] == 1960).all()
-    assert data.warnings == ["corrections.dark has no file for channel 'low', and is not applied."]
     with pytest.raises(ConfigError, match="several channels: choose one of 'high', 'low' with --channel"):
         process(FRAMES, corrections=several)
     with pytest.raises(ConfigError, match="no analysis runs on channel 'hihg': choose one of 'high'"):

@@ -260,6 +260,34 @@ def test_old_settings_give_their_memory_back(daemon):
     assert min(sizes[-3:]) - max(sizes[:3]) < 100 << 20
 
 
+def test_watch_sees_behind_links_and_waits_for_a_linked_file(start_daemon, tmp_path, stream):
+    def write_mask(name, rows):
+        with h5py.File(tmp_path / "new.h5", "w") as file:
+            file["mask"] = mask_of_rows(rows)
+        (tmp_path / "new.h5").replace(tmp_path / name)
+
+    def valid_pixels():
+        nonlocal stream
+        stream = stream.next_series()
+        [count] = set(daemon.run(stream.messages()).result("stats")["valid"])
+        return count
+
+    write_mask("first.h5", 1)
+    with h5py.File(tmp_path / "master.h5", "w") as file:
+        file["linked"] = h5py.ExternalLink("first.h5", "/mask")
+        layout = h5py.VirtualLayout(SHAPE, bool)
+        layout[:] = h5py.VirtualSource("late.h5", "mask", SHAPE)
+        file.create_virtual_dataset("virtual", layout)
+    daemon = start_daemon(reload="watch", analyses=STATS, corrections={"mask": "master.h5::/linked"})
+    applied(after_reload(daemon, lambda: write_mask("first.h5", 2)))
+    assert valid_pixels() == (~mask_of_rows(2)).sum()
+
+    status = after_reload(daemon, lambda: write_config(daemon, corrections={"mask": "master.h5::/virtual"}))
+    assert "cannot open late.h5" in status["last_reload"]["error"]
+    applied(after_reload(daemon, lambda: write_mask("late.h5", 3)))
+    assert valid_pixels() == (~mask_of_rows(3)).sum()
+
+
 def test_watch_follows_editors_and_files_that_come_late(start_daemon, tmp_path, stream):
     np.save(tmp_path / "mask.npy", NO_MASK)
     daemon = start_daemon(reload="watch", analyses=STATS, corrections={"mask": "mask.npy"})

@@ -12,6 +12,8 @@ from ingestd.simulator.compress import compress
 from ingestd.simulator.frames import make_frames
 from ingestd.simulator.stack import open_stack
 from tests.commands import Command, open_socket, refusal
+from tests.files.facility_files import write, write_channels
+from tests.harness import Daemon, assert_stats, valid_pixels
 
 FRAMES = make_frames("powder", (30, 41), "uint16", 6)
 WHOLE_FRAMES = {"chunks": (1, 30, 41)}
@@ -95,8 +97,8 @@ def test_the_stack_is_found_or_asked_for(tmp_path):
         file["scan/plot/patterns"] = FRAMES.reshape(2, 3, 30, 41).astype(">i4")
         file["darks"] = FRAMES[:2]
         file["flat"] = FRAMES[0]
-    assert "several stacks (/darks, /scan/plot/patterns)" in refusal("replay", path, "tcp://127.0.0.1:*")
-    assert "no images at /lights" in refusal("replay", f"{path}::/lights", "tcp://127.0.0.1:*")
+    assert "2 stacks of images (/darks, /scan/plot/patterns)" in refusal("replay", path, "tcp://127.0.0.1:*")
+    assert "it has no /lights" in refusal("replay", f"{path}::/lights", "tcp://127.0.0.1:*")
     with open_stack(path, "/flat", "array", pytest.fail) as stream:
         assert [pixels for _, pixels in stream.messages()] == [FRAMES[0].tobytes()]
 
@@ -107,3 +109,83 @@ def test_the_stack_is_found_or_asked_for(tmp_path):
         header, pixels = stream.image(4)
         assert (stream.count, json.loads(header)["endianness"]) == (6, "big")
     assert pixels == FRAMES[4].astype(">i4").tobytes()
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory):
+    with Daemon(tmp_path_factory.mktemp("replay"), analyses={"stats": {}}) as running:
+        yield running
+
+
+def replayed(daemon, path, format="dectris-v2", channel=None):
+    with open_stack(path, None, format, pytest.fail, channel) as stream:
+        return daemon.run(stream.messages())
+
+
+@pytest.mark.parametrize(
+    ("format", "about_the_frames"),
+    [
+        (
+            "dectris-v1",
+            "bit_depth_image compression nimages ntrigger x_pixels_in_detector y_pixels_in_detector",
+        ),
+        (
+            "dectris-v2",
+            "type series_id series_unique_id channels image_dtype image_size_x image_size_y number_of_images",
+        ),
+    ],
+    ids=["v1", "v2"],
+)
+def test_a_bare_file_is_announced_with_nothing_but_its_name(daemon, tmp_path, format, about_the_frames):
+    frames = np.random.default_rng(0).normal(size=(6, 30, 41))
+    outcome = replayed(daemon, write(tmp_path / "bare.h5", {"frames": frames}), format)
+    assert set(outcome.start["metadata"]) - set(about_the_frames.split()) == {"source_file"}
+    assert outcome.start["metadata"]["source_file"] == "bare.h5"
+    stats = outcome.result("stats")
+    np.testing.assert_array_equal(stats["max"], frames.astype("f4").max(axis=(1, 2)))
+    assert np.isnan(stats["time"]).all()
+
+
+@pytest.mark.parametrize(
+    ("format", "cutoff"),
+    [("dectris-v1", "countrate_correction_count_cutoff"), ("dectris-v2", "saturation_value")],
+)
+def test_what_the_file_says_is_announced_and_no_more(daemon, tmp_path, format, cutoff):
+    said = {
+        "saturation_value": 900,
+        "error_value": 901,
+        "distance": 0.2,
+        "frame_time": 0.5,
+        "pixel_mask": np.eye(30, 41),
+    }
+    items = {f"entry/instrument/detector/{name}": value for name, value in said.items()}
+    path = write(tmp_path / "a.h5", items | {"entry/data/data": FRAMES})
+    outcome = replayed(daemon, path, format)
+    metadata, stats = outcome.start["metadata"], outcome.result("stats")
+    assert [metadata[name] for name in (cutoff, "error_value", "detector_distance")] == [900, 901, 0.2]
+    assert "detector_translation" not in metadata
+    assert stats["time"].tolist() == [0, 0.5, 1, 1.5, 2, 2.5]
+    assert_stats(stats, FRAMES, valid_pixels(FRAMES) & ~np.eye(30, 41, dtype=bool))
+    with open_stack(path, None, format, pytest.fail) as stream:
+        assert not any(word in b"".join(stream.start()) for word in (b"flatfield", b"table"))
+
+    warnings = []
+    with open_stack(path, None, "sls", warnings.append) as stream:
+        header = json.loads(stream.image(0)[0])
+    assert (header["fname"], header["detType"], header["expLength"]) == ("a.h5", 0, 0)
+    assert "cannot carry the file's mask or saturation value or error value" in warnings[0]
+
+
+def test_channels_are_sent_with_their_masks_and_thresholds(daemon, tmp_path):
+    path = write_channels(tmp_path / "a_master.h5", FRAMES.reshape(3, 2, 30, 41))
+    both, second = replayed(daemon, path), replayed(daemon, path, "dectris-v1", "threshold_2")
+    assert both.start["metadata"]["threshold_energy"] == {"threshold_1": 4000, "threshold_2": 8000}
+    assert second.start["metadata"]["threshold_energy"] == 8000
+    for index, stats in [
+        (0, both.result("stats", "threshold_1")),
+        (1, both.result("stats", "threshold_2")),
+        (1, second.result("stats")),
+    ]:
+        frames = FRAMES[index::2]
+        assert_stats(stats, frames, valid_pixels(frames) & ~np.eye(30, 41, index, dtype=bool))
+    assert "choose it with --channel" in refusal("replay", path, "tcp://127.0.0.1:*", "--format", "array")

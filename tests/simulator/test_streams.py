@@ -3,12 +3,15 @@ import json
 
 import cbor2
 import numpy as np
+import pyFAI
 import pytest
 
 from ingestd.errors import UserError
 from ingestd.simulator.compress import compress
 from ingestd.simulator.frames import make_frames
+from ingestd.simulator.geometry import module_gaps, poni_text
 from ingestd.simulator.streams import make_stream
+from ingestd.simulator.streams.base import PIXEL_TYPES
 from tests.commands import sample
 
 FRAMES = make_frames("powder", (20, 33), "uint16", 3)
@@ -74,6 +77,24 @@ def test_v2_series_have_identities_of_their_own():
     following = load_cbor(stream.next_series().start())
     assert following["series_id"] == 2
     assert following["series_unique_id"] != start["series_unique_id"] == end["series_unique_id"]
+
+
+@pytest.mark.parametrize("dtype", PIXEL_TYPES)
+def test_what_is_announced_agrees_with_the_pixels_and_the_poni_file(tmp_path, dtype):
+    frames = make_frames("crystal", (40, 66), dtype, 1, brightness=1e6)
+    counts = frames[0][~module_gaps((40, 66))]
+    v1 = json.loads(make_stream("dectris-v1", frames).start()[1])
+    v2 = load_cbor(make_stream("dectris-v2", frames).start())
+    assert v1.get("countrate_correction_count_cutoff") == v2.get("saturation_value")
+    assert counts.max() <= v2.get("saturation_value", np.inf)
+
+    (tmp_path / "a.poni").write_text(poni_text((40, 66)))
+    geometry = pyFAI.load(str(tmp_path / "a.poni"))
+    stated = pytest.approx([geometry.dist, geometry.wavelength * 1e10, geometry.pixel2, geometry.pixel1])
+    assert [v1[key] for key in ("detector_distance", "wavelength", "x_pixel_size", "y_pixel_size")] == stated
+    x, y, z = v2["detector_translation"]
+    assert [-z, v2["incident_wavelength"], v2["pixel_size_x"], v2["pixel_size_y"]] == stated
+    assert [y, x] == pytest.approx([geometry.poni1, geometry.poni2])
 
 
 def test_array_dialects():

@@ -2,24 +2,27 @@
 
 import bisect
 import contextlib
-import importlib
 import itertools
 import math
 import os
+import re
+from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from ingestd.calibration.hdf5.storage import check_storage, open_source
 from ingestd.errors import UserError
-from ingestd.files.frames import hdf5_contents
-from ingestd.files.frames.hdf5_chunks import ChunkIndex, ParallelReader, stored_codec
-from ingestd.files.frames.hdf5_virtual import stored_datasets
-from ingestd.files.frames.source import FrameSource, UnreadableFrameError
-from ingestd.formats.chunks import FRAMED_CODECS
-from ingestd.formats.events import Codec, FormatError, Layout, make_layout
-from ingestd.formats.host_decode import decode_chunk
+from ingestd.files.frames.cutoff import check_cutoff
+from ingestd.files.frames.hdf5_chunks import ChunkIndex, ParallelReader, decode, stored_codec
+from ingestd.files.frames.hdf5_contents import ChannelAxis, find_channels, find_frames
+from ingestd.files.frames.hdf5_detector import find_detectors, mask_paths, read_masks
+from ingestd.files.frames.hdf5_metadata import read_metadata
+from ingestd.files.frames.hdf5_virtual import Part, parts_of
+from ingestd.files.frames.source import FrameSource, convert_into
+from ingestd.formats.events import FormatError, Layout, make_layout
 
 # A chunk that holds several frames is decompressed only once if it fits in HDF5's cache.
 _CHUNK_CACHE_BYTES = 64 << 20
@@ -30,6 +33,8 @@ _HDF5_ERRORS = (OSError, RuntimeError, KeyError)
 class Hdf5Frames(FrameSource):
     """The frames of `FILE` or `FILE::/dataset`. The last two axes are the frame, and others are run through.
 
+    An axis that NXdata calls `channel` gives the series its channels.
+
     `read` leaves a frame compressed where it is one chunk in an encoding that the device takes.
 
     Attributes
@@ -37,7 +42,7 @@ class Hdf5Frames(FrameSource):
     stored_dtype
         The pixels' type and byte order in the file.
     codecs
-        For each dataset (a master file has several), the codec of its chunks, or None if HDF5 decodes them.
+        For each stored dataset, the codec of its chunks, or None if HDF5 decodes them.
     """
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
@@ -51,68 +56,102 @@ class Hdf5Frames(FrameSource):
         self._reader = ParallelReader()
         # Only one dataset is open at a time: a master file can have more data files than a process may open.
         self._current: tuple[int, h5py.Dataset, ChunkIndex | None] | None = None
+        self._current_file = contextlib.ExitStack()
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             try:
-                self._survey(path, dataset)
-            except _HDF5_ERRORS as error:
+                warnings, paths, channels = self._survey(path, dataset)
+            except (*_HDF5_ERRORS, UserError) as error:
                 raise UserError(f"cannot read {path}: {error}") from error
+            super().__init__(path, self._firsts[-1], self._stored_shape[-2:], self.stored_dtype)
+            self.warnings, self.metadata = warnings, {"source_file": Path(path).name}
+            if channels:
+                self.channels = channels.names
+                self._channel_stride = math.prod(self._stored_shape[channels.axis + 1 : -2])
+            try:
+                self._read_description(paths[0], channels)
+            except (*_HDF5_ERRORS, ValueError, FormatError) as error:
+                raise UserError(f"cannot read the mask or the metadata in {path}: {error}") from error
+            check_cutoff(self)
             on_failure.pop_all()
 
-    def stored_pixels(self, number: int) -> NDArray[Any]:
-        """One frame as HDF5 decodes it, in `stored_dtype`."""
+    def pixels(self, number: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+        """One image as HDF5 decodes it, converted to `dtype`."""
+        out = np.empty((1, *self.shape), dtype)
         try:
-            return self._pixels(number, number + 1).reshape(self.shape)
+            convert_into(out, self._pixels(number, number + 1))
         except ValueError as error:
-            raise UnreadableFrameError(number, f"frame {number} of {self.name}: {error}") from None
+            raise self._unreadable(number, error) from None
+        return out.reshape(self.shape)
 
     def close(self) -> None:
         self._current = None
+        self._current_file.close()
         self._reader.close()
         self._file.close()
 
-    def _survey(self, path: str, named: str) -> None:
-        self._names, warnings = hdf5_contents.find_frames(self._file, named)
-        self.codecs: list[Codec | None] = []
-        counts, kinds = [], set()
-        for name in self._names:
+    def _survey(self, path: str, named: str) -> tuple[list[str], list[str], ChannelAxis | None]:
+        """Find the frames. Returns the warnings, the datasets' paths, and the channels."""
+        paths, warnings = find_frames(self._file, named)
+        channels = find_channels(self._file, paths[0])
+        self._parts: list[Part] = []
+        kinds = set()
+        for name in paths:
             dataset = self._file[name]
-            kinds.add((dataset.shape[-2:], dataset.dtype))
-            counts.append(math.prod(dataset.shape[:-2]))
-            self.codecs.append(stored_codec(dataset))
-            warnings += [warning for stored in stored_datasets(dataset) for warning in _unwritten(stored)]
+            self._stored_shape, self.stored_dtype = dataset.shape, dataset.dtype
+            kinds.add((dataset.shape[channels.axis if channels else -2 :], dataset.dtype))
+            warnings += check_storage(dataset)
+            self._parts += parts_of(dataset, name)
         if len(kinds) > 1:
-            raise UserError(f"the data files of {path} differ in shape or type: take them one by one")
-        shape, self.stored_dtype = kinds.pop()
-        self._firsts = [0, *itertools.accumulate(counts)]
-        super().__init__(path, self._firsts[-1], shape, self.stored_dtype)
-        self.warnings = warnings
-        self.metadata = hdf5_contents.read_metadata(self._file)
-        self.has_detector_group = hdf5_contents.has_detector_group(self._file, self._names[0])
-        if (mask := hdf5_contents.find_mask(self._file, self.shape)) is not None:
-            self.warnings += [warning for stored in stored_datasets(mask) for warning in _unwritten(stored)]
-            try:
-                self.mask = _read_mask(mask)
-            except (ValueError, FormatError) as error:
-                raise UserError(f"cannot read the pixel mask of {path}: {error}") from None
+            raise UserError("its data files differ in shape or type: take them one by one")
+        if len(self._stored_shape) == 4 and not channels and re.search(r"_data_\d{6}\.h5$", path):
+            warnings.append(
+                "This looks like a data file in DECTRIS's format of 2024. Its channels are taken as "
+                "consecutive frames, without their masks: name its master file instead."
+            )
+        self.codecs = [part.codec for part in self._parts]
+        self._firsts = [0, *itertools.accumulate(part.images for part in self._parts)]
+        return warnings, paths, channels
 
-    def _locate(self, number: int) -> tuple[h5py.Dataset, ChunkIndex | None, int]:
-        """The dataset that holds a frame, its chunk index if it has one, and the frame's number within it."""
+    def _read_description(self, frames: str, channels: ChannelAxis | None) -> None:
+        detectors = find_detectors(self._file, frames, self.warnings)
+        self.has_detector_group = bool(detectors)
+        if len(detectors) == 1:
+            masks = read_masks(detectors[0], self._file[frames], channels, self.warnings)
+            if channels:
+                self.channel_masks = dict(zip(channels.names, masks, strict=True))
+            else:
+                self.mask = masks[0]
+            self.metadata |= read_metadata(detectors[0], self.channels, self.warnings)
+        elif paths := [path for detector in detectors for path in mask_paths(detector)]:
+            self.warnings.append(
+                f"The file has several detectors, and does not say which took {frames}, so no mask is "
+                f"applied: give it as corrections.mask, as in {Path(self.name).name}::{paths[0]}."
+            )
+
+    def _locate(self, number: int) -> tuple[h5py.Dataset, ChunkIndex | None, int, int]:
+        """An image's dataset, its chunk index if any, its number there, and how many follow from it on."""
         which = bisect.bisect_right(self._firsts, number) - 1
+        part = self._parts[which]
         if self._current is None or self._current[0] != which:
+            self._current = None
+            self._current_file.close()
             try:
-                dataset = self._file[self._names[which]]
+                dataset = self._file[part.path]
+                if part.source:
+                    dataset = self._current_file.enter_context(open_source(dataset, part.source))
                 codec = stored_codec(dataset)
                 self._current = which, dataset, ChunkIndex(dataset, codec) if codec else None
             except (*_HDF5_ERRORS, OverflowError) as error:
-                raise UserError(f"cannot read {self._names[which]} of {self.name}: {error}") from error
-        return self._current[1], self._current[2], number - self._firsts[which]
+                raise UserError(f"cannot read {part.path} of {self.name}: {error}") from error
+        within = part.skipped + number - self._firsts[which]
+        return self._current[1], self._current[2], within, self._firsts[which + 1] - number
 
     def _read_run(
         self, memory: NDArray[np.uint8], first: int, stop: int, *, must_fit: bool
     ) -> tuple[Layout, NDArray[np.int64]]:
-        dataset, index, within = self._locate(first)
-        count = min(stop - first, math.prod(dataset.shape[:-2]) - within, len(memory))
+        dataset, index, within, left = self._locate(first)
+        count = min(stop - first, left, len(memory))
         if index:
             codec, places, sizes = index.run(within, within + count, len(memory))
             if codec and len(sizes):
@@ -140,54 +179,14 @@ class Hdf5Frames(FrameSource):
                 self._reader.read(index.descriptor, places, sizes, memory)
             except OSError as error:
                 if len(sizes) == 1:
-                    raise UnreadableFrameError(first, f"frame {first} of {self.name}: {error}") from None
+                    raise self._unreadable(first, error) from None
                 places, sizes = places[: len(sizes) // 2], sizes[: len(sizes) // 2]
             else:
                 return sizes
 
     def _pixels(self, first: int, stop: int) -> NDArray[Any]:
-        dataset, _, within = self._locate(first)
+        dataset, _, within, _ = self._locate(first)
         if dataset.ndim == 2:
-            return _decode(dataset, ())[None]
+            return decode(dataset, ())[None]
         *outer, inner = map(int, np.unravel_index(within, dataset.shape[:-2]))
-        return _decode(dataset, (*outer, slice(inner, inner + stop - first)))
-
-
-def _decode(dataset: h5py.Dataset, selection: tuple[int | slice, ...]) -> NDArray[Any]:
-    """Read through HDF5, or raise a ValueError. hdf5plugin is loaded only if its filters are needed."""
-    # Trying is the only sure test: a virtual dataset does not show the filters of its sources.
-    with contextlib.suppress(OSError):
-        return np.asarray(dataset[selection])
-    try:
-        importlib.import_module("hdf5plugin")
-        return np.asarray(dataset[selection])
-    except ImportError:
-        raise ValueError(
-            "it is damaged, or its compression needs the package hdf5plugin: install that"
-        ) from None
-    except OSError as error:
-        raise ValueError(
-            f"{dataset.file.filename} is damaged or has an unknown compression ({error})"
-        ) from None
-
-
-def _read_mask(mask: h5py.Dataset) -> NDArray[Any]:
-    """A mask that is compressed as the frames are is decoded here, so that it needs no hdf5plugin either."""
-    if (codec := stored_codec(mask)) in FRAMED_CODECS and codec and mask.id.get_num_chunks():
-        skipped_filters, chunk = mask.id.read_direct_chunk((0, 0))
-        if not skipped_filters:
-            return decode_chunk(memoryview(chunk), make_layout(mask.shape, mask.dtype, codec))
-    return _decode(mask, ())
-
-
-def _unwritten(dataset: h5py.Dataset) -> list[str]:
-    """A warning if the dataset has chunks that were never written, as after an aborted acquisition."""
-    if dataset.chunks is None:
-        return []
-    due = math.prod(-(-size // step) for size, step in zip(dataset.shape, dataset.chunks, strict=True))
-    if (absent := due - dataset.id.get_num_chunks()) <= 0:
-        return []
-    return [
-        f"{absent} of the {due} chunks of {dataset.file.filename}::{dataset.name} were never written: "
-        f"their pixels are read as {dataset.fillvalue}."
-    ]
+        return decode(dataset, (*outer, slice(inner, inner + stop - first)))

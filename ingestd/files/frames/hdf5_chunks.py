@@ -3,6 +3,8 @@
 h5py makes one call at a time, whatever the number of threads. So here HDF5 only says where the chunks lie.
 """
 
+import contextlib
+import importlib
 import itertools
 import math
 import os
@@ -14,7 +16,9 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ingestd.formats.events import Codec
+from ingestd.formats.chunks import FRAMED_CODECS
+from ingestd.formats.events import Codec, make_layout
+from ingestd.formats.host_decode import decode_chunk
 
 _BITSHUFFLE_FILTER = 32008
 _LZ4_FILTER = 32004
@@ -52,6 +56,33 @@ def stored_codec(dataset: h5py.Dataset) -> Codec | None:
     if filter_id == _BITSHUFFLE_FILTER and len(parameters) > 4 and parameters[2] == dtype.itemsize:
         return _BITSHUFFLE_CODECS.get(parameters[4])
     return Codec.LZ4_BLOCKS if filter_id == _LZ4_FILTER else None
+
+
+def decode(dataset: h5py.Dataset, selection: tuple[int | slice, ...]) -> NDArray[Any]:
+    """Read through HDF5, or raise a ValueError. hdf5plugin is loaded only if its filters are needed."""
+    # Trying is the only sure test: a virtual dataset does not show the filters of its sources.
+    with contextlib.suppress(OSError):
+        return np.asarray(dataset[selection])
+    try:
+        importlib.import_module("hdf5plugin")
+        return np.asarray(dataset[selection])
+    except ImportError:
+        raise ValueError(
+            "it is damaged, or its compression needs the package hdf5plugin: install that"
+        ) from None
+    except OSError as error:
+        raise ValueError(
+            f"{dataset.file.filename} is damaged or has an unknown compression ({error})"
+        ) from None
+
+
+def decode_whole(image: h5py.Dataset) -> NDArray[Any]:
+    """A dataset of one image. If it is compressed as frames are, it needs no hdf5plugin either."""
+    if (codec := stored_codec(image)) in FRAMED_CODECS and codec and image.id.get_num_chunks():
+        skipped_filters, chunk = image.id.read_direct_chunk((0,) * image.ndim)
+        if not skipped_filters:
+            return decode_chunk(memoryview(chunk), make_layout(image.shape[-2:], image.dtype, codec))
+    return decode(image, ()).reshape(image.shape[-2:])
 
 
 class ChunkIndex:

@@ -1,147 +1,124 @@
-"""Find the frames, the mask and the description of the experiment in an HDF5 or NeXus file."""
+"""Find the frames in an HDF5 or NeXus file, and the names of their channels."""
 
-import itertools
-import math
 import re
-from collections.abc import Iterator
-from pathlib import PurePosixPath
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import h5py
-import numpy as np
 
+from ingestd.calibration.hdf5.links import AbsentError, identity, lookup
+from ingestd.calibration.hdf5.nexus import holds_images, is_pixel_mask, text
+from ingestd.calibration.hdf5.search import Contents, Found, find_dataset
 from ingestd.errors import UserError
+from ingestd.formats.events import MAX_CHANNELS
 
-_USUAL_PLACES = ("entry/data/data", "entry/instrument/detector/data")
-_DETECTOR = "entry/instrument/detector"
+_USUAL_PLACES = ("/entry/data/data", "/entry/instrument/detector/data")
+_DATA_FILE = re.compile(r"data_\d{6}")
+# What a detector's description holds that has two or more dimensions, beside its masks.
+_TABLES = re.compile(r"flat_?field(_errors?)?|countrate_correction(_lookup)?_table")
 
-# Factors that convert to Stream V1's units. "" stands for a field without a unit.
-_METRES = {"": 1, "m": 1, "cm": 1e-2, "mm": 1e-3, "um": 1e-6}
-_SECONDS = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6}
-_PIXELS = {"": 1, "pixel": 1, "pixels": 1}
-_ELECTRONVOLTS = {"": 1, "eV": 1, "keV": 1e3}
-_ANGSTROMS = {"": 1, "angstrom": 1, "Angstrom": 1, "A": 1, "nm": 10, "m": 1e10}
-_NUMBERS: dict[str, tuple[str, dict[str, Any]]] = {
-    "beam_center_x": (f"{_DETECTOR}/beam_center_x", _PIXELS),
-    "beam_center_y": (f"{_DETECTOR}/beam_center_y", _PIXELS),
-    "count_time": (f"{_DETECTOR}/count_time", _SECONDS),
-    "detector_distance": (f"{_DETECTOR}/detector_distance", _METRES),
-    "frame_time": (f"{_DETECTOR}/frame_time", _SECONDS),
-    "photon_energy": (f"{_DETECTOR}/detectorSpecific/photon_energy", _ELECTRONVOLTS),
-    "sensor_thickness": (f"{_DETECTOR}/sensor_thickness", _METRES),
-    "threshold_energy": (f"{_DETECTOR}/threshold_energy", _ELECTRONVOLTS),
-    "wavelength": ("entry/instrument/beam/incident_wavelength", _ANGSTROMS),
-    "x_pixel_size": (f"{_DETECTOR}/x_pixel_size", _METRES),
-    "y_pixel_size": (f"{_DETECTOR}/y_pixel_size", _METRES),
-}
-_TEXTS = ("description", "detector_number", "sensor_material")
+
+class ChannelAxis(NamedTuple):
+    names: tuple[str, ...]
+    axis: int
 
 
 def find_frames(file: h5py.File, named: str) -> tuple[list[str], list[str]]:
     """The paths of the datasets that hold the frames, in order, and any warnings. `named` may be empty."""
-    if named:
-        if not _is_stack(file.get(named), least_dimensions=2):
-            stacks = ", ".join(_all_stacks(file)) or "none"
-            raise UserError(f"{file.filename} has no images at {named}; its stacks are: {stacks}")
-        return [named], []
-    names, warnings = _data_files(file)
-    return names or [_only_stack(file)], warnings
+    path, warnings = find_dataset(file, named, _guess)
+    dataset = file[path]
+    if not holds_images(dataset):
+        raise UserError(f"it has no images at {path}, but {dataset.dtype} of shape {dataset.shape}")
+    if named and isinstance(file[named], h5py.Dataset):
+        return [path], warnings
+    if _DATA_FILE.fullmatch(PurePosixPath(path).name):
+        return _data_files(file, PurePosixPath(path).parent)
+    if dataset.ndim == 2 and (stacks := _stacks(Contents.of(file, named or "/"))):
+        warnings.append(
+            f"The file's NeXus signal, {path}, is one image, and is taken. For its stack of images, "
+            f"name {Path(file.filename).name}::{stacks[0]}."
+        )
+    return [path], warnings
 
 
-def find_mask(file: h5py.File, shape: tuple[int, int]) -> h5py.Dataset | None:
-    for place in (f"{_DETECTOR}/pixel_mask", f"{_DETECTOR}/detectorSpecific/pixel_mask"):
-        if isinstance(mask := file.get(place), h5py.Dataset) and mask.shape == shape:
-            return mask
+def find_channels(file: h5py.File, path: str) -> ChannelAxis | None:
+    """The axis that NXdata calls `channel`, as in DECTRIS's format of 2024, if the frames have one."""
+    dataset, place = file[path], PurePosixPath(path)
+    # The frames may have been named by their link in the detector's group.
+    for group_path in (place.parent, *(parent / "data" for parent in place.parents)):
+        group = file.get(str(group_path))
+        if not isinstance(group, h5py.Group) or (axis := _channel_axis(group, dataset.ndim)) is None:
+            continue
+        signal = group.get(text(group.attrs.get("signal")) or "data")
+        if group_path == place.parent or (signal is not None and identity(signal) == identity(dataset)):
+            return ChannelAxis(_channel_names(group, dataset.shape[axis]), axis)
     return None
 
 
-def has_detector_group(file: h5py.File, frames: str) -> bool:
-    """Whether the dataset at the path `frames` lies in an NXdetector, or in an entry that has one."""
-    if isinstance(file.get(_DETECTOR), h5py.Group):  # DECTRIS's place, with or without a class
-        return True
-    for parent in PurePosixPath("/", frames).parents:
-        group = file[str(parent)]
-        if _text(group.attrs.get("NX_class")) == "NXdetector":
-            return True
-        if any(list(_groups_of_class(one, "NXdetector")) for one in _groups_of_class(group, "NXinstrument")):
-            return True
-    return False
+def _channel_axis(group: h5py.Group, dimensions: int) -> int | None:
+    axes = group.attrs.get("axes", ())
+    names = re.split(r"\s*[:,]\s*", text(axes)) if isinstance(axes, str | bytes) else list(map(text, axes))
+    axis = names.index("channel") if "channel" in names else group.attrs.get("channel_indices")
+    return int(axis) if axis in range(dimensions - 2) else None
 
 
-def read_metadata(file: h5py.File) -> dict[str, Any]:
-    """What the file says about beam and detector. A value in a unit that is not known is left out."""
-    found: dict[str, Any] = {}
-    for name, (place, factors) in _NUMBERS.items():
-        item = file.get(place)
-        if isinstance(item, h5py.Dataset) and item.size == 1 and item.dtype.kind in "iuf":
-            value = float(item[()].item()) * factors.get(_text(item.attrs.get("units")), math.nan)
-            if math.isfinite(value):
-                found[name] = value
-    for name in _TEXTS:
-        if isinstance(item := file.get(f"{_DETECTOR}/{name}"), h5py.Dataset) and (text := _text(item[()])):
-            found[name] = text
-    return found
-
-
-def _groups_of_class(parent: h5py.Group, nx_class: str) -> Iterator[h5py.Group]:
-    for item in parent.values():
-        if isinstance(item, h5py.Group) and _text(item.attrs.get("NX_class")) == nx_class:
-            yield item
-
-
-def _is_stack(item: object, least_dimensions: int = 3) -> bool:
-    return isinstance(item, h5py.Dataset) and item.ndim >= least_dimensions
-
-
-def _data_files(file: h5py.File) -> tuple[list[str], list[str]]:
-    """The datasets that an EIGER master file links to. After an abort, the last of them do not exist."""
-    group = file.get("entry/data")
-    if not isinstance(group, h5py.Group):
-        return [], []
-    names = sorted(name for name in group if re.fullmatch(r"data_\d{6}", name))
-    present = list(itertools.takewhile(lambda name: _is_stack(group.get(name)), names))
-    warnings = []
-    if unread := names[len(present) :]:
-        absent = getattr(group.get(unread[0], getlink=True), "filename", unread[0])
-        if not present or any(_is_stack(group.get(name)) for name in unread):
-            raise UserError(
-                f"cannot open {absent}, which {file.filename} links to: put it in the same folder"
-            )
-        warnings.append(
-            f"Cannot open {absent}: only the first {len(present)} of {len(names)} data files are read."
+def _channel_names(group: h5py.Group, count: int) -> tuple[str, ...]:
+    field = lookup(group, "channel")
+    values = field[...].ravel().tolist() if isinstance(field, h5py.Dataset) else range(count)
+    names = tuple(text(value) if isinstance(value, str | bytes) else str(value) for value in values)
+    if len(set(names) - {""}) != count or len(names) != count or count > MAX_CHANNELS:
+        raise UserError(
+            f"its frames have {count} channels, which {group.name}/channel does not name one by one"
         )
-    return [f"entry/data/{name}" for name in present], warnings
-
-
-def _only_stack(file: h5py.File) -> str:
-    for candidate in (_default_signal(file), *_USUAL_PLACES):
-        if _is_stack(file.get(candidate)):
-            return candidate
-    stacks = _all_stacks(file)
-    if len(stacks) != 1:
-        found = f"several stacks ({', '.join(stacks)})" if stacks else "no stack of images"
-        raise UserError(f"{file.filename} holds {found}: name a dataset, as in {file.filename}::/path")
-    return stacks[0]
-
-
-def _default_signal(file: h5py.File) -> str:
-    """Follow NeXus's `default` attributes to a `signal`, and give the path at which they end."""
-    path, seen = PurePosixPath("/"), []
-    while isinstance(item := file.get(str(path)), h5py.Group) and item not in seen:
-        seen.append(item)
-        path /= _text(item.attrs.get("signal", item.attrs.get("default")))
-    return str(path)
-
-
-def _all_stacks(file: h5py.File) -> list[str]:
-    names: list[str] = []
-    file.visititems(lambda name, item: names.append(f"/{name}") if _is_stack(item) else None)
     return names
 
 
-def _text(value: object) -> str:
-    if isinstance(value, np.ndarray) and value.size == 1:
-        value = value.item()
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    return value if isinstance(value, str) else ""
+def _guess(file: h5py.File, start: str) -> Found:
+    """For a file without a NeXus signal: its data files, the usual places, or else its only images."""
+    for folder in (start, str(PurePosixPath(start, "data")), str(PurePosixPath(start, "entry/data"))):
+        if isinstance(group := lookup(file, folder), h5py.Group) and (names := _data_file_names(group)):
+            lookup(group, names[0])
+            return Found(str(PurePosixPath(folder, names[0])), [])
+    usual = [place for place in _USUAL_PLACES if PurePosixPath(place).is_relative_to(start)]
+    for place in usual:
+        if holds_images(item := lookup(file, place)) and item.ndim > 2:
+            return Found(place, [])
+    contents = Contents.of(file, start)
+    if stacks := _stacks(contents):
+        return contents.only(file, stacks, "stacks of images")
+    images = [place for place in usual if holds_images(lookup(file, place))][:1]
+    return contents.only(file, images or list(filter(_may_be_frames, contents.shapes)))
+
+
+def _may_be_frames(path: str) -> bool:
+    return not (is_pixel_mask(path) or _TABLES.fullmatch(PurePosixPath(path).name))
+
+
+def _stacks(contents: Contents) -> list[str]:
+    return [path for path, shape in contents.shapes.items() if len(shape) > 2 and _may_be_frames(path)]
+
+
+def _data_file_names(group: h5py.Group) -> list[str]:
+    return sorted(name for name in group if isinstance(name, str) and _DATA_FILE.fullmatch(name))
+
+
+def _data_files(file: h5py.File, folder: PurePosixPath) -> tuple[list[str], list[str]]:
+    """The datasets that an EIGER master file links to. After an abort, the last of them do not exist."""
+    paths = [str(folder / name) for name in _data_file_names(file[str(folder)])]
+    present: list[str] = []
+    first_absent = None
+    for path in paths:
+        try:
+            if not holds_images(lookup(file, path)):
+                raise UserError(f"it has no images at {path}")
+        except AbsentError as error:
+            first_absent = first_absent or error
+            continue
+        if first_absent:
+            raise first_absent
+        present.append(path)
+    if first_absent:
+        return present, [
+            f"Only the first {len(present)} of {len(paths)} data files are read: {first_absent}."
+        ]
+    return present, []

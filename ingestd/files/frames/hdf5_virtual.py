@@ -1,62 +1,54 @@
-"""Find the sources of a virtual dataset. HDF5 reads an absent one as the fill value, and does not say so."""
+"""Find where a virtual dataset's frames are stored, so that their chunks can be read without decoding."""
 
-import contextlib
-import os
-from collections.abc import Iterator
-from pathlib import Path
+import math
+from typing import NamedTuple
 
 import h5py
 
-from ingestd.errors import UserError
-
-_MAX_NESTING = 16
-
-
-def stored_datasets(dataset: h5py.Dataset, nesting: int = 0) -> Iterator[h5py.Dataset]:
-    """The datasets that hold its values, each open until the next. Raises UserError for an absent one."""
-    if not dataset.is_virtual:
-        yield dataset
-        return
-    whole = f"the virtual dataset {dataset.file.filename}::{dataset.name}"
-    if nesting > _MAX_NESTING:
-        raise UserError(f"{whole} is among its own sources")
-    for file_name, name in _sources(dataset):
-        with contextlib.ExitStack() as stack:
-            file = dataset.file if file_name == "." else stack.enter_context(_open(file_name, dataset, whole))
-            if not isinstance(source := file.get(name), h5py.Dataset):
-                if isinstance(link := file.get(name, getlink=True), h5py.ExternalLink):
-                    linked = f"{link.filename}::{link.path}"
-                    raise UserError(f"cannot open {linked}, a source of {whole}: put it in the same folder")
-                raise UserError(f"{file.filename} has no dataset {name}, which is a source of {whole}")
-            yield from stored_datasets(source, nesting + 1)
+from ingestd.calibration.hdf5.storage import Source, mappings, open_source
+from ingestd.files.frames.hdf5_chunks import stored_codec
+from ingestd.formats.events import Codec
 
 
-def _sources(dataset: h5py.Dataset) -> Iterator[tuple[str, str]]:
-    """Each source's file and dataset, once."""
-    properties = dataset.id.get_create_plist()
-    mapped = (
-        (properties.get_virtual_filename(index), properties.get_virtual_dsetname(index))
-        for index in range(properties.get_virtual_count())
-    )
-    for file_name, name in dict.fromkeys(mapped):
-        # With %b the name is a pattern, and the dataset ends where the sources that exist do.
-        if "%b" not in f"{file_name} {name}".replace("%%", ""):
-            yield file_name.replace("%%", "%"), name.replace("%%", "%")
+class Part(NamedTuple):
+    """Consecutive images of a series that are consecutive in one dataset."""
+
+    path: str
+    source: Source | None
+    """Which source of the virtual dataset at `path` holds them. None if they are read from `path` itself."""
+    skipped: int
+    """How many images come before them in their dataset."""
+    images: int
+    codec: Codec | None
+    """That of their chunks, or None if HDF5 decodes them."""
 
 
-def _open(file_name: str, dataset: h5py.Dataset, whole: str) -> h5py.File:
-    """Look for a source file where HDF5 does, in the same order."""
-    written, own = Path(file_name), Path(dataset.file.filename).absolute()
-    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(own.parent)).split(":")
-    folders = [*map(Path, filter(None, prefixes)), own.parent, Path(), own.resolve().parent]
-    if written.is_absolute():
-        places = [written, *(folder / written.name for folder in folders)]
-    else:
-        places = [folder / written for folder in folders]
-    cause = "put it in the same folder, or name its folder in HDF5_VDS_PREFIX"
-    for place in filter(Path.exists, places):
-        try:
-            return h5py.File(place, "r")
-        except OSError as error:
-            cause = str(error)
-    raise UserError(f"cannot open {file_name}, a source of {whole}: {cause}")
+def parts_of(dataset: h5py.Dataset, path: str) -> list[Part]:
+    """One part, or one for each source of a virtual dataset that only puts its sources end to end."""
+    whole = Part(path, None, 0, math.prod(dataset.shape[:-2]), stored_codec(dataset))
+    if not dataset.is_virtual or dataset.ndim < 3:
+        return [whole]
+    per_row = math.prod(dataset.shape[1:-2])
+    parts: dict[Source, tuple[range, Part]] = {}
+    for source, selection, source_selection in mappings(dataset):
+        # A source that comes up again would have its chunks listed again each time.
+        if selection is None or source in parts or (rows := _rows(selection, dataset.shape)) is None:
+            return [whole]
+        with open_source(dataset, source) as stored:
+            codec, shape = stored_codec(stored), stored.shape
+            if not codec or (stored.dtype, shape[1:]) != (dataset.dtype, dataset.shape[1:]):
+                return [whole]
+        taken = range(shape[0]) if source_selection is None else _rows(source_selection, shape)
+        if taken is None or len(taken) != len(rows):
+            return [whole]
+        parts[source] = rows, Part(path, source, taken.start * per_row, len(rows) * per_row, codec)
+    ordered = sorted(parts.values(), key=lambda entry: entry[0].start)
+    starts, stops = [rows.start for rows, _ in ordered], [rows.stop for rows, _ in ordered]
+    return [part for _, part in ordered] if [*starts, len(dataset)] == [0, *stops] else [whole]
+
+
+def _rows(selection: h5py.h5s.SpaceID, shape: tuple[int, ...]) -> range | None:
+    """The range on the first axis, if the selection is that and all of the other axes."""
+    first, last = selection.get_select_bounds()
+    rows = range(first[0], last[0] + 1)
+    return rows if selection.get_select_npoints() == len(rows) * math.prod(shape[1:]) else None

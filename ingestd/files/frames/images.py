@@ -24,6 +24,7 @@ class ImageFiles(FrameSource):
         self._stored_as = image.shape, image.dtype
         name = f"the series that begins with {self._paths[0]}"
         super().__init__(name, len(self._paths), image.shape, image.dtype)
+        self.metadata = {"source_file": self._paths[0].name}
 
     def _first_readable(self) -> NDArray[Any]:
         first_cause = None

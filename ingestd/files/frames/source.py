@@ -1,7 +1,7 @@
 """What all sources of stored frames share: the interface, and the conversion to the device's pixel types."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,8 @@ from ingestd.formats.events import BadFrame, Codec, FormatError, Frames, Layout,
 
 # Plain pixels that follow compressed chunks in a buffer must be aligned for their type.
 _ALIGNMENT = 16
+
+_Numbers = TypeVar("_Numbers", int, NDArray[np.int64])
 
 
 class UnreadableFrameError(UserError):
@@ -42,13 +44,16 @@ class FrameSource(ABC):
     name
         What to call it in a message.
     count, shape, dtype
-        How many frames, their (rows, columns), and their type as the device gets it.
+        How many images, their (rows, columns), and their type as the device gets it.
+    channels
+        Their names, if the source has channels. Each frame then has an image for each, and `read` and
+        `count` are about images: `place_of` gives an image's channel and frame.
     layout
         That of a frame as plain, little-endian pixels.
-    mask
-        The source's own mask, non-zero where a pixel is bad, or None.
+    mask, channel_masks
+        The source's own mask, non-zero where a pixel is bad, or None. With channels, one for each.
     metadata
-        Beam and detector, in the names and units of DECTRIS Stream V1.
+        Beam and detector, in the names and units of DECTRIS Stream V1, and `source_file`.
     has_detector_group
         Whether a NeXus or DECTRIS detector group describes the frames.
     warnings
@@ -66,9 +71,37 @@ class FrameSource(ABC):
         self.count = count
         self.shape, self.dtype = self.layout.shape, self.layout.dtype
         self.mask: NDArray[Any] | None = None
+        self.channels: tuple[str, ...] = ()
+        self.channel_masks: dict[str, NDArray[Any] | None] = {}
+        self._channel_stride = 1  # how many consecutive images are of one channel
         self.metadata: dict[str, Any] = {}
         self.has_detector_group = False
         self.warnings: list[str] = []
+
+    @property
+    def frame_count(self) -> int:
+        return self.count // (len(self.channels) or 1)
+
+    def place_of(self, images: _Numbers) -> tuple[_Numbers, _Numbers]:
+        """The index of each image's channel, and the number of its frame."""
+        stride, channels = self._channel_stride, len(self.channels) or 1
+        return images // stride % channels, images // (stride * channels) * stride + images % stride
+
+    def image_of(self, channel_index: int, frame: int) -> int:
+        """The reverse of `place_of`."""
+        outer, inner = divmod(frame, self._channel_stride)
+        return (outer * (len(self.channels) or 1) + channel_index) * self._channel_stride + inner
+
+    def mask_of(self, channel_index: int) -> NDArray[Any] | None:
+        return self.channel_masks[self.channels[channel_index]] if self.channels else self.mask
+
+    def select_channels(self, wanted: str | None) -> list[int]:
+        """The indices of all the source's channels, or of the wanted one. A lone channel takes any name."""
+        if wanted is None or len(self.channels) < 2:
+            return list(range(len(self.channels) or 1))
+        if wanted not in self.channels:
+            raise UserError(f"{self.name} has no channel {wanted!r}: choose from {', '.join(self.channels)}")
+        return [self.channels.index(wanted)]
 
     def read(
         self, buffer: memoryview | NDArray[np.uint8], first: int, stop: int | None = None
@@ -145,8 +178,11 @@ class FrameSource(ABC):
             except ValueError as error:
                 if done:
                     return done
-                raise UnreadableFrameError(number, f"frame {number} of {self.name}: {error}") from None
+                raise self._unreadable(number, error) from None
         return len(out)
+
+    def _unreadable(self, image: int, cause: Exception) -> UnreadableFrameError:
+        return UnreadableFrameError(image, f"frame {self.place_of(image)[1]} of {self.name}: {cause}")
 
     @abstractmethod
     def _pixels(self, first: int, stop: int) -> NDArray[Any]:

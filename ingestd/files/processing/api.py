@@ -35,7 +35,8 @@ def process(
     config
         A YAML configuration, or a dict with the same keys. It needs neither `input` nor `output`.
     channel
-        The channel whose settings apply. It is needed only where the settings name several.
+        The channel whose settings apply, which is needed only where the settings name several. Of a file
+        that has several channels, the only one to process.
 
     Raises
     ------

@@ -28,14 +28,15 @@ class Reader:
     """
 
     def __init__(
-        self, source: FrameSource, ring: Ring, key: SeriesKey, channel: str, field_count: int
+        self, source: FrameSource, ring: Ring, key: SeriesKey, channels: dict[int, str], field_count: int
     ) -> None:
+        """`channels` has the name of each channel that is wanted, by its index in the source."""
         self.filled: deque[FilledSlot] = deque()
         self.wakeup = Wakeup()
         """Wakes its waiter for each slot, and when reading ends."""
         self._source = source
         self._key = key
-        self._channel = channel
+        self._channels = channels
         self._fields = [math.nan] * field_count
         claim = ring.join(READER)
         assert claim
@@ -71,18 +72,24 @@ class Reader:
         self.wakeup.wake()
 
     def _fill(self, lease: Lease, first: int) -> int:
-        """Read from frame `first` on. Returns how many frames that has dealt with."""
+        """Read from image `first` on. Returns how many images that has dealt with."""
+        events: list[Frames | BadFrame] = []
         try:
             runs = self._source.read(lease.slot.array, first)
         except UnreadableFrameError as error:
-            self.filled.append(
-                FilledSlot(lease, [BadFrame(self._key, self._channel, error.number, str(error))])
-            )
+            index, number = self._source.place_of(error.number)
+            if index in self._channels:
+                events.append(BadFrame(self._key, self._channels[index], number, str(error)))
+            self.filled.append(FilledSlot(lease, events))
             return 1
-        events = []
-        for layout, numbers, offsets, sizes in runs:
-            kind = Kind(self._key, self._channel, layout)
-            frames = Frames.of_columns(kind, numbers, math.nan, offsets, sizes, self._fields)
-            events += self._source.open_payloads(frames, lease.slot.view)
+        for layout, images, offsets, sizes in runs:
+            indices, numbers = self._source.place_of(images)
+            for index, channel in self._channels.items():
+                if (own := indices == index).any():
+                    kind = Kind(self._key, channel, layout)
+                    frames = Frames.of_columns(
+                        kind, numbers[own], math.nan, offsets[own], sizes[own], self._fields
+                    )
+                    events += self._source.open_payloads(frames, lease.slot.view)
         self.filled.append(FilledSlot(lease, events))
         return sum(len(run.numbers) for run in runs)

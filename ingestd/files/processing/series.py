@@ -42,15 +42,19 @@ def process_series(
 ) -> None:
     """Give each message of the series to `deliver`, from its start to its end.
 
-    `on_progress` is called every few milliseconds with the number of frames done, and may raise to give up.
+    `on_progress` is called every few milliseconds with the number of frames done, counting those of every
+    channel, and may raise to give up.
     Raises UserError before the first message if the settings do not suit the frames.
     """
-    channel, family = settings.channel, Family("file", flags_invalid_pixels=source.has_detector_group)
-    masks = {} if source.mask is None else {channel: Mask.of(source.mask)}
-    start = Start(SeriesKey(family, None), source.count, source.metadata, (channel,), masks)
-    spec = FrameSpec.of(SeriesInfo("", start.key, start), channel, source.layout)
-    with workspace.processor_for(source, spec, settings) as (processor, ring):
-        reader = Reader(source, ring, start.key, channel, len(settings.processing.field_names))
+    channels = settings.channels_of(source)
+    key = SeriesKey(Family("file", flags_invalid_pixels=source.has_detector_group), None)
+    masks = {
+        name: Mask.of(mask) for index, name in channels.items() if (mask := source.mask_of(index)) is not None
+    }
+    start = Start(key, source.frame_count, source.metadata, tuple(channels.values()), masks)
+    specs = [FrameSpec.of(SeriesInfo("", key, start), name, source.layout) for name in start.channels]
+    with workspace.processor_for(source, specs, settings) as (processor, ring):
+        reader = Reader(source, ring, key, channels, len(settings.processing.field_names))
         try:
             _Loop(source, settings, processor, deliver).run(start, reader, on_progress)
         finally:
@@ -83,10 +87,8 @@ class _Loop:
         self._accounts = Accounts(_RULES, settings.processing)
         self._accounts.tracker.update(_CONNECTION, ConnectionState())
         self._envelopes = Envelopes()
-        self._warnings = source.warnings + [
-            f"corrections.{key} has no file for channel {settings.channel!r}, and is not applied."
-            for key in settings.processing.omissions(settings.channel)
-        ]
+        self._warnings = source.warnings
+        self._names_channels = len(source.channels) > 1
         self._corrupt: list[str] = []
 
     def run(self, start: Start, reader: Reader, on_progress: Callable[[int], None]) -> None:
@@ -124,7 +126,7 @@ class _Loop:
     def _put(self, events: list[Event]) -> None:
         for event in events:
             if isinstance(event, BadFrame):
-                self._note_corrupt(event.number, event.cause)
+                self._note_corrupt(event.channel, event.number, event.cause)
         self._accounts.tracker.put(_CONNECTION, events)
         while self._accounts.tracker.queued(_CONNECTION):
             self._accounts.advance(0)
@@ -140,13 +142,14 @@ class _Loop:
                 )
             if isinstance(outcome, Processed):
                 for position, cause in sorted(outcome.corrupt.items()):
-                    self._note_corrupt(outcome.frames.item(position), cause)
+                    self._note_corrupt(outcome.source.channel, outcome.frames.item(position), cause)
             self._accounts.record(outcome)
         return bool(outcomes)
 
-    def _note_corrupt(self, number: int | None, cause: str) -> None:
+    def _note_corrupt(self, channel: str | None, number: int | None, cause: str) -> None:
         if len(self._corrupt) < _CORRUPT_FRAMES_NAMED:
-            self._corrupt.append(f"Frame {number} is corrupt, and has no results: {cause}.")
+            where = f" of channel {channel}" if self._names_channels else ""
+            self._corrupt.append(f"Frame {number}{where} is corrupt, and has no results: {cause}.")
 
     def _report(self) -> None:
         for report in self._accounts.take_reports():

@@ -16,7 +16,7 @@ from ingestd.device.context import Device
 from ingestd.device.feed import frame_stride
 from ingestd.device.queues import DeviceQueues
 from ingestd.device.ring_memory import allocate_ring
-from ingestd.errors import DeviceError
+from ingestd.errors import DeviceError, UserError
 from ingestd.files.frames.source import FrameSource
 from ingestd.files.processing.settings import Settings
 from ingestd.pipeline.assembly import usual_batch_bytes
@@ -67,22 +67,24 @@ class Workspace:
 
     @contextlib.contextmanager
     def processor_for(
-        self, source: FrameSource, spec: FrameSpec, settings: Settings
+        self, source: FrameSource, specs: list[FrameSpec], settings: Settings
     ) -> Iterator[tuple[Processor, Ring]]:
-        """A Processor for these frames, and an empty ring. Raises UserError if the settings do not suit."""
+        """A Processor for the channels' frames, and an empty ring. Raises UserError if they do not suit."""
         if os.getpid() != self._process_id:
             raise DeviceError(
                 "OpenCL does not work in a fork of a process that has used it: "
                 'start workers with multiprocessing.get_context("spawn")'
             )
         self.device.timeout_s = settings.config.device_timeout
-        if (steps_are_for := (settings.processing.name, *spec[:4])) != self._steps_are_for:
+        if (steps_are_for := (settings.processing.name, [spec[:4] for spec in specs])) != self._steps_are_for:
             self.steps.clear()
             self._steps_are_for = steps_are_for
         try:
             buffers = self._buffers_for(source, settings.config.ring)
-            processor = Processor(buffers.queues, settings.processing, expected=spec, steps=self.steps)
+            processor = Processor(buffers.queues, settings.processing, expected=specs[0], steps=self.steps)
             try:
+                for spec in specs[1:]:
+                    _check_suits(spec, settings)
                 yield processor, buffers.ring
                 # Until it is timed, the queues keep the last batch, and its results with it.
                 buffers.queues.note_timings()
@@ -140,6 +142,12 @@ class Workspace:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(processor))
             _workspace_on.cache_clear()
         self.release()
+
+
+def _check_suits(spec: FrameSpec, settings: Settings) -> None:
+    """The Processor prepares for further channels as their frames come, and drops frames that misfit."""
+    if error := settings.processing.misfit(spec.channel, spec.shape, spec.dtype):
+        raise UserError(f"channel {spec.channel}: {error}")
 
 
 def shared_workspace(wanted: str) -> Workspace:

@@ -27,6 +27,8 @@ class EncodedFrames:
     dtype: np.dtype[Any]
     encoding: str
     payloads: Sequence[bytes]
+    by_channel: Sequence[Sequence[bytes]] = ()
+    """Each channel's own payloads. Without them, all channels show `payloads`."""
 
 
 @dataclass
@@ -34,7 +36,7 @@ class Stream(ABC):
     """One series of one detector, as ZeroMQ messages.
 
     Frame n of channel k shows `frames.payloads[(n + k) % len(frames.payloads)]`, and its exposure starts
-    at `n * frame_time` seconds.
+    at `n * frame_time` seconds. Without a `frame_time`, no times are sent.
 
     Attributes
     ----------
@@ -42,11 +44,12 @@ class Stream(ABC):
         How many frames the start message announces and `messages` gives.
     header_detail
         `all` puts `mask` (non-zero is bad), a flat field and a count-rate table in a DECTRIS start
-        message. Left out, it is `all` with a mask and `basic` without.
+        message. Left out, it is `all` with a mask and `basic` without. `mask` may be a map by channel.
     channels
         How many thresholds (or their names) or slsReceiver ports there are.
     experiment
-        The beam and geometry of frames that are not simulated, in Stream V1's names and units.
+        All that is known of frames that are not simulated, in Stream V1's names and units. With it, no
+        message says anything else about the detector, and there is no flat field or count-rate table.
     metadata
         Added to, or put in place of, the start message's fields.
     start_appendix, appendix
@@ -58,14 +61,15 @@ class Stream(ABC):
     #: The encodings that a user may ask for, the default first, and the framing that each has here.
     encodings: ClassVar[Mapping[str, str]]
     has_channels: ClassVar[bool] = False
+    describes_detector: ClassVar[bool] = False  # whether it can carry `mask` and `experiment`
     pixel_types: ClassVar[Sequence[str]] = PIXEL_TYPES
 
     frames: EncodedFrames
     count: int
     series: int = 1
-    frame_time: float = 0.001
+    frame_time: float | None = 0.001
     header_detail: str | None = None
-    mask: NDArray[Any] | None = None
+    mask: NDArray[Any] | Mapping[str, NDArray[Any]] | None = None
     channels: int | Sequence[str] = 1
     experiment: Mapping[str, Any] | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
@@ -115,14 +119,31 @@ class Stream(ABC):
         return self.channels if isinstance(self.channels, int) else len(self.channels)
 
     @property
-    def count_time(self) -> float:
-        return 0.99 * self.frame_time
+    def is_simulated(self) -> bool:
+        return self.experiment is None
+
+    @property
+    def count_time(self) -> float | None:
+        if self.experiment is not None:
+            return self.experiment.get("count_time")
+        return self.frame_time and 0.99 * self.frame_time
+
+    def mask_of(self, channel: str | None = None) -> NDArray[np.uint32] | None:
+        """A channel's mask as DECTRIS sends it. A simulated detector always has one."""
+        mask = self.mask
+        if isinstance(mask, Mapping):
+            mask = next(iter(mask.values()), None) if channel is None else mask.get(channel)
+        if mask is None:
+            return np.zeros(self.frames.shape, "<u4") if self.is_simulated else None
+        return mask.astype("<u4")
 
     @property
     def _is_big_endian(self) -> bool:
         return self.frames.dtype.str[0] == ">"
 
     def _payload(self, frame_number: int, channel: int = 0) -> bytes:
+        if self.frames.by_channel:
+            return self.frames.by_channel[channel][frame_number]
         payloads = self.frames.payloads
         return payloads[(frame_number + channel) % len(payloads)]
 

@@ -21,11 +21,15 @@ def experiment(stream: Stream) -> Mapping[str, Any]:
         "beam_center_x": geometry.beam_center[1],
         "beam_center_y": geometry.beam_center[0],
         "count_time": stream.count_time,
-        "countrate_correction_count_cutoff": 2**24 if dtype.kind == "f" else int(np.iinfo(dtype).max) - 1,
+        # Float pixels have no limit. Integers count up to one below the value that marks them as invalid.
+        **({} if dtype.kind == "f" else {"countrate_correction_count_cutoff": int(np.iinfo(dtype).max) - 1}),
+        "countrate_correction_applied": True,
         "description": "ingestd simulated detector",
         "detector_distance": geometry.distance_m,
         "detector_number": "E-00-0000",
+        "flatfield_correction_applied": True,
         "photon_energy": 1000 * PHOTON_ENERGY_KEV,
+        "pixel_mask_applied": True,
         "sensor_material": "Si",
         "sensor_thickness": 0.00045,
         "threshold_energy": 500 * PHOTON_ENERGY_KEV,
@@ -37,10 +41,6 @@ def experiment(stream: Stream) -> Mapping[str, Any]:
 
 def timestamp() -> str:
     return datetime.now().astimezone().isoformat(timespec="milliseconds")
-
-
-def pixel_mask(stream: Stream) -> NDArray[np.uint32]:
-    return np.zeros(stream.frames.shape, "<u4") if stream.mask is None else stream.mask.astype("<u4")
 
 
 def flat_field(stream: Stream) -> NDArray[np.float32]:

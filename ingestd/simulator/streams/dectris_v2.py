@@ -19,10 +19,14 @@ _TYPED_ARRAY_TAGS = {
     **{">f4": 81, "<f4": 85},
 }
 _V2_NAMES = {
+    "countrate_correction_applied": "countrate_correction_enabled",
     "countrate_correction_count_cutoff": "saturation_value",
     "description": "detector_description",
     "detector_number": "detector_serial_number",
+    "flatfield_correction_applied": "flatfield_enabled",
     "photon_energy": "incident_energy",
+    "pixel_mask_applied": "pixel_mask_enabled",
+    "virtual_pixel_correction_applied": "virtual_pixel_interpolation_enabled",
     "wavelength": "incident_wavelength",
     "x_pixel_size": "pixel_size_x",
     "y_pixel_size": "pixel_size_y",
@@ -36,6 +40,7 @@ class DectrisV2Stream(Stream):
     name = "dectris-v2"
     encodings: ClassVar = {"bslz4": "bslz4", "bszstd": "bszstd", "lz4": "lz4-hdf5", "none": "none"}
     has_channels = True
+    describes_detector = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,44 +51,48 @@ class DectrisV2Stream(Stream):
             else list(self.channels)
         )
         self._date = cbor2.CBORTag(_DATE_TAG, dectris.timestamp())
-        self._period_ticks = round(self.frame_time * _CLOCK_HZ)
-        self._exposure_ticks = round(self.count_time * _CLOCK_HZ)
+        self._period_ticks = round((self.frame_time or 0) * _CLOCK_HZ)
+        self._exposure_ticks = round((self.count_time or 0) * _CLOCK_HZ)
 
-        pair, clock = _head(_ARRAY, 2), _head(_UNSIGNED, _CLOCK_HZ)
+        constant: dict[str, Any] = {}
+        if self._exposure_ticks:
+            constant["real_time"] = [self._exposure_ticks, _CLOCK_HZ]
+        if self.is_simulated:
+            constant["series_date"] = self._date
+        # Each time that is known, with its key, and how long after the exposure's start it is.
+        self._times = [(_items("start_time") + _head(_ARRAY, 2), 0)] if self.frame_time else []
+        if self.frame_time and self._exposure_ticks:
+            self._times.append((_items("stop_time") + _head(_ARRAY, 2), self._exposure_ticks))
+        self._clock = _head(_UNSIGNED, _CLOCK_HZ)
         self._before_id = (
             _SELF_DESCRIBED
-            + _head(_MAP, 9 + (self.appendix is not None))
+            + _head(_MAP, 5 + len(constant) + len(self._times) + (self.appendix is not None))
             + _items(
                 "type", "image", "series_id", self.series, "series_unique_id", self.unique_id, "image_id"
             )
         )
-        real_time = [self._exposure_ticks, _CLOCK_HZ]
-        self._before_start = _items("real_time", real_time, "series_date", self._date, "start_time") + pair
-        self._before_stop = clock + _items("stop_time") + pair
-        self._after_stop = clock
+        self._after_id = b"".join(_items(*pair) for pair in constant.items())
         self._before_payloads = [_items(name) + self._matrix_opening() for name in self.channel_names]
         self._before_payloads[0] = _items("data") + _head(_MAP, self.channel_count) + self._before_payloads[0]
 
     def start(self) -> Message:
         fields: dict[str, Any] = {
-            "arm_date": self._date,
             "channels": self.channel_names,
-            "countrate_correction_enabled": True,
-            "flatfield_enabled": True,
-            "frame_time": self.frame_time,
             "image_dtype": self.frames.dtype.name,
             "image_size_x": self.frames.shape[1],
             "image_size_y": self.frames.shape[0],
             "number_of_images": self.count,
-            "pixel_mask_enabled": True,
-            "virtual_pixel_interpolation_enabled": True,
+            **({"frame_time": self.frame_time} if self.frame_time else {}),
             **self._experiment_fields(),
         }
+        if self.is_simulated:
+            fields |= {"arm_date": self._date, "virtual_pixel_interpolation_enabled": True}
         if self.header_detail == "all":
-            mask = dectris.pixel_mask(self)
+            masks = {name: self.mask_of(name) for name in self.channel_names}
+            fields["pixel_mask"] = {name: _matrix(mask) for name, mask in masks.items() if mask is not None}
+        if self.header_detail == "all" and self.is_simulated:
             fields["countrate_correction_lookup_table"] = _typed_array(np.arange(4096, dtype="<u4"))
             fields["flatfield"] = dict.fromkeys(self.channel_names, _matrix(dectris.flat_field(self)))
-            fields["pixel_mask"] = dict.fromkeys(self.channel_names, _matrix(mask))
         if self.start_appendix is not None:
             fields["user_data"] = self.start_appendix
         fields.update(self.metadata)
@@ -98,15 +107,9 @@ class DectrisV2Stream(Stream):
     def image_head(self, frame_number: int) -> bytes:
         """An image message up to its `data` key: all that changes when the same pixels are sent again."""
         start_ticks = frame_number * self._period_ticks
-        pieces = [
-            self._before_id,
-            _head(_UNSIGNED, frame_number),
-            self._before_start,
-            _head(_UNSIGNED, start_ticks),
-            self._before_stop,
-            _head(_UNSIGNED, start_ticks + self._exposure_ticks),
-            self._after_stop,
-        ]
+        pieces = [self._before_id, _head(_UNSIGNED, frame_number), self._after_id]
+        for key, later_ticks in self._times:
+            pieces += (key, _head(_UNSIGNED, start_ticks + later_ticks), self._clock)
         if self.appendix is not None:
             pieces.append(_items("user_data", self._appendix(frame_number)))
         return b"".join(pieces)
@@ -124,15 +127,18 @@ class DectrisV2Stream(Stream):
 
     def _experiment_fields(self) -> dict[str, Any]:
         fields = {_V2_NAMES.get(name, name): value for name, value in dectris.experiment(self).items()}
-        if energy := fields.get("threshold_energy"):
+        if (energy := fields.get("threshold_energy")) is not None and not isinstance(energy, dict):
+            step = 0.5 if self.is_simulated else 0
             fields["threshold_energy"] = {
-                name: energy * (1 + index / 2) for index, name in enumerate(self.channel_names)
+                name: energy * (1 + index * step) for index, name in enumerate(self.channel_names)
             }
-        if distance := fields.pop("detector_distance", None):
-            center = [
-                fields.get(f"beam_center_{axis}", 0) * fields.get(f"pixel_size_{axis}", 0) for axis in "xy"
-            ]
-            fields["detector_translation"] = [*center, -distance]
+        # DECTRIS gives the distance only together with the beam centre. Jungfraujoch's `detector_distance`
+        # serves where that is not known.
+        if {"detector_distance", "beam_center_x", "beam_center_y", "pixel_size_x", "pixel_size_y"} <= set(
+            fields
+        ):
+            center = [fields[f"beam_center_{axis}"] * fields[f"pixel_size_{axis}"] for axis in "xy"]
+            fields["detector_translation"] = [*center, -fields.pop("detector_distance")]
         return fields
 
     def _matrix_opening(self) -> bytes:

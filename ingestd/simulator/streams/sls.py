@@ -9,7 +9,7 @@ from ingestd.simulator.streams.base import Message, Stream
 
 _CLOCK_HZ = 10_000_000
 _PACKET_BYTES = 8192
-_JUNGFRAU = 3
+_GENERIC, _JUNGFRAU = 0, 3
 
 # In the order in which slsDetectorPackage 9.2 writes them; the values are those of an end message.
 _BLANK_HEADER: dict[str, Any] = {
@@ -44,14 +44,14 @@ class SlsStream(Stream):
             "detshape": [1, max(self.channel_count, self.port + 1)],
             "shape": [columns, rows],
             "size": size,
-            "fname": "//run",
+            "fname": "//run" if self.experiment is None else self.experiment.get("source_file", ""),
             "data": 1,
             "completeImage": 1,
-            "expLength": round(self.count_time * _CLOCK_HZ),
+            "expLength": round((self.count_time or 0) * _CLOCK_HZ),
             "packetNumber": -(-size // _PACKET_BYTES),
-            "modId": 1234 + self.port,
+            "modId": 1234 + self.port if self.is_simulated else 0,
             "row": self.port,
-            "detType": _JUNGFRAU,
+            "detType": _JUNGFRAU if self.is_simulated else _GENERIC,
             "version": 2,
             "rx_roi": [0, columns - 1, 0, rows - 1],
             **self.metadata,
@@ -65,8 +65,11 @@ class SlsStream(Stream):
             "frameIndex": frame_number,
             "progress": round(100 * (frame_number + 1) / max(self.count, 1), 4),
             "frameNumber": counter,
-            "timestamp": frame_number * round(self.frame_time * _CLOCK_HZ),
         }
+        if self.frame_time:
+            header["timestamp"] = frame_number * round(self.frame_time * _CLOCK_HZ)
+        else:
+            del header["timestamp"]
         if self.appendix is not None:
             header["addJsonHeader"] = {key: str(value) for key, value in self._appendix(frame_number).items()}
         return [_header_part(header), self._payload(frame_number, self.port)]

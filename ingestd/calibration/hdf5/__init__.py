@@ -1,0 +1,1 @@
+"""Finding images in HDF5 and NeXus files, for calibration files and stored frames alike."""
