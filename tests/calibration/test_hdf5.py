@@ -59,6 +59,11 @@ def test_only_the_links_on_the_way_to_the_named_dataset_count(tmp_path):
     np.testing.assert_array_equal(read_image(Path(f"{master}::/dark")), IMAGE)
 
 
+def test_a_file_that_the_caller_has_open(tmp_path):
+    with h5py.File(path := write(tmp_path / "a.h5", {"dark": IMAGE})):
+        np.testing.assert_array_equal(read_image(path), IMAGE)
+
+
 def test_the_bits_of_a_pixel_mask_follow_nxmx(tmp_path):
     path = write(tmp_path / "a.nxs", {PIXEL_MASK: BITS[None]})
     (sent := tmp_path / "sent.h5").write_bytes(extract_hdf5(path, None))

@@ -48,6 +48,7 @@ def opened(items, named=""):
         {"entry/data/i0": [1.0, 2.0], "entry/data@signal": "i0", "entry/camera": FRAMES},
         {DATA: MASK, f"{DATA}@interpretation": "spectrum", "entry/data@signal": "data", "camera": FRAMES},
         {"camera": FRAMES, "pixel_mask": MASK[None], "flatfield": MASK[None], "alias": SoftLink("/camera")},
+        {DATA: FRAMES, "entry/data@axes": 5, "entry/data@channel_indices": [0, 1]},
         {"camera": FRAMES.astype("f8"), "loop": SoftLink("/")},
     ],
     ids=lambda items: " ".join(items),
@@ -256,7 +257,7 @@ def test_the_format_of_2024(count):
 def test_the_channels_may_be_on_any_axis(axis):
     by_channel = FRAMES.reshape(2, 6, 30, 41)
     stored = np.moveaxis(by_channel.reshape(2, 2, 3, 30, 41), 0, axis)
-    items = {DATA: stored, "entry/data/channel": ["a", "b"], "entry/data@channel_indices": axis}
+    items = {DATA: stored, "entry/data/channel": ["a", "b"], "entry/data@channel_indices": [axis]}
     source = opened(items | {f"{DETECTOR}/pixel_mask": np.stack([MASK, MASK[::-1]])})
     np.testing.assert_array_equal(by_channel[source.place_of(np.arange(12))], source.images)
     assert [source.image_of(*source.place_of(image)) for image in range(12)] == list(range(12))

@@ -60,7 +60,13 @@ def extract(file: Path, named: str | None, beside: str) -> bytes:
 
 def _open(file: Path) -> h5py.File:
     # Locks fail on many network file systems, and while the file is open in a viewer.
-    return h5py.File(file, "r", locking=False)
+    try:
+        return h5py.File(file, "r", locking=False)
+    except OSError as error:
+        if "locking flag" not in str(error):
+            raise
+    # The caller of `ingestd.process` has the file open, and HDF5 then insists on the same options.
+    return h5py.File(file, "r")
 
 
 def _checked_path(root: h5py.File, named: str | None) -> str:

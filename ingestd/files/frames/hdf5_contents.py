@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import h5py
+import numpy as np
 
 from ingestd.calibration.hdf5.links import AbsentError, identity, lookup
 from ingestd.calibration.hdf5.nexus import holds_images, is_pixel_mask, text
@@ -56,10 +57,13 @@ def find_channels(file: h5py.File, path: str) -> ChannelAxis | None:
 
 
 def _channel_axis(group: h5py.Group, dimensions: int) -> int | None:
-    axes = group.attrs.get("axes", ())
-    names = re.split(r"\s*[:,]\s*", text(axes)) if isinstance(axes, str | bytes) else list(map(text, axes))
-    axis = names.index("channel") if "channel" in names else group.attrs.get("channel_indices")
-    return int(axis) if axis in range(dimensions - 2) else None
+    """`axes` is a list of names or, in old files, one text with colons or commas between them."""
+    axes = ",".join(map(text, np.ravel(group.attrs.get("axes", ""))))
+    names = re.split(r"\s*[:,]\s*", axes)
+    indices = (
+        [names.index("channel")] if "channel" in names else np.ravel(group.attrs.get("channel_indices", ()))
+    )
+    return int(indices[0]) if len(indices) == 1 and indices[0] in range(dimensions - 2) else None
 
 
 def _channel_names(group: h5py.Group, count: int) -> tuple[str, ...]:
