@@ -49,6 +49,7 @@ def _details(message: Message) -> list[str]:
         details += [f"{name} {_array_in_brief(array)}" for name, array in arrays.items()]
     elif isinstance(message, End):
         details += _ledger_in_brief(message.ledger)
+        details += [f"WARNING: {warning}" for warning in message.warnings]
     elif isinstance(message, Status):
         details += [str(header.get("state")), f"connections {len(header.get('connections', ()))}"]
         counters = header.get("counters", {})
@@ -66,6 +67,8 @@ def _ledger_in_brief(ledger: dict[str, Any]) -> list[str]:
         details.append(f"missing {ledger['missing_count']} ({_ranges(ledger.get('missing', []))})")
     if ledger.get("failed"):
         details.append(f"failed frames {_ranges(ledger['failed'])}")
+    if ledger.get("damaged_count"):
+        details.append(f"damaged {ledger['damaged_count']} ({_ranges(ledger['damaged'])})")
     if ledger.get("started") is False:
         details.append("start not seen")
     return details

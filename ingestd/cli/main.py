@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
@@ -20,6 +21,7 @@ from ingestd.cli.unit import unit
 from ingestd.cli.watch import watch
 from ingestd.errors import UserError
 from ingestd.util.tuning import collect_garbage_seldom
+from ingestd.util.version import installed_version
 
 app = typer.Typer(
     help="Detector frames from ZeroMQ, through a GPU, to live results.",
@@ -27,6 +29,23 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ingestd {installed_version()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit."),
+    ] = False,
+) -> None:
+    """Declares the options that come before any command."""
+
 
 app.command()(run)
 app.command()(process)

@@ -22,7 +22,7 @@ def save(
     """Write a daemon's results to NeXus/HDF5, a file for each series, until stopped."""
     exit_on_signal()
     from ingestd.cli.progress import say, show_progress
-    from ingestd.cli.reading import messages_until
+    from ingestd.cli.reading import messages_until, report_unread
     from ingestd.files.nexus.saver import Saver
     from ingestd.files.nexus.series_file import SeriesFile
     from ingestd.results.client import Client
@@ -52,10 +52,11 @@ def save(
                 tally.count += message.topic != "status"
                 tally.bytes += sum(array.nbytes for array in message.arrays.values())
             if analyses and isinstance(message, Start):
-                running = message.header.get("settings", {}).get("analyses", analyses)
+                running = message.settings.get("analyses", analyses)
                 for name in sorted(set(analyses) - set(running)):
                     say(f"The daemon has no analysis {name!r}, only {', '.join(running)}")
             ended += isinstance(message, End)
             if ended == series:
                 break
             saver.publish_if_due()
+        report_unread(client, socket)

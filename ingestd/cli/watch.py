@@ -22,7 +22,7 @@ def watch(
     from itertools import islice
 
     from ingestd.cli.display import as_json, as_text
-    from ingestd.cli.reading import messages_until
+    from ingestd.cli.reading import messages_until, report_unread
     from ingestd.results.client import Client
 
     render = as_json if json else as_text
@@ -33,3 +33,5 @@ def watch(
         except BrokenPipeError:
             # As under `| head`. Python would complain when it flushes stdout at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if socket == ReceivingSocket.PULL:  # a subscriber takes nothing away from other readers
+            report_unread(client, socket)

@@ -12,8 +12,9 @@ class WorkerActor:
     """A worker's process. Ray only runs the constructor, and all later messages go over the link."""
 
     def __init__(self, index: int, address: tuple[str, int], token: bytes, version: str) -> None:
-        from ingestd.device.loader import prepare_opencl_environment
+        from ingestd.device.loader import prepare_opencl_environment, use_gpus_of_hip
 
+        use_gpus_of_hip()
         prepare_opencl_environment()
         import ray
 

@@ -27,6 +27,16 @@ def prepare_opencl_environment() -> None:
         _add_driver(runtime)
 
 
+def use_gpus_of_hip() -> None:
+    """Limit OpenCL to the AMD GPUs that HIP may use. Call this before the first platform query.
+
+    Ray gives a worker its AMD GPU in HIP_VISIBLE_DEVICES, which AMD's OpenCL driver ignores. Without this,
+    all workers of a host would take its first GPU.
+    """
+    if devices := os.environ.get("HIP_VISIBLE_DEVICES"):
+        os.environ["GPU_DEVICE_ORDINAL"] = devices
+
+
 def bundled_cpu_runtime() -> Path | None:
     """Intel's CPU driver, if the `cpu` extra has put it in this Python environment."""
     for prefix in (Path(sys.prefix), Path(site.getuserbase())):

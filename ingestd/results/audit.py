@@ -13,7 +13,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ingestd.results.messages import AnalysisMessage, End, Result, SeriesMessage, Start, Summary
+from ingestd.results.messages import (
+    AnalysisMessage,
+    Configuration,
+    End,
+    Result,
+    SeriesMessage,
+    Start,
+    Summary,
+)
 
 ALL_TOPICS = ("",)
 
@@ -72,8 +80,13 @@ class Audit:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The daemon's settings when the series started. Those of a reload are not published."""
-        return (self.start.header.get("settings") if self.start else None) or {}
+        """The daemon's settings when the series started."""
+        return self.start.settings if self.start else {}
+
+    @property
+    def configurations(self) -> list[Configuration]:
+        """Those that the start and the end describe, in order."""
+        return ([self.start.configuration] if self.start else []) + (self.end.reloads if self.end else [])
 
     def add(self, message: SeriesMessage) -> None:
         header = message.header
@@ -133,7 +146,8 @@ class Audit:
         if wants_rows and any(steps.values()):
             step, *other_steps = set(steps.values())
             if ran_throughout and step and not other_steps:
-                missed = _rows_against_ledger(_rows(arrived.values()), step, ledger, lost)
+                every = self.settings.get("input", {}).get("every", 1)
+                missed = _rows_against_ledger(_rows(arrived.values()), step, ledger, lost, every)
             else:
                 missed = self._rows_against_other_analyses(channel, arrived, steps, lost)
         elif any(one.get("type") != "accumulate" for one in settings.values()):
@@ -245,10 +259,11 @@ def _rows(arrived: Iterable[_Arrived]) -> NDArray[np.int64]:
 
 
 def _rows_against_ledger(
-    rows: NDArray[np.int64], step: int, ledger: Mapping[str, Any], lost: int
+    rows: NDArray[np.int64], step: int, ledger: Mapping[str, Any], lost: int, sent_every: int
 ) -> dict[str, Any]:
     missed: dict[str, Any] = {}
-    due = _processed_frames(ledger, rows)
+    # With `input.every`, a frame that the ledger does not list as missing need not have been sent.
+    due = _processed_frames(ledger, rows) if sent_every == 1 else rows[:0]
     absent = np.setdiff1d(due[due % step == 0], rows)
     # Where the ledger does not name every frame, it still counts them.
     if count := max(len(absent), ledger["processed"] - len(rows) if step == 1 else 0):

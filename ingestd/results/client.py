@@ -12,13 +12,14 @@ import zmq
 
 from ingestd.errors import UserError
 from ingestd.results.collector import SeriesQueue
-from ingestd.results.messages import Message, decode
+from ingestd.results.messages import Message, Start, decode
 from ingestd.results.series_data import SeriesData
+from ingestd.results.topics import Topics
 from ingestd.util.zmq_sockets import attach
 
 _SOCKET_TYPES = {"sub": zmq.SUB, "pull": zmq.PULL}
 # A message can hold a batch of images: libzmq's default of 1000 would let a slow reader fill its memory.
-_QUEUED_MESSAGES = 100
+QUEUED_MESSAGES = 100
 
 
 class Client:
@@ -31,7 +32,8 @@ class Client:
     endpoint
         The daemon's `output.publish`, or its `output.push` with `socket="pull"`.
     topics
-        Prefixes of the topics to give, such as `"result/iq/"` or `["summary/", "end"]`. Left out: all.
+        Prefixes of the topics to give, such as `"result/iq/"` or `["summary/", "end"]`. The name of an
+        analysis, such as `"iq"`, stands for its results and summaries. Left out: all.
 
     Attributes
     ----------
@@ -42,9 +44,8 @@ class Client:
     def __init__(self, endpoint: str, socket: str = "sub", topics: str | Iterable[str] | None = None) -> None:
         if socket not in _SOCKET_TYPES:
             raise UserError(f"unknown socket {socket!r}: use sub for output.publish, or pull for output.push")
-        if topics is None:
-            topics = ""
-        self._prefixes = (topics,) if isinstance(topics, str) else tuple(topics)
+        self._topics = Topics(topics)
+        self._prefixes = self._topics.prefixes
         self.lost = 0
         self._instance: str | None = None
         self._heard_from_start = False
@@ -54,9 +55,9 @@ class Client:
 
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(_SOCKET_TYPES[socket])
         self._socket.set(zmq.LINGER, 0)
-        self._socket.set(zmq.RCVHWM, _QUEUED_MESSAGES)
+        self._socket.set(zmq.RCVHWM, QUEUED_MESSAGES)
         if socket == "sub":
-            for prefix in self._prefixes:
+            for prefix in self._topics.subscriptions:
                 self._socket.subscribe(prefix)
         attach(self._socket, endpoint, bind=False)
 
@@ -85,7 +86,7 @@ class Client:
         # Their number is limited, because a busy stream never pauses.
         overdue = 0
         with contextlib.suppress(TimeoutError):
-            while not self._series.finished and overdue < _QUEUED_MESSAGES:
+            while not self._series.finished and overdue < QUEUED_MESSAGES:
                 left = deadline - time.monotonic()
                 overdue += left <= 0
                 self._series.add(self.receive(None if timeout is None else max(left, 0)))
@@ -156,6 +157,8 @@ class Client:
     def _take(self) -> Message | None:
         """Read the message that is ready. A PULL socket gets every topic, so it may be unwanted."""
         message = decode([part.buffer for part in self._socket.recv_multipart(copy=False)])
+        if isinstance(message, Start):
+            self._topics.check_names(message)
         if not message.topic.startswith(self._prefixes):
             return None
         instance, seq = message.header["instance"], message.header["seq"]

@@ -49,8 +49,10 @@ class SeriesCollector:
         return SeriesData(
             series=start.series,
             series_uid=start.series_uid,
-            metadata=start.header.get("metadata") or {},
-            settings=self._audit.settings,
+            metadata=start.metadata,
+            settings=start.settings,
+            configurations=self._audit.configurations,
+            versions=start.versions,
             ledger=end.ledger if end else {},
             warnings=warnings + sort_by_frame(results),
             results=results,

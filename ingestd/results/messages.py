@@ -1,9 +1,9 @@
 """The daemon's messages as a reader sees them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +12,20 @@ from ingestd.errors import UserError
 
 _VERSION = 1
 _NOT_IN_LEDGER = frozenset(
-    {"version", "instance", "sent", "seq", "series", "series_uid", "config", "arrays", "warnings"}
+    {"version", "instance", "sent", "seq", "series", "series_uid", "config", "arrays", "warnings", "reloads"}
 )
 
 
 class MessageError(UserError):
     """A message that is not one of ingestd's, or is of a version that this reader does not know."""
+
+
+class Configuration(TypedDict):
+    """What a series ran under: the hash, the settings, and the text of each .poni file by its path."""
+
+    config: str | None
+    settings: dict[str, Any]
+    poni: dict[str, str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +73,25 @@ class AnalysisMessage(SeriesMessage):
 class Start(SeriesMessage):
     """A series opened."""
 
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What the detector said of the series."""
+        return self.header.get("metadata") or {}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.header.get("settings") or {}
+
+    @property
+    def configuration(self) -> Configuration:
+        """The one that the series starts with."""
+        return _configuration(self.header)
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """Those of the daemon's ingestd and pyFAI. Release 0.1.0 sent none."""
+        return self.header.get("versions") or {}
+
 
 class Result(AnalysisMessage):
     """What one analysis made of one batch of frames."""
@@ -80,7 +107,12 @@ class End(SeriesMessage):
     @property
     def ledger(self) -> dict[str, Any]:
         """What became of every frame."""
-        return {key: value for key, value in self.header.items() if key not in _NOT_IN_LEDGER}
+        return with_damaged({key: value for key, value in self.header.items() if key not in _NOT_IN_LEDGER})
+
+    @property
+    def reloads(self) -> list[Configuration]:
+        """The configurations that the series got after its first, in order."""
+        return [_configuration(one) for one in self.header.get("reloads") or ()]
 
     @property
     def warnings(self) -> list[str]:
@@ -99,6 +131,24 @@ _TYPES: dict[str, type[Message]] = {
     "end": End,
     "status": Status,
 }
+#: What a topic has before its first slash.
+KINDS = tuple(_TYPES)
+
+
+def with_damaged(ledger: Mapping[str, Any]) -> dict[str, Any]:
+    """Give a ledger of release 0.1.0, which did not list damaged frames, the keys that a newer one has."""
+    filled = {**ledger, "damaged": ledger.get("damaged", []), "damaged_count": ledger.get("damaged_count", 0)}
+    if "channels" in ledger:
+        filled["channels"] = {name: with_damaged(one) for name, one in ledger["channels"].items()}
+    return filled
+
+
+def _configuration(keys: Mapping[str, Any]) -> Configuration:
+    return {
+        "config": keys.get("config"),
+        "settings": keys.get("settings") or {},
+        "poni": keys.get("poni") or {},
+    }
 
 
 def decode(parts: Sequence[memoryview]) -> Message:

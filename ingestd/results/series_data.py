@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingestd.errors import UserError
+from ingestd.results.messages import Configuration
 from ingestd.results.tables import frame_order, is_sorted
 
 
@@ -86,6 +87,10 @@ class SeriesData:
         The sender's number, which can repeat or be None, and a string that never repeats.
     metadata, settings
         What the detector said of the series, and the daemon's settings when it started.
+    configurations
+        Each that it ran under, in order, with its `config` hash, `settings` and `poni` texts.
+    versions
+        Those of the ingestd and pyFAI that made the results. Empty for those of release 0.1.0.
     ledger
         What became of every frame. If the series' end was not received, it is `{"complete": False}`.
     warnings
@@ -98,6 +103,8 @@ class SeriesData:
     series_uid: str
     metadata: dict[str, Any]
     settings: dict[str, Any]
+    configurations: list[Configuration]
+    versions: dict[str, str]
     ledger: dict[str, Any]
     warnings: list[str]
     results: list[Arrays]
@@ -136,6 +143,8 @@ class SeriesData:
         facts = ["unnumbered series" if self.series is None else f"series {self.series}"]
         if "processed" in self.ledger:
             facts.append(f"{self.ledger['processed']} processed")
+        if self.ledger.get("damaged_count"):
+            facts.append(f"{self.ledger['damaged_count']} damaged")
         facts.append("complete" if self.ledger.get("complete") else "INCOMPLETE")
         lines = [f"<SeriesData: {', '.join(facts)}"]
         for method, tables in (("result", self.results), ("summary", self.summaries)):

@@ -13,17 +13,16 @@ _BUFFER_BYTES = 4 << 20
 _BLOCK_BYTES = 16 << 20
 
 
-def create_column(group: h5py.Group, name: str, like: NDArray[Any]) -> None:
-    """Make an empty dataset for rows such as those of `like`."""
+def column_layout(like: NDArray[Any]) -> dict[str, Any]:
+    """The options that create an empty dataset for rows such as those of `like`."""
     row_shape = like.shape[1:]
     chunk_rows = min(max(_CHUNK_BYTES // _row_bytes(like), 1), _MOST_CHUNK_ROWS)
-    group.create_dataset(
-        name,
-        (0, *row_shape),
-        like.dtype,
-        maxshape=(None, *(size or None for size in row_shape)),
-        chunks=(chunk_rows, *(size or 1 for size in row_shape)),
-    )
+    return {
+        "shape": (0, *row_shape),
+        "dtype": like.dtype,
+        "maxshape": (None, *(size or None for size in row_shape)),
+        "chunks": (chunk_rows, *(size or 1 for size in row_shape)),
+    }
 
 
 def _row_bytes(rows: NDArray[Any] | h5py.Dataset) -> int:

@@ -1,27 +1,33 @@
 """NeXus groups and fields made from JSON values, and read back."""
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import h5py
 import numpy as np
 
-
-def safe_name(text: str) -> str:
-    """Make an HDF5 name of any text. HDF5 would take a slash or a lone dot for a path."""
-    return re.sub(r"[^\w.-]|^\.|^$", "_", text)
-
-
-def channel_name(channel: str) -> str:
-    return safe_name(channel if channel[:1].isalpha() else f"channel_{channel}")
+from ingestd.files.nexus.names import allot_path, mark_as_target, nexus_name, real_path, safe_name
 
 
 def require_group(parent: h5py.Group, name: str, nx_class: str = "NXcollection") -> h5py.Group:
-    if name not in parent:
-        parent.create_group(name).attrs["NX_class"] = nx_class
-    return parent[name]
+    if name in parent:
+        return parent[real_path(parent, name)]
+    group = parent.create_group(allot_path(parent, name))
+    group.attrs["NX_class"] = nx_class
+    if nexus_name(name) != name:
+        mark_as_target(group)
+    return group
+
+
+def create_field(
+    parent: h5py.Group, name: str, reserved: frozenset[str] = frozenset(), **options: Any
+) -> h5py.Dataset:
+    """`options` are those of h5py's `create_dataset`, and `reserved` is as in `allot_path`."""
+    field = parent.create_dataset(allot_path(parent, name, reserved), **options)
+    if nexus_name(name) != name:
+        mark_as_target(field)
+    return field
 
 
 def write_note(parent: h5py.Group, name: str, value: Any) -> h5py.Group:
@@ -55,8 +61,21 @@ def write_fields(group: h5py.Group, fields: Mapping[str, Any]) -> None:
             write_fields(require_group(group, name), value)
         elif value is not None:
             if name in group:
-                del group[name]
-            group[name] = _storable(value)
+                for path in {real_path(group, name), f"{group.name}/{name}"}:
+                    del group[path]
+            create_field(group, name, data=_storable(value))
+
+
+def write_counts(parent: h5py.Group, name: str, fields: Mapping[str, Any], signal: str) -> h5py.Group:
+    """Write a group of frame counts and frame ranges, of which `signal` is the main count.
+
+    A list of ranges can be empty. HyperSpy fails to load a file that has an empty array in any other class of
+    group than NXdata, so that is its class.
+    """
+    group = require_group(parent, name, "NXdata")
+    group.attrs["signal"] = signal
+    write_fields(group, fields)
+    return group
 
 
 def _storable(value: Any) -> Any:

@@ -6,13 +6,17 @@ from typing import Any
 
 import h5py
 
-from ingestd.files.nexus.columns import Column, create_column
-from ingestd.files.nexus.nodes import safe_name, write_fields
+from ingestd.files.nexus.columns import Column, column_layout
+from ingestd.files.nexus.names import mark_as_target, safe_name
+from ingestd.files.nexus.nodes import create_field, write_fields
+from ingestd.files.nexus.units import write_unit
 from ingestd.results.messages import AnalysisMessage, Result, Summary
 from ingestd.results.tables import frame_order, has_rows, is_sorted, own_header
 
 # The attribute that holds, as JSON, what NeXus's own fields cannot keep exactly: names, types and nulls.
 DESCRIPTION = "ingestd_json"
+# These have a meaning in NeXus, so a plug-in's header key of such a name is kept only in the JSON.
+NEXUS_ATTRIBUTES = frozenset({"NX_class", "signal", "axes", "interpretation", "target", "default"})
 
 _SIGNALS = {"azimuthal": "intensity", "accumulate": "mean", "image": "image", "peaks": "count"}
 _SIGNALS |= {"regions": "sum", "stats": "sum"}
@@ -37,11 +41,9 @@ def create_table(group: h5py.Group, first: Result, frame_fields: frozenset[str])
     """Lay out an empty table for results such as `first`."""
     entries = first.header["arrays"]
     for entry in entries:
-        name, array = safe_name(entry["name"]), first.arrays[entry["name"]]
-        if has_rows(entry):
-            create_column(group, name, array)
-        else:
-            group[name] = array
+        array = first.arrays[entry["name"]]
+        layout = column_layout(array) if has_rows(entry) else {"data": array}
+        create_field(group, safe_name(entry["name"]), _field_names(first), **layout)
     per_frame = [entry["name"] for entry in entries if entry["per_frame"] and not entry.get("ragged")]
     own = [name for name in per_frame if name not in {"frame", "time", *frame_fields}]
     _describe(group, first, own or ["time"])
@@ -81,23 +83,27 @@ class ResultTable:
 
 def write_summary(group: h5py.Group, summary: Summary) -> None:
     for name, array in summary.arrays.items():
-        group[safe_name(name)] = array
+        create_field(group, safe_name(name), _field_names(summary), data=array)
     _describe(group, summary, sorted(summary.arrays, key=lambda name: -min(summary.arrays[name].ndim, 2)))
+
+
+def _field_names(message: AnalysisMessage) -> frozenset[str]:
+    return frozenset(map(safe_name, message.arrays))
 
 
 def _describe(group: h5py.Group, message: AnalysisMessage, candidates: list[str]) -> None:
     """Add units, the header's own keys, and what to plot against what."""
     for entry in message.header["arrays"]:
-        attributes = group[safe_name(entry["name"])].attrs
+        field = group[safe_name(entry["name"])]
         if entry.get("unit"):
-            attributes["units"] = entry["unit"]
+            write_unit(field, entry["unit"])
         if entry.get("ragged"):
-            attributes["ragged"] = True
+            field.attrs["ragged"] = True
     header = own_header(message)
     for key, value in header.items():
         if key == "regions" and key not in group:
             write_fields(group, {key: value})
-        else:
+        elif key not in NEXUS_ATTRIBUTES:
             group.attrs[key] = value if isinstance(value, str) else json.dumps(value)
     # Shapes are left out, since they are those of the first batch only.
     arrays = [{key: entry[key] for key in entry if key != "shape"} for entry in message.header["arrays"]]
@@ -124,7 +130,8 @@ def _describe(group: h5py.Group, message: AnalysisMessage, candidates: list[str]
             group.attrs[f"{name}_indices"] = position
     if signal == "intensity" and "sigma" in group and "intensity_errors" not in group:
         group["intensity_errors"] = group["sigma"]
-    if len(shape) > 2:
-        group[safe_name(signal)].attrs["interpretation"] = "image"
-    elif axes == ["frame", "radial"]:
-        group[safe_name(signal)].attrs["interpretation"] = "spectrum"
+        mark_as_target(group["sigma"])
+    if len(shape) > 2 or axes == ["frame", "radial"]:
+        # NeXus has this attribute on the field, and HyperSpy looks for it on the group.
+        for item in (group, group[safe_name(signal)]):
+            item.attrs["interpretation"] = "image" if len(shape) > 2 else "spectrum"

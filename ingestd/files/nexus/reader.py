@@ -10,13 +10,15 @@ import h5py
 import numpy as np
 
 from ingestd.errors import UserError
-from ingestd.files.nexus.nodes import channel_name, read_fields, read_note, safe_name
-from ingestd.files.nexus.plots import DESCRIPTION
+from ingestd.files.nexus.names import channel_name, safe_name
+from ingestd.files.nexus.nodes import read_fields, read_note
+from ingestd.files.nexus.plots import DESCRIPTION, NEXUS_ATTRIBUTES
+from ingestd.files.nexus.provenance import read_configurations, read_versions
 from ingestd.files.nexus.series_file import FORMAT_VERSION
 from ingestd.results.audit import Missed, describe_losses
+from ingestd.results.messages import with_damaged
 from ingestd.results.series_data import Arrays, SeriesData, sort_by_frame
 
-_PLOT_ATTRIBUTES = frozenset({"NX_class", "signal", "axes"})
 _TEXT_KEYS = frozenset({"channel", "config", "type"})
 
 
@@ -51,7 +53,8 @@ def _check_version(path: str, version: Any) -> None:
 def _read_entry(entry: h5py.Group, wanted: Collection[str] | None) -> SeriesData:
     saving = read_fields(entry["saving"])
     settings = read_note(entry, "configuration") or {}
-    configured = list(settings.get("analyses") or ())
+    configurations = read_configurations(entry)
+    configured = [name for one in configurations for name in one["settings"].get("analyses") or ()]
     in_results, in_summaries = (list(_plots(entry, part, configured)) for part in ("results", "summaries"))
     descriptions = [description for _, description in in_results + in_summaries]
     names = [*configured, *(description["name"] for description in descriptions)]
@@ -64,7 +67,7 @@ def _read_entry(entry: h5py.Group, wanted: Collection[str] | None) -> SeriesData
     )
 
     channels = [str(description["header"]["channel"]) for description in descriptions]
-    ledger = _read_ledger(entry["ledger"], channels) if saving["end_seen"] else {}
+    ledger = with_damaged(_read_ledger(entry["ledger"], channels)) if saving["end_seen"] else {}
     missed: Missed = {
         _analysis_called(name, names): {
             _channel_called(channel, ledger["channels"]): lacks for channel, lacks in by_channel.items()
@@ -78,6 +81,8 @@ def _read_entry(entry: h5py.Group, wanted: Collection[str] | None) -> SeriesData
         series_uid=entry["entry_identifier"].asstr()[()],
         metadata=read_note(entry, "metadata") or {},
         settings=settings,
+        configurations=configurations,
+        versions=read_versions(entry),
         ledger=ledger,
         warnings=warnings + sort_by_frame(results),  # only a finished file is sorted already
         results=results,
@@ -113,7 +118,7 @@ def _infer_description(group: h5py.Group, name: str) -> dict[str, Any]:
     header = {
         key: value if key in _TEXT_KEYS else _json_or_text(value)
         for key, value in group.attrs.items()
-        if key not in _PLOT_ATTRIBUTES and isinstance(value, str)
+        if key not in NEXUS_ATTRIBUTES and isinstance(value, str)
     }
     if (signal := group.attrs.get("signal")) and signal not in group:
         raise ValueError(f"{group.name} has lost its array {signal}")

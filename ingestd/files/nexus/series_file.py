@@ -10,8 +10,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ingestd.files.nexus import plots
-from ingestd.files.nexus.nodes import channel_name, require_group, safe_name, write_fields, write_note
+from ingestd.files.nexus import plots, provenance
+from ingestd.files.nexus.names import channel_name, link, safe_name
+from ingestd.files.nexus.nodes import require_group, write_counts, write_fields, write_note
 from ingestd.files.nexus.snapshots import SnapshotFile
 from ingestd.results.audit import ALL_TOPICS, Audit
 from ingestd.results.messages import AnalysisMessage, End, Result, SeriesMessage, Start, Summary
@@ -56,7 +57,7 @@ class SeriesFile:
     def add(self, message: SeriesMessage) -> None:
         audit, config_count = self._audit, len(self._audit.configs)
         audit.add(message)
-        if len(audit.configs) > max(config_count, 1):
+        if len(audit.configs) > config_count:
             write_fields(self._entry, {"configurations": audit.configs})
         if isinstance(message, Start):
             self._add_start(message)
@@ -95,12 +96,13 @@ class SeriesFile:
     def close(self) -> None:
         for table in self._tables.values():
             table.sort()
-        missed = {
-            name: {channel_name(channel): lacks for channel, lacks in by_channel.items()}
-            for name, by_channel in self._audit.missed().items()
-        }
+        missed, saving = self._audit.missed(), self._entry["saving"]
+        for name, by_channel in missed.items():
+            channels = require_group(require_group(saving, "missed"), safe_name(name))
+            for channel, lacks in by_channel.items():
+                write_counts(channels, channel_name(channel), lacks, signal=next(iter(lacks)))
         self.complete = bool(self._audit.start and self._audit.end and not missed)
-        write_fields(self._entry, {"saving": {"complete": self.complete, "missed": missed or None}})
+        write_fields(saving, {"complete": self.complete})
         self._file.close()
         self._storage.publish(last=True)
         self._storage.close()
@@ -141,8 +143,7 @@ class SeriesFile:
         write_fields(self._entry, fields)
 
     def _add_start(self, start: Start) -> None:
-        configuration = write_note(self._entry, "configuration", self._audit.settings)
-        write_fields(configuration, {"hash": start.header.get("config")})
+        provenance.write_start(self._entry, start)
         write_note(self._entry, "metadata", start.header.get("metadata"))
         write_fields(self._entry, {"saving": {"start_seen": True}})
 
@@ -155,14 +156,17 @@ class SeriesFile:
         self._tables[key].append(result)
 
     def _add_end(self, end: End) -> None:
-        fields = {
+        fields: dict[str, Any] = {
             "end_time": _time_sent(end),
-            "ledger": _ledger_fields(end.ledger),
             "warnings": end.warnings or None,
             "saving": {"end_seen": True},
         }
+        if self._audit.start and end.reloads:
+            # The messages' own hashes leave out a configuration that came twice, or had no frames.
+            fields["configurations"] = [one["config"] for one in self._audit.configurations]
         write_fields(self._entry, fields)
-        self._entry["ledger"].attrs[plots.DESCRIPTION] = json.dumps(end.ledger)
+        _write_ledger(self._entry, "ledger", end.ledger).attrs[plots.DESCRIPTION] = json.dumps(end.ledger)
+        provenance.write_reloads(self._entry, end)
 
     def _new_plot(self, section: str, message: AnalysisMessage) -> h5py.Group:
         """Make `section/analysis/channel`, numbered if the arrays have changed within the series."""
@@ -177,7 +181,7 @@ class SeriesFile:
         channels.attrs.setdefault("default", name)
         if message.arrays and (self._best_plot is None or plots.preference(message) < self._best_plot):
             self._best_plot = plots.preference(message)
-            write_fields(self._entry, {"data": h5py.SoftLink(group.name)})
+            link(self._entry, "data", group)
             self._entry.attrs["default"] = "data"
         return group
 
@@ -186,12 +190,14 @@ def _time_sent(message: SeriesMessage) -> str:
     return datetime.fromtimestamp(message.header["sent"]).astimezone().isoformat()
 
 
-def _ledger_fields(ledger: Mapping[str, Any]) -> dict[str, Any]:
-    fields = dict(ledger)
-    for name in ("missing", "failed"):
-        fields[name] = np.array(ledger.get(name, []), np.int64).reshape(-1, 2)
+def _write_ledger(parent: h5py.Group, name: str, ledger: Mapping[str, Any]) -> h5py.Group:
+    ranges = {
+        key: np.array(ledger.get(key, []), np.int64).reshape(-1, 2)
+        for key in ("missing", "failed", "damaged")
+    }
+    group = write_counts(parent, name, {**ledger, **ranges, "channels": None}, signal="processed")
     if "channels" in ledger:
-        fields["channels"] = {
-            channel_name(name): _ledger_fields(one) for name, one in ledger["channels"].items()
-        }
-    return fields
+        channels = require_group(group, "channels")
+        for channel, its_ledger in ledger["channels"].items():
+            _write_ledger(channels, channel_name(channel), its_ledger)
+    return group
