@@ -1,6 +1,8 @@
 # Each target makes the virtual environment that it needs. Only Python 3.11 or later must be there.
 
 PYTHON ?= python3
+# For test-packages, which runs the lowest versions of the dependencies on PYTHON, and the newest on this.
+NEWEST_PYTHON ?= $(PYTHON)
 VENV ?= .venv
 TICKIT_VENV ?= .venv-tickit
 # A third worker keeps two cores busy while a test waits for a timer.
@@ -26,7 +28,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 help:
 	@echo "make demo    run the daemon against a simulated detector"
 	@echo "make test    run the tests"
-	@echo "make test-packages   install a wheel, an sdist and a git URL, and run the demo from each"
+	@echo "make test-packages   run the demo from a wheel, an sdist and a git URL, at the lowest and newest versions"
 	@echo "make soak    send ten million frames with faults mixed in, and a step scan of 100,000 series"
 	@echo "make benchmark  measure the daemon, a bare socket and the alternatives"
 	@echo "make fuzz    fuzz the ZMTP, CBOR and header parsers, FUZZ_SECONDS each"
@@ -43,7 +45,7 @@ test: $(VENV)/.has-test $(VENV)/.has-cluster device
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 test-packages:
-	UV=$(UV) tests/packages.sh $(PYTHON)
+	UV=$(UV) tests/packages.sh $(PYTHON) $(NEWEST_PYTHON)
 
 soak: $(VENV)/.has-test device
 	$(BIN)/python -m tests.soak
@@ -81,7 +83,7 @@ device: $(VENV)/.installed
 tickit: $(TICKIT_VENV)/.installed
 
 clean:
-	rm -rf $(VENV) $(TICKIT_VENV) .mypy_cache .pytest_cache .ruff_cache build dist
+	rm -rf $(VENV) $(TICKIT_VENV) .venv-newest .mypy_cache .pytest_cache .ruff_cache build dist
 
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \

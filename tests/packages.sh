@@ -1,32 +1,39 @@
 #!/bin/sh
 # Install a wheel, an sdist and a git URL in turn, outside the checkout, and use each as a newcomer would.
-# Usage: tests/packages.sh [PYTHON]. The git URL gives the last commit; the other two, the working tree.
-# If UV is the full path of uv, that fetches the dependencies. Each of the three is installed by pip.
+# The wheel gets the lowest versions that pyproject.toml allows, on PYTHON. The other two get the newest
+# versions, on NEWEST_PYTHON. The git URL gives the last commit; the other two, the working tree.
+# Usage: tests/packages.sh [PYTHON [NEWEST_PYTHON]]
+# uv fetches the dependencies, and is itself fetched unless UV is its full path. pip installs each of the three.
 set -eu
 source=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 trap 'exit 1' INT TERM
-"${1:-python3}" -m venv "$work/venv"
+"${1:-python3}" -m venv "$work/lowest"
+"${2:-${1:-python3}}" -m venv "$work/newest"
 cd "$work"
 # Bytecode is written on first use, which is quicker than compiling every module of every dependency.
 unset PYTHONPATH PYTHONDONTWRITEBYTECODE
-bin=$work/venv/bin
+bin=$work/newest/bin
 
 pip() {
     "$bin/python" -m pip --quiet --disable-pip-version-check "$@"
 }
 
+if [ -z "${UV:-}" ]; then
+    pip install uv
+    UV=$bin/uv
+fi
+
+# Only wheels, since a user may have no compiler.
 fetch() {
-    if [ -n "${UV:-}" ]; then
-        "$UV" pip install --quiet --python "$bin/python" "$@"
-    else
-        pip install --no-compile "$@"
-    fi
+    "$UV" pip install --quiet --python "$bin/python" --only-binary :all: "$@"
 }
 
 try() {
-    echo "== $1"
+    echo "== $1, $("$bin/python" --version), $("$bin/ingestd" --version)"
+    "$bin/python" -c 'from ingestd.device.choice import choose_device; choose_device("auto")' 2>/dev/null ||
+        fetch "$(echo dist/*.whl)[cpu]"
     "$bin/ingestd" demo --seconds 1 >demo.log 2>&1 || { cat demo.log; exit 1; }
     tail -n 1 demo.log
     "$bin/ingestd" init "$1.yaml" >/dev/null
@@ -43,7 +50,7 @@ try() {
 
 # The wheel is built from the sdist, so it also shows that the sdist is whole.
 fetch build
-PATH=${UV:+${UV%/*}:}$PATH "$bin/python" -m build ${UV:+--installer uv} --outdir dist "$source" >build.log 2>&1 ||
+PATH=${UV%/*}:$PATH "$bin/python" -m build --installer uv --outdir dist "$source" >build.log 2>&1 ||
     { cat build.log; exit 1; }
 
 tar -tzf dist/*.tar.gz | cut -d/ -f2- | grep -vx PKG-INFO | sort >packed
@@ -53,16 +60,15 @@ if comm -23 packed known | grep .; then
     exit 1
 fi
 
-# Only this one brings the dependencies, and so shows that they are all declared.
-if [ -n "${UV:-}" ]; then
-    fetch dist/*.whl
-    pip uninstall --yes ingestd
-fi
-pip install --no-compile dist/*.whl
-"$bin/python" -c 'from ingestd.device.choice import choose_device; choose_device("auto")' 2>/dev/null ||
-    fetch "$(echo dist/*.whl)[cpu]"
-try wheel
+# The dependencies come from the wheel's own list, which shows that they are all declared.
+fetch dist/*.whl
+pip uninstall --yes ingestd
 pip install --no-deps dist/*.tar.gz
 try sdist
 pip install --no-deps "git+file://$source"
 try git
+
+bin=$work/lowest/bin
+fetch --resolution lowest-direct --requirements "$source/pyproject.toml"
+pip install --no-index dist/*.whl
+try wheel

@@ -1,14 +1,18 @@
 """What a release made public keeps working.
 
 Each folder in released/ was written by that release, and is never edited. `surface.txt` lists its public
-names, one a line after their kind. `stream.zmqcap` is its recording of FRAMES, sent as one series.
+names, one a line after their kind. `stream.zmqcap` is its recording of FRAMES, sent as one series, and
+`series_000001.nxs.gz` what its `save` made of their results.
 """
 
+import gzip
+import io
 import pkgutil
 import re
 from pathlib import Path
 from types import SimpleNamespace
 
+import h5py
 import numpy as np
 import pytest
 import typer
@@ -24,6 +28,11 @@ from tests.service.web import free_http_address, get, get_status
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("released/*/surface.txt"))
 KINDS = {"name", "flag", "key", "header", "array", "status", "metric"}
 FRAMES = (np.arange(4 * 48 * 64).reshape(4, 48, 64) % 7 + np.arange(4)[:, None, None]).astype(np.uint16)
+# The fields and attributes of a saved file whose values differ from run to run, or with the software.
+OF_THE_RUN = (
+    *("creator_version", "file_time", "start_time", "end_time", "entry_identifier"),
+    *("config", "configuration/hash", "configuration/data"),
+)
 # The topics in surface.txt are named after these.
 ANALYSES = {
     "s": {"type": "stats"},
@@ -144,3 +153,28 @@ def test_the_capture_replays_with_the_right_values(replayed):
     np.testing.assert_array_equal(outcome.result("r")["sum"][:, 0], frames[:, :8].sum(axis=(1, 2)))
     np.testing.assert_array_equal(outcome.result("p")["count"], [0, 0, 0, 0])
     np.testing.assert_array_equal(outcome.summary("a")["sum"], frames.sum(axis=0))
+
+
+def test_a_saved_file_has_all_that_the_releases_had(release, start_daemon, tmp_path):
+    endpoint = free_address()
+    daemon = start_daemon(analyses=ANALYSES, input={"endpoints": [endpoint]}, read_results=False)
+    with (
+        Command("save", daemon.output["push"], tmp_path, "--socket=pull", "--series=1") as save,
+        Command("replay", release / "stream.zmqcap", endpoint),
+    ):
+        save.finish()
+    content = io.BytesIO(gzip.decompress((release / "series_000001.nxs.gz").read_bytes()))
+    with h5py.File(content) as old, h5py.File(tmp_path / "series_000001.nxs") as new:
+        paths = ["/"]
+        old.visit_links(lambda path: paths.append(f"/{path}"))
+        for path in paths:
+            for key, value in old[path].attrs.items():
+                # HyperSpy cannot load a file in which a ledger is an NXcollection.
+                is_ledgers_class = key == "NX_class" and "missing" in old[path]
+                assert key in new[path].attrs, path
+                if key not in OF_THE_RUN and not is_ledgers_class:
+                    np.testing.assert_array_equal(new[path].attrs[key], value, err_msg=f"{path}@{key}")
+            if isinstance(old[path], h5py.Dataset):
+                assert (new[path].shape, new[path].dtype) == (old[path].shape, old[path].dtype), path
+                if not path.endswith(OF_THE_RUN):
+                    np.testing.assert_array_equal(new[path][()], old[path][()], err_msg=path)

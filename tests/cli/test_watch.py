@@ -26,6 +26,12 @@ def test_lines_for_people(publisher):
     ]
 
 
+def test_an_end_shows_damaged_frames_and_warnings(pusher):
+    with Command("watch", pusher.endpoint, "--socket=pull", "--count=1") as watch:
+        pusher.end(6, complete=False, damaged=[[1, 2]], damaged_count=2, warnings=["Mind the gap."])
+        assert watch.finish()[0].endswith("processed 6 of 6  damaged 2 (1..2)  WARNING: Mind the gap.\n")
+
+
 def test_json_is_strict(pusher):
     with Command(
         "watch", pusher.endpoint, "--socket=pull", "--json", "--topic=result/", "--count=1"

@@ -10,6 +10,7 @@ import pyopencl as cl
 import pytest
 
 from ingestd.device import choice
+from ingestd.device.loader import use_gpus_of_hip
 from ingestd.errors import DeviceError
 
 
@@ -121,3 +122,14 @@ def test_the_cpu_extra_s_runtime_is_added_to_other_drivers(tmp_path):
     environment = os.environ | {"OCL_ICD_FILENAMES": "libother.so"}
     listed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert listed == f"libother.so:{tmp_path}/lib/libintelocl.so\n"
+
+
+@pytest.mark.parametrize(("assigned", "ordinal"), [(["2"], "2"), (["1", "3"], "1,3"), ([], "0,1,2,3")])
+def test_opencl_is_given_the_amd_gpus_that_ray_assigns(monkeypatch, assigned, ordinal):
+    from ray._private.accelerators import AMDGPUAcceleratorManager
+
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0,1,2,3")
+    monkeypatch.setenv("GPU_DEVICE_ORDINAL", "0,1,2,3")  # as a batch system leaves them
+    AMDGPUAcceleratorManager.set_current_process_visible_accelerator_ids(assigned)
+    use_gpus_of_hip()
+    assert os.environ["GPU_DEVICE_ORDINAL"] == ordinal

@@ -107,6 +107,48 @@ def test_the_released_file_opens_with_its_values(released):
     assert (data.series, data.channels, data.warnings) == (1, ["threshold_1"], [])
     assert (data.metadata["number_of_images"], data.settings["analyses"]["s"]["type"]) == (4, "stats")
     assert (data.ledger["complete"], data.ledger["channels"]["threshold_1"]["missing"]) == (True, [])
+    for ledger in (data.ledger, data.ledger["channels"]["threshold_1"]):
+        assert (ledger["damaged"], ledger["damaged_count"]) == ([], 0)
+    (configuration,) = data.configurations
+    assert configuration == {
+        "config": data.result("s").header["config"],
+        "settings": data.settings,
+        "poni": {},
+    }
+    assert data.versions == {}
+
+
+def test_damaged_frames_are_stored_as_ranges(tmp_path):
+    daemon, messages = recording()
+    daemon.start()
+    daemon.end(9, damaged=[[2, 3], [7, 7]], damaged_count=3, complete=False)
+    expected = both_ways(tmp_path / "run.nxs", messages)
+    assert ingestd.open(tmp_path / "run.nxs") == expected
+    assert expected.ledger["channels"]["0"]["damaged"] == [[2, 3], [7, 7]]
+    assert "3 damaged, INCOMPLETE" in repr(expected)
+    with h5py.File(tmp_path / "run.nxs") as file:
+        for ledger in (file["entry/ledger"], file["entry/ledger/channels/channel_0"]):
+            assert (ledger["damaged"][()].tolist(), ledger["damaged_count"][()]) == ([[2, 3], [7, 7]], 3)
+
+
+def test_each_configuration_is_kept_in_order_though_one_comes_twice(tmp_path):
+    def configuration(name):
+        poni = {f"/data/{name}-{number}.poni": f"# é\nDistance: {number}\n" for number in range(11)}
+        return {"config": name, "settings": {"analyses": {}, "device": name}, "poni": poni}
+
+    configurations = [configuration(name) for name in ["c0ffee", *"bcdefghijk", "c0ffee"]]
+    daemon, messages = recording()
+    daemon.start(**configurations[0], versions={"ingestd": "9", "pyFAI": "8"})
+    daemon.end(0, reloads=configurations[1:])
+    expected = both_ways(tmp_path / "run.nxs", messages)
+    assert ingestd.open(tmp_path / "run.nxs") == expected
+    assert (expected.configurations, expected.versions) == (configurations, {"ingestd": "9", "pyFAI": "8"})
+    assert "reloads" not in expected.ledger
+    with h5py.File(tmp_path / "run.nxs") as file:
+        assert list(file["entry/configurations"].asstr()) == [one["config"] for one in configurations]
+
+    SeriesFile(tmp_path / "late.nxs", messages[1]).close()
+    assert ingestd.open(tmp_path / "late.nxs").configurations == configurations[1:]
 
 
 def test_only_the_analyses_that_are_named_are_read(released):

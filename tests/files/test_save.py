@@ -58,7 +58,9 @@ def test_a_series_becomes_a_file_that_silx_plots(publisher, tmp_path):
             publisher.result("stats", frames, {"sum": frames}, series=7)
             publisher.result("azimuthal", frames, curves(frames), series=7)
         publisher.end(4, 7, expected=5, missing=[[2, 2]], missing_count=1, complete=False)
-        assert "series_000007-2.nxs\n" in save.finish()[1]
+        errors = save.finish()[1]
+        assert "series_000007-2.nxs\n" in errors
+        assert "unread" not in errors
 
     assert (tmp_path / "series_000007.nxs").read_text() == "precious"
     assert len(list(tmp_path.iterdir())) == 2
@@ -304,6 +306,24 @@ def test_a_signal_finishes_the_file_with_the_chosen_analyses(publisher, tmp_path
         assert "lacks some results" in save.finish()[1]
     with h5py.File(tmp_path / "series_000001.nxs") as file:
         assert (list(file["entry/results"]), list(file["entry/data/sum"])) == (["stats"], [5])
+
+
+def test_what_is_left_unread_after_the_last_series_is_named(pusher, tmp_path):
+    with Command("save", pusher.endpoint, tmp_path, "--socket=pull", "--series=1") as save:
+        pusher.start(1)
+        wait_until(lambda: list(tmp_path.glob("*.nxs")), "the file")
+        save.send_signal(signal.SIGSTOP)  # so that all the rest is there when the first series ends
+        pusher.end(0, 1)
+        for series in (2, 3):
+            pusher.start(series)
+            pusher.end(0, series)
+        pusher.socket.close(linger=1000 * TIMEOUT_S)
+        pusher.socket.context.term()  # returns once the kernel has every message
+        save.send_signal(signal.SIGCONT)
+        errors = save.finish()[1]
+    assert "Left unread: at least 4 messages, of series 2, 3." in errors
+    assert "the next reader of output.push will not get them" in errors
+    assert [path.name for path in tmp_path.iterdir()] == ["series_000001.nxs"]
 
 
 def test_a_full_disk_gets_one_message_and_leaves_a_sound_file(pusher, tmp_path):

@@ -1,11 +1,15 @@
 """`ingestd save` behind the real daemon."""
 
+import signal
+from importlib.metadata import version
+
 import h5py
 import numpy as np
 from silx.io import nxdata
 
 import ingestd
 from ingestd.simulator.streams import make_stream
+from tests.analyses.azimuthal_reference import write_poni
 from tests.commands import TIMEOUT_S, Command
 from tests.harness import random_frames, valid_pixels
 
@@ -80,3 +84,28 @@ def test_opening_what_was_saved_equals_the_next_series(start_daemon, tmp_path):
     np.testing.assert_array_equal(found["row"], in_order["row"][in_order["count"][:3].sum() :])
     np.testing.assert_array_equal(second.result("preview")["image"], frames[::5])
     assert (second.warnings, second.summary("total").header["frames"]) == ([], 12)
+
+
+def test_a_file_holds_the_geometry_from_before_and_after_a_reload(start_daemon, tmp_path):
+    poni = write_poni(tmp_path / "geometry.poni", (33, 47), distance=0.01)
+    daemon = start_daemon(analyses={"iq": {"type": "azimuthal", "poni": str(poni)}}, read_results=False)
+    start, *images, end = make_stream("dectris-v2", random_frames((33, 47), "uint16", 4), "bslz4").messages()
+    texts = [poni.read_text()]
+    with Command("save", daemon.output["push"], tmp_path / "saved", "--socket=pull", "--series=1") as save:
+        daemon.send([start, *images[:2]])
+        daemon.wait_for_counter("processed", 2)
+        texts.append(write_poni(poni, (33, 47), distance=0.02).read_text())
+        daemon.process.send_signal(signal.SIGHUP)
+        daemon.status(lambda status: status["last_reload"])
+        daemon.send([*images[2:], end])
+        save.finish()
+
+    (path,) = (tmp_path / "saved").iterdir()
+    data = ingestd.open(path)
+    assert data.versions == {"ingestd": version("ingestd"), "pyFAI": version("pyFAI")}
+    by_hash = {one["config"]: one["poni"] for one in data.configurations}
+    for part, text in enumerate(texts):
+        assert by_hash[data.result("iq", part=part).header["config"]] == {str(poni): text}
+    assert data.result("iq", part=1).units["radial"] == "q_nm^-1"
+    with h5py.File(path) as file:
+        assert file["entry/results/iq/threshold_1-2/radial"].attrs["units"] == "1/nm"

@@ -124,3 +124,15 @@ def test_a_long_series_is_audited_exactly_in_little_memory():
     tracemalloc.stop()
     assert held < 200_000
     assert series.missed(OLD, processed=1_000_000) == {"a": {"frame_count": 1, "frames": [[654_321] * 2]}}
+
+
+def test_frames_that_the_sender_skips_are_not_taken_for_missed():
+    daemon, messages = recording()
+    daemon.start(settings={"input": {"every": 5}, "analyses": {"stats": {"type": "stats"}}})
+    daemon.result("stats", [0, 5], {"sum": [1, 1]})
+    daemon.end(10, expected=None)
+    audit = Audit()
+    for message in messages:
+        audit.add(message)
+    lacks = audit.missed()["stats"]["0"]
+    assert (lacks["frame_count"], lacks["frames"].tolist()) == (8, [])

@@ -77,6 +77,33 @@ def test_topics_select_by_prefix(publisher, pusher, socket):
         assert [client.receive(TIMEOUT_S).topic for _ in range(2)] == ["result/iq/", "end"]
 
 
+@pytest.mark.parametrize("socket", ["sub", "pull"])
+def test_an_analysis_is_chosen_by_its_name(publisher, pusher, socket, caplog):
+    daemon = publisher if socket == "sub" else pusher
+    with ingestd.Client(daemon.endpoint, socket, "iq") as client:
+        if socket == "sub":
+            daemon.wait_for_reader(4)
+        daemon.start(settings={"analyses": {"iq": {}, "iq2": {}}})
+        for name in ("iq2", "iq"):
+            daemon.result(name, [0], {})
+            daemon.summary(name, {})
+        assert [client.receive(TIMEOUT_S).topic for _ in range(2)] == ["result/iq/", "summary/iq/"]
+    assert not caplog.messages
+
+
+def test_a_topic_that_matches_nothing_is_named_once(pusher, caplog):
+    with ingestd.Client(
+        pusher.endpoint, "pull", ["qi", "results/iq/", "stats/", "summary/x", "en"]
+    ) as client:
+        for series in (1, 2):
+            pusher.start(series, settings={"analyses": {"iq": {}, "stats": {}}})
+        pusher.result("stats", [0], {})
+        assert client.receive(TIMEOUT_S).topic == "result/stats/"
+    misspelt_kind, misspelt_name = caplog.messages
+    assert "no topic of this ingestd begins with 'results/iq/'" in misspelt_kind
+    assert misspelt_name == "the daemon has no topic or analysis 'qi', only iq, stats"
+
+
 def test_silence_times_out(client):
     with pytest.raises(TimeoutError):
         client.receive(0.01)
