@@ -36,6 +36,7 @@ try() {
         fetch "$(echo dist/*.whl)[cpu]"
     "$bin/ingestd" demo --seconds 1 >demo.log 2>&1 || { cat demo.log; exit 1; }
     tail -n 1 demo.log
+    "$bin/ingestd" save --help >/dev/null
     "$bin/ingestd" init "$1.yaml" >/dev/null
     "$bin/ingestd" check "$1.yaml" | tail -n 1 | grep 'is valid'
     "$bin/ingestd" unit --root "$1" >/dev/null 2>&1
