@@ -36,7 +36,7 @@ def allot_path(parent: h5py.Group, name: str, reserved: frozenset[str] = frozens
     `reserved` are the names that other members of `parent` are going to need.
     """
     if nexus_name(name) == name:
-        return f"{parent.name}/{name}"
+        return name
     if parent.attrs.get("NX_class") == "NXdata":
         home, wanted = parent, nexus_name(name)
     else:

@@ -42,7 +42,8 @@ def read_configurations(entry: h5py.Group) -> list[Configuration]:
 
 def _require_process(entry: h5py.Group) -> h5py.Group:
     process = require_group(entry, "process", "NXprocess")
-    write_fields(process, {"program": "ingestd"})
+    if "program" not in process:
+        write_fields(process, {"program": "ingestd"})
     return process
 
 
