@@ -21,6 +21,8 @@ from ingestd.util.logs import RateLimitedLog
 HANDSHAKE_TIMEOUT_S = 10.0
 CONNECT_TIMEOUT_S = 3.0
 ACCEPT_RETRY_S = 0.1
+# From <linux/tcp.h>. A Python that was built against old headers, as conda-forge's is, lacks the name.
+_TCP_NOTSENT_LOWAT = 25
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ def set_receive_timeout(sock: socket.socket, timeout_s: float) -> None:
 
 def limit_unsent_bytes(sock: socket.socket, size_bytes: int) -> None:
     if sock.family != socket.AF_UNIX:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, size_bytes)
+        sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, size_bytes)
 
 
 def unread_bytes(sock: socket.socket) -> int:

@@ -22,6 +22,7 @@ from ingestd.util.limits import LEDGER_GRACE_S
 from ingestd.util.supervisor import Supervisor
 from ingestd.util.threads import in_thread
 from ingestd.util.tuning import tune_interpreter
+from ingestd.util.version import installed_version
 
 STATUS_INTERVAL_S = 1.0
 # The time that systemd is asked to allow beyond shutdown_timeout, to publish the ledgers and free the ring.
@@ -107,7 +108,7 @@ class Daemon:
         if self._http:
             supervisor.watch(self._http.serve())
         self.backend.start()
-        logger.info("ready on %s", self.backend.description)
+        logger.info("ingestd %s is ready on %s", installed_version(), self.backend.description)
         self._systemd.ready(f"ready on {self.backend.status()['device']}")
         supervisor.watch(self._reloader.serve())
         supervisor.watch(self._report_to_systemd())
@@ -144,6 +145,7 @@ class Daemon:
         readers = {name: outlet.reader_count for name, outlet in outlets.items() if outlet}
         return {
             "state": self.state,
+            "software": installed_version(),
             "uptime_s": time.monotonic() - self.started_at,
             "config": self.backend.processing.name,
             "last_reload": self._reloader.last,
