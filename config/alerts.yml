@@ -29,6 +29,11 @@ groups:
         labels: {severity: critical}
         annotations: {summary: "Frames on {{ $labels.instance }} were {{ $labels.outcome }}."}
 
+      - alert: IngestdDamagedFrames
+        expr: increase(ingestd_damaged_frames_total[5m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "The sender of {{ $labels.instance }} has marked frames as incomplete."}
+
       - alert: IngestdSkippingMessages
         expr: increase(ingestd_skipped_messages_total[5m]) > 0
         labels: {severity: warning}
@@ -52,6 +57,13 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations: {summary: "Nothing reads output.{{ $labels.output }} on {{ $labels.instance }}."}
+
+      # Readers of push share its messages out, so neither gets them all.
+      - alert: IngestdSecondReader
+        expr: ingestd_output_readers{output="push"} > 1
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "Several readers share output.push on {{ $labels.instance }}."}
 
       - alert: IngestdDetectorDisconnected
         expr: max by (instance, endpoint) (ingestd_input_connected) == 0

@@ -1,12 +1,14 @@
 """Analysis types by name: the built-in ones, and those of installed packages."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
+from ingestd.analyses.array_names import result_array_names
 from ingestd.analyses.base import Analysis
 from ingestd.analyses.preview import PREVIEW, RECALL
 from ingestd.config.fields import AnalysisSettings
+from ingestd.config.load import SettingsByType
 from ingestd.errors import ConfigError
 
 ENTRY_POINT_GROUP = "ingestd.analyses"
@@ -22,7 +24,7 @@ _BUILT_IN = {
 }
 
 
-class _SettingsByType(Mapping[str, type[AnalysisSettings]]):
+class _SettingsByType(SettingsByType):
     """Maps type names to settings classes. It imports on look-up, so an unused plug-in is never loaded."""
 
     def __getitem__(self, type_name: str) -> type[AnalysisSettings]:
@@ -33,6 +35,11 @@ class _SettingsByType(Mapping[str, type[AnalysisSettings]]):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+    def reserved_names(self, settings: AnalysisSettings) -> set[str]:
+        names = result_array_names(settings)
+        # Release 0.1.0 had no such array, so configurations may have a field of this name. The field wins.
+        return names - {"saturated"} if settings.type == "stats" else names
 
 
 SETTINGS_BY_TYPE = _SettingsByType()

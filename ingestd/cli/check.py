@@ -18,11 +18,13 @@ def check(config: Annotated[Path, typer.Argument(help="The YAML configuration.")
     from ingestd.cli.memory_bound import data_path_bound, memory_bound, output_bound
     from ingestd.config.load import load_config
     from ingestd.pipeline.processing_config import ProcessingConfig
+    from ingestd.service.channel_warnings import channel_warnings
     from ingestd.util.limits import UPLINK_BYTES
 
     settings = load_config(config, SETTINGS_BY_TYPE)
     processing = ProcessingConfig(settings)
-    for warning in settings.warnings():
+    warnings = settings.warnings() + channel_warnings(settings.input, processing.channels)
+    for warning in [*warnings, *getattr(processing, "warnings", [])]:
         print(f"warning: {warning}", file=sys.stderr)
     # The built-in analyses are checked without a device, so that any machine can do it.
     if any(runs_users_code(analysis.type) for analysis in settings.analyses.values()):

@@ -7,6 +7,7 @@ import typer
 from ingestd.errors import UserError
 
 _TIMEOUT_S = 10.0
+_SHOWN_SERIES = 8
 _FRAME_COUNTS = ("received", "processed", "dropped", "corrupt", "duplicate", "late")
 
 
@@ -59,6 +60,7 @@ def _rows(document: dict[str, Any]) -> list[tuple[str, str]]:
     pace = f"FALLING BEHIND, the limit is {limit}" if limit else "keeping up"
     rows = [
         ("State", f"{state}, up {timedelta(seconds=round(document['uptime_s']))}"),
+        ("Version", document.get("software", "0.1.0")),
         ("Device", document["device"]),
         ("Config", document["config"]),
         ("Rate", f"{document['frames_per_s']:,.1f} frames/s, {pace}"),
@@ -76,9 +78,32 @@ def _rows(document: dict[str, Any]) -> list[tuple[str, str]]:
         whose = f", worker {one['worker']}" if "worker" in one else ""
         rows.append(("Input", f"{one['endpoint']} {link}, {traffic}{whose}"))
     rows.append(("Readers", ", ".join(f"{count} on {name}" for name, count in document["readers"].items())))
+    return rows + _series_rows(document)
+
+
+def _series_rows(document: dict[str, Any]) -> list[tuple[str, str]]:
+    """The keys that a daemon of release 0.1.0 does not have are optional."""
+    from ingestd.util.logs import printable
+
+    rows, open_series = [], document.get("series", [])
+    for one in open_series[:_SHOWN_SERIES]:
+        expected = "" if one["expected"] is None else f"{one['expected']:,} expected, "
+        counts = (
+            f"{one['received']:,} received, {one['processed']:,} processed, {one['missing_count']:,} missing"
+        )
+        silence = f"no frame for {one['since_frame_s']:.1f} s"
+        rows.append(("Open series", f"{_number_of(one)}: {expected}{counts}, {silence}"))
+    if len(open_series) > _SHOWN_SERIES:
+        rows.append(("Open series", f"and {len(open_series) - _SHOWN_SERIES} more"))
     if ledger := document["last_ledger"]:
-        number = "unnumbered" if ledger["series"] is None else ledger["series"]
         verdict = "complete" if ledger["complete"] else "INCOMPLETE"
         counts = f"{ledger['processed']:,} processed, {ledger['missing_count']:,} missing"
-        rows.append(("Last series", f"{number}, {verdict} ({ledger['reason']}): {counts}"))
+        if damaged := ledger.get("damaged_count"):
+            counts += f", {damaged:,} damaged"
+        rows.append(("Last series", f"{_number_of(ledger)}, {verdict} ({ledger['reason']}): {counts}"))
+        rows += [("Warning", printable(warning)) for warning in ledger.get("warnings", [])]
     return rows
+
+
+def _number_of(series: dict[str, Any]) -> str:
+    return "unnumbered" if series["series"] is None else str(series["series"])

@@ -18,6 +18,7 @@ from ingestd.cluster.gathering import Gathering
 from ingestd.cluster.member import Member
 from ingestd.config.schema import Input
 from ingestd.live.accounting import InputReport, new_accounts
+from ingestd.live.series_progress import ProgressSnapshots, SeriesProgress
 from ingestd.output.publisher import Publisher
 from ingestd.pipeline.accounts import Command
 from ingestd.pipeline.outcomes import (
@@ -59,6 +60,7 @@ class ClusterStatistics(NamedTuple):
 
     counters: dict[str, int]
     open_series: int
+    series: tuple[SeriesProgress, ...]
     processed_by: Counter[int]
     lost_by: Counter[int]
     """Both by worker."""
@@ -82,6 +84,7 @@ class ClusterTracker:
         self.is_holding_back = False
         """Workers are waiting for something that no message will announce, such as a reader catching up."""
         self._tracker = self.accounts.tracker
+        self._progress = ProgressSnapshots(self._tracker)
         self._publisher = publisher
         self._wake = wake
         # Where each endpoint has one worker, frames go unread while any worker is down.
@@ -325,6 +328,7 @@ class ClusterTracker:
         return ClusterStatistics(
             vars(self.accounts.counters) | {"batches": self._batches},
             len(self._tracker.open),
+            self._progress.take(),
             self._processed_by.copy(),
             self._lost_by.copy(),
             self._latency_s,

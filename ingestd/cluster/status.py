@@ -105,6 +105,7 @@ def cluster_status(lines: list[WorkerStatus], statistics: ClusterStatistics) -> 
         },
         "busy_s": {stage: sum(line.busy_s[stage] for line in lines) for stage in lines[0].busy_s},
         "open_series": statistics.open_series,
+        "series": statistics.series,
         "counters": dict(counters),
         "workers": workers,
     }

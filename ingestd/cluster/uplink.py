@@ -49,6 +49,9 @@ class Uplink:
     def is_settled(self) -> bool:
         return self._is_drained and (self._latest.is_dismissed or (self.is_leaving and self._is_all_placed))
 
+    def series_progress(self) -> tuple[()]:
+        return ()
+
     def wants_events(self, connection: int) -> bool:
         return self._reported[connection] - self._latest.placed.get(connection, 0) < _MAX_UNPLACED_EVENTS
 

@@ -1,8 +1,11 @@
 """ZeroMQ addresses. The client uses these too, so nothing heavy is imported here."""
 
+import contextlib
 import ipaddress
 import os
 import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -53,6 +56,15 @@ class Endpoint:
         return "\0" + self.path[1:] if self.path.startswith("@") else self.path
 
     @property
+    def missing_folder(self) -> Path | None:
+        """The folder of an ipc path, if it does not exist. One that this user may not look for might."""
+        folder = Path(self.path).parent
+        with contextlib.suppress(PermissionError):
+            if self.path.startswith("/") and not folder.is_dir():
+                return folder
+        return None
+
+    @property
     def is_every_interface(self) -> bool:
         return self.host in _EVERY_INTERFACE
 
@@ -62,6 +74,20 @@ class Endpoint:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return False
+
+
+def channel_names(endpoints: Sequence[Endpoint]) -> list[str]:
+    """The channel of each input endpoint, in a format that has a socket for each channel.
+
+    It is a TCP endpoint's port, or an ipc endpoint's position in the list. A port that would name two
+    channels is written HOST:PORT.
+    """
+    short = [str(one.port if one.scheme == "tcp" else position) for position, one in enumerate(endpoints)]
+    uses = Counter(short)
+    return [
+        str(one).removeprefix("tcp://") if one.scheme == "tcp" and uses[name] > 1 else name
+        for one, name in zip(endpoints, short, strict=True)
+    ]
 
 
 def _example_like(text: str) -> str:

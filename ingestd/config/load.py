@@ -1,6 +1,7 @@
 """A configuration file, or a dict, into checked settings."""
 
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,12 +16,23 @@ from ingestd.config.schema import DEFAULT_ANALYSIS, BaseConfig, Config
 from ingestd.errors import ConfigError
 
 C = TypeVar("C", bound=BaseConfig)
-SettingsByType = Mapping[str, type[AnalysisSettings]]
-"""The settings class of each analysis type that a configuration may name."""
 
 
-def load_config(path: Path, settings_by_type: SettingsByType) -> Config:
-    """Read and check the file. A ConfigError has one line for each mistake."""
+class SettingsByType(Mapping[str, type[AnalysisSettings]]):
+    """The settings class of each analysis type that a configuration may name."""
+
+    @abstractmethod
+    def reserved_names(self, settings: AnalysisSettings) -> Collection[str]:
+        """The arrays in this analysis's results, as far as no frame field may have their names."""
+
+
+def load_config(
+    path: Path, settings_by_type: SettingsByType, fields_in_force: Collection[str] = ()
+) -> Config:
+    """Read and check the file. A ConfigError has one line for each mistake.
+
+    `fields_in_force` are the frame fields of a running daemon, which a reload does not change.
+    """
     document = Document(path)
     if not isinstance(document.value, dict):
         raise ConfigError(
@@ -28,7 +40,7 @@ def load_config(path: Path, settings_by_type: SettingsByType) -> Config:
             "  input: {endpoints: tcp://127.0.0.1:31001}\n"
             "  output: {publish: tcp://127.0.0.1:5560}"
         )
-    return _check(Config, document, settings_by_type)
+    return _check(Config, document, settings_by_type, fields_in_force)
 
 
 def load_base_config(source: Path | Mapping[str, Any], settings_by_type: SettingsByType) -> BaseConfig:
@@ -43,16 +55,40 @@ def load_base_config(source: Path | Mapping[str, Any], settings_by_type: Setting
     )
 
 
-def _check(model: type[C], document: Given, settings_by_type: SettingsByType) -> C:
+def _check(
+    model: type[C], document: Given, settings_by_type: SettingsByType, fields_in_force: Collection[str] = ()
+) -> C:
     context = {"folder": document.folder}
     analyses, mistakes = _load_analyses(document, settings_by_type, context)
     try:
         config = model.model_validate(document.value | {"analyses": analyses}, context=context)
     except ValidationError as error:
         raise ConfigError(report(mistakes + mistakes_in(error, document), document)) from None
-    if mistakes:
+    if mistakes := mistakes + _name_clashes(config, settings_by_type, fields_in_force):
         raise ConfigError(report(mistakes, document))
     return config
+
+
+def _name_clashes(
+    config: BaseConfig, settings_by_type: SettingsByType, fields_in_force: Collection[str]
+) -> list[Mistake]:
+    """A result holds the frame fields beside its own arrays, so it cannot have both under one name."""
+    owners = {
+        array: name
+        for name, settings in config.analyses.items()
+        for array in settings_by_type.reserved_names(settings)
+    }
+    fields = config.input.frame_fields if config.input else {}
+    mistakes = []
+    for field in filter(owners.__contains__, dict.fromkeys([*fields, *fields_in_force])):
+        if field in fields:
+            cause = f"the results of analyses.{owners[field]} have an array {field!r} too"
+            remedy = f"choose another name, such as {field}_field"
+            mistakes.append(Mistake(("input", "frame_fields", field), f"{cause}; {remedy}"))
+        else:
+            cause = f"its results have an array {field!r}, like a frame field that is still in force"
+            mistakes.append(Mistake(("analyses", owners[field]), f"{cause}; restart the daemon"))
+    return mistakes
 
 
 def _load_analyses(

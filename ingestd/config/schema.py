@@ -286,15 +286,25 @@ class Config(BaseConfig):
 
     def warnings(self) -> list[str]:
         """What is allowed, but often not what was meant."""
-        if self.cluster:
-            return self.for_worker(0).warnings()
-        if len(self.output.forward) == 1 and self.connection_count > 1:
-            return [
-                f"{self.connection_count} input connections share one output.forward address, so its reader "
-                "can get images before their start message or after their end; "
+        warnings, worker = [], self.for_worker(0)
+        if len(worker.output.forward) == 1 and worker.connection_count > 1:
+            warnings.append(
+                f"{worker.connection_count} input connections share one output.forward address, so its "
+                "reader can get images before their start message or after their end; "
                 "list one address for each connection to keep each one's order"
-            ]
-        return []
+            )
+        if self.input.format == "sls" and self.input.socket == "pull":
+            warnings.append(
+                "input.format is sls and input.socket is pull, which gets nothing from slsReceiver's PUB "
+                "sockets; set socket: sub. For slsFrameSynchronizer, which does push, leave format out"
+            )
+        for key, endpoint, _ in self._addresses():
+            if folder := endpoint.missing_folder:
+                warnings.append(
+                    f"{key[0]}.{key[1]}: the folder {folder} of {endpoint} does not exist on this host; "
+                    "check the path, or make it (systemd makes /run/ingestd/NAME when the service starts)"
+                )
+        return warnings
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

@@ -24,17 +24,20 @@ class ConfigSource:
     def __init__(self, path: Path, settings_by_type: SettingsByType) -> None:
         self.path = path
         self._settings_by_type = settings_by_type
+        self._fields_in_force: list[str] | None = None
         self.stamps_when_read: Stamps = {}
 
     def load(self) -> Config:
         """Each file is stamped before it is read, so that no change can fall between the two."""
         stamps = _stamps([self.path])
         try:
-            config = load_config(self.path, self._settings_by_type)
+            config = load_config(self.path, self._settings_by_type, self._fields_in_force or ())
         except ConfigError:
             # The mistake may be a file that is still to be copied into place.
             self.stamps_when_read = _stamps(self._possible_files()) | stamps
             raise
+        if self._fields_in_force is None:
+            self._fields_in_force = list(config.input.frame_fields)
         sections = [config.corrections.model_dump(), *(one.model_dump() for one in config.analyses.values())]
         named = [leaf for leaf in _leaves(sections) if isinstance(leaf, Path)]
         self.stamps_when_read = _stamps(named) | stamps

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from ingestd.config.schema import Input
+from ingestd.live.series_progress import ProgressSnapshots, SeriesProgress
 from ingestd.output.publisher import Publisher
 from ingestd.pipeline.accounts import Accounts, Command
 from ingestd.pipeline.outcomes import Outcome
@@ -35,6 +36,9 @@ class Accounting(Protocol):
 
     @property
     def open_series(self) -> int: ...
+
+    def series_progress(self) -> tuple[SeriesProgress, ...]:
+        """Of the open series, if their ledgers are kept here."""
 
     @property
     def has_timers(self) -> bool:
@@ -74,6 +78,7 @@ class LocalAccounting:
         self.counters = self.accounts.counters
         self._tracker = self.accounts.tracker
         self._publisher = publisher
+        self._progress = ProgressSnapshots(self._tracker)
         self._is_closed = False
 
     @property
@@ -83,6 +88,9 @@ class LocalAccounting:
     @property
     def open_series(self) -> int:
         return len(self._tracker.open)
+
+    def series_progress(self) -> tuple[SeriesProgress, ...]:
+        return self._progress.take()
 
     @property
     def has_timers(self) -> bool:

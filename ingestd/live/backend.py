@@ -39,7 +39,7 @@ class Backend(Protocol):
         """Stop reading, finish what has come, and publish the ledgers."""
 
     def status(self) -> dict[str, Any]:
-        """Its keys of the status document."""
+        """Its keys of the status document. `series` has `SeriesProgress` entries, still to be described."""
 
     def reading(self) -> Reading: ...
 

@@ -15,6 +15,7 @@ from ingestd.config.schema import Config
 from ingestd.errors import DeviceError, UserError
 from ingestd.live.accounting import Accounting
 from ingestd.live.engine import Engine
+from ingestd.live.hold_back import HoldBackLog
 from ingestd.live.load import Reading, receiving_cpu_seconds
 from ingestd.output.forward import Forwarder
 from ingestd.pipeline.assembly import Assembly
@@ -50,6 +51,7 @@ class DataPath:
     ) -> None:
         """A cluster's worker is told `all_endpoints`, of which its own may be a part."""
         self._config = config
+        self._is_worker = all_endpoints is not None
         self._memory_kind = assembly.memory.kind
         self._processor = assembly.processor
         self._device_name = assembly.processor.device_queues.device.name
@@ -85,6 +87,7 @@ class DataPath:
         self._running = watch(in_thread("engine", self._run_engine))
         self._receiving = watch(self._transport.run())
         watch(self._watch_the_engine())
+        watch(HoldBackLog(self.reading, is_worker=self._is_worker).keep_watching())
 
     async def stop(self, timeout_s: float) -> None:
         def progress() -> object:
@@ -123,6 +126,7 @@ class DataPath:
             },
             "busy_s": statistics.device_busy_s,
             "open_series": statistics.open_series,
+            "series": statistics.series,
             "counters": counters | {"uploaded_bytes": statistics.uploaded_bytes},
         }
 

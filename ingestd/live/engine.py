@@ -17,6 +17,7 @@ from ingestd.device.frame_group import DEVICE
 from ingestd.live.accounting import Accounting, InputReport
 from ingestd.live.inbox import PARSER, Inbox
 from ingestd.live.pacing import MAX_POLL_S, MIN_POLL_S, Pacing, WaitMode
+from ingestd.live.series_progress import SeriesProgress
 from ingestd.pipeline.processor import Processor
 from ingestd.pipeline.tables import TRACKER, PendingTables
 from ingestd.receive.intake import RECEIVE
@@ -46,6 +47,7 @@ class Statistics(NamedTuple):
     """The fields of the Processor's `Totals`."""
     uploaded_bytes: int
     open_series: int
+    series: tuple[SeriesProgress, ...]
     has_backlog: bool
     busy_s: float
     device_busy_s: dict[str, float]
@@ -217,6 +219,7 @@ class Engine:
             vars(processor.totals).copy(),
             queues.uploaded_bytes,
             self._accounting.open_series,
+            self._accounting.series_progress(),
             processor.has_backlog,
             self._busy_s,
             queues.busy_s.copy(),

@@ -5,7 +5,8 @@ import itertools
 import threading
 
 from ingestd.config.endpoint import Endpoint
-from ingestd.output.outlet import OutgoingMessages, PushOutlet, without_first_bytes
+from ingestd.output.outlet import OutgoingMessages, Pieces, without_first_bytes
+from ingestd.output.push_outlet import PushOutlet
 from ingestd.receive.span import Span
 
 FORWARD = "forward"
@@ -19,7 +20,9 @@ class Forwarder:
     """
 
     def __init__(self, endpoints: list[Endpoint]) -> None:
-        self.outlets = [PushOutlet(endpoint, "output.forward") for endpoint in endpoints]
+        self.outlets = [
+            PushOutlet(endpoint, "output.forward", carries_raw_data=True) for endpoint in endpoints
+        ]
         self._lock = threading.Lock()
         self._accepted = 0
         self.forwarded = 0
@@ -32,7 +35,7 @@ class Forwarder:
     def put(self, span: Span) -> None:
         with self._lock:
             self._accepted += len(span.message_ends)
-        self.outlets[span.connection.number % len(self.outlets)].put(_ForwardedSpan(self, span))
+        self.outlets[span.connection.forward_index % len(self.outlets)].put(_ForwardedSpan(self, span))
 
     def _count(self, messages: int) -> None:
         with self._lock:
@@ -40,20 +43,21 @@ class Forwarder:
 
 
 class _ForwardedSpan(OutgoingMessages):
-    __slots__ = ("_forwarder", "_lease", "_messages_sent", "_span")
+    __slots__ = ("_forwarder", "_lease", "_span")
 
     def __init__(self, forwarder: Forwarder, span: Span) -> None:
+        pieces: Pieces
         if span.contiguous:
-            super().__init__([span.slot.view[span.begin : span.ends[-1]]])
+            pieces = [span.slot.view[span.begin : span.ends[-1]]]
         else:
-            super().__init__([piece for message in span.wire_messages() for piece in message])
+            pieces = [piece for message in span.wire_messages() for piece in message]
+        super().__init__(pieces, count=len(span.message_ends))
         self._forwarder = forwarder
         self._span = span
         self._lease = span.slot.lease(FORWARD)
-        self._messages_sent = 0
 
     def sent(self) -> None:
-        self._forwarder._count(len(self._span.message_ends) - self._messages_sent)
+        self._forwarder._count(self.count)
         self._lease.release()
 
     def interrupted(self, written_bytes: int) -> None:
@@ -68,8 +72,8 @@ class _ForwardedSpan(OutgoingMessages):
             ends = list(itertools.accumulate(sum(map(len, message)) for message in span.wire_messages()))
         before = ends[-1] - self.size
         whole = bisect.bisect_right(ends, before + written_bytes)
-        if whole > self._messages_sent:
-            self._forwarder._count(whole - self._messages_sent)
-            self._messages_sent = whole
+        if (left := len(ends) - whole) < self.count:
+            self._forwarder._count(self.count - left)
+            self.count = left
             self.pieces = without_first_bytes(self.pieces, ends[whole - 1] - before)
             self.size = ends[-1] - ends[whole - 1]

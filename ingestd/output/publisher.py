@@ -1,18 +1,24 @@
 """Numbers and encodes messages, and queues them for `output.publish` and `output.push`."""
 
+import itertools
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from ingestd.config.quantities import format_size
 from ingestd.config.schema import Output
-from ingestd.output.outlet import OutgoingMessages, Outlet, PubOutlet, PushOutlet
+from ingestd.output.outlet import OutgoingMessages, Outlet
+from ingestd.output.pub_outlet import PubOutlet
+from ingestd.output.push_outlet import PushOutlet
 from ingestd.pipeline.reports import EndReport, Report
 from ingestd.receive import zmtp
 from ingestd.results.encoding import Array, Envelopes, encode_message
 from ingestd.series.ledger import COUNTS
 from ingestd.util.limits import PUSH_SPARE_BYTES
-from ingestd.util.logs import RateLimitedLog
+from ingestd.util.logs import RateLimitedLog, printable
+
+_LOGGED_RANGES = 5
 
 logger = logging.getLogger(__name__)
 log = RateLimitedLog(logger)
@@ -64,7 +70,12 @@ class Publisher:
         for report in reports:
             if isinstance(report, EndReport):
                 series = report.series
-                self.last_ledger = {"series": series.key.number, "series_uid": series.uid, **report.ledger}
+                self.last_ledger = {
+                    "series": series.key.number,
+                    "series_uid": series.uid,
+                    **report.ledger,
+                    "warnings": series.warnings,
+                }
             for content in report.messages():
                 self._send(*content)
             if isinstance(report, EndReport):
@@ -74,6 +85,17 @@ class Publisher:
 
     def publish_status(self, header: dict[str, Any]) -> None:
         self._send("status", header, None)
+
+    def log_unsent(self) -> None:
+        """Say what `push` will never send. Call it after the outlets have stopped."""
+        if self.push and (unsent := self.push.queued):
+            logger.warning(
+                "output.push: %d messages (%s) were still queued at the stop, and are lost, with the ledgers "
+                "of %d series. Its reader was slow or absent; a longer shutdown_timeout gives it more time",
+                len(unsent),
+                format_size(sum(entry.size for entry in unsent)),
+                sum(entry.topic == b"end" for entry in unsent),
+            )
 
     @property
     def _is_overfull(self) -> bool:
@@ -96,12 +118,34 @@ class Publisher:
 
 def _log_ledger(report: EndReport) -> None:
     ledger = report.ledger
+    details = _frames_in_brief(ledger, "missing")
+    if damaged := ledger.get("damaged_count"):
+        details += f", {damaged} damaged{_frames_in_brief(ledger, 'damaged')}"
+    if ledger["failed"]:
+        details += f", {ledger['dropped'] + ledger['corrupt']} failed{_frames_in_brief(ledger, 'failed')}"
     logger.log(
         logging.INFO if ledger["complete"] else logging.WARNING,
-        "%s closed (%s), %s: %s, %d missing",
+        "%s closed (%s), %s: %s, %d missing%s",
         report.series,
         ledger["reason"],
         "complete" if ledger["complete"] else "incomplete",
         ", ".join(f"{ledger[name]} {name}" for name in COUNTS),
         ledger["missing_count"],
+        details,
     )
+
+
+def _frames_in_brief(ledger: dict[str, Any], key: str) -> str:
+    """The first of a ledger's ranges, as in " (frames 2-4, 9)". It names channels if not all have any."""
+    if not (ranges := ledger[key]):
+        return ""
+    text = _listed(str(first) if first == last else f"{first}-{last}" for first, last in ranges)
+    channels = [name for name, own in ledger["channels"].items() if own[key]]
+    if len(channels) < len(ledger["channels"]):
+        text += f" in channel {printable(_listed(channels))}"
+    return f" (frames {text})"
+
+
+def _listed(items: Iterable[str]) -> str:
+    first = list(itertools.islice(items, _LOGGED_RANGES + 1))
+    return ", ".join(first[:_LOGGED_RANGES] + ["..."] * (len(first) > _LOGGED_RANGES))

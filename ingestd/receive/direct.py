@@ -225,7 +225,8 @@ class DirectTransport:
 
     async def _listen(self, listener: sockets.Listener) -> None:
         intake, endpoint = self._intake, listener.endpoint
-        vacant = [intake.add_connection(endpoint)]
+        first = intake.add_connection(endpoint)
+        vacant = [first]
 
         async def handle(sock: socket.socket) -> None:
             with sock:
@@ -242,7 +243,7 @@ class DirectTransport:
                     return
                 try:
                     knows_ping = await sockets.shake_hands(sock, self._socket_type)
-                    connection = vacant.pop() if vacant else intake.add_connection(endpoint)
+                    connection = vacant.pop() if vacant else intake.add_connection(endpoint, first)
                     await self._receive(connection, claim, sock, knows_ping)
                     vacant.append(connection)
                 except (OSError, zmtp.ProtocolError) as error:

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import math
 import os
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ingestd.config.endpoint import Endpoint
+from ingestd.config.endpoint import Endpoint, channel_names
 from ingestd.config.schema import Config
 from ingestd.receive.reader import MAX_PARTS
 from ingestd.receive.ring import Claim, Lease, Ring
@@ -42,13 +43,14 @@ class Intake:
     all_endpoints: list[Endpoint]
     """The input endpoints of all workers of a cluster.
 
-    An ipc endpoint's position in this list can name a channel, so it must be the same on every worker.
+    The channels' names depend on the whole list, so it must be the same on every worker.
     """
     connections: list[Connection] = field(default_factory=list)
     stop_at: float = math.inf
     """Infinite until `stop`. From then on a connection ends when it falls silent, or at this time."""
     log: RateLimitedLog = field(default_factory=lambda: RateLimitedLog(logger))
     stop_requested: asyncio.Event = field(default_factory=asyncio.Event)
+    _adding: threading.Lock = field(default_factory=threading.Lock)
 
     def stop(self, at_the_latest: float) -> None:
         self.stop_at = at_the_latest
@@ -58,11 +60,14 @@ class Intake:
     def stopping(self) -> bool:
         return self.stop_at != math.inf
 
-    def add_connection(self, endpoint: Endpoint) -> Connection:
-        position = self.all_endpoints.index(endpoint)
-        port = str(endpoint.port if endpoint.scheme == "tcp" else position)
-        self.connections.append(Connection(len(self.connections), str(endpoint), port))
-        return self.connections[-1]
+    def add_connection(self, endpoint: Endpoint, first: Connection | None = None) -> Connection:
+        """For a further sender on a bound endpoint, `first` is that endpoint's first connection."""
+        channel = channel_names(self.all_endpoints)[self.all_endpoints.index(endpoint)]
+        with self._adding:
+            number = len(self.connections)
+            connection = Connection(number, str(endpoint), channel, first.forward_index if first else number)
+            self.connections.append(connection)
+        return connection
 
 
 class RingSink:

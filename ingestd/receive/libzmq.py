@@ -12,8 +12,9 @@ from zmq.utils.monitor import recv_monitor_message
 
 from ingestd.config.endpoint import Endpoint
 from ingestd.errors import UserError
-from ingestd.receive import zmtp
+from ingestd.receive import sockets, zmtp
 from ingestd.receive.intake import RECEIVE, RECONNECT_AFTER_REFUSAL_S, TICK_S, Intake, RingSink, Stopped
+from ingestd.receive.libzmq_senders import Senders, descriptor_of
 from ingestd.receive.reader import MAX_PARTS, READ_AHEAD_BYTES, WARM_BYTES
 from ingestd.receive.ring import Lease
 from ingestd.receive.span import Span
@@ -31,12 +32,13 @@ logger = logging.getLogger(__name__)
 
 
 class _Receiver(RingSink):
-    """One libzmq socket, read by one thread."""
+    """One libzmq socket, read by one thread. `_connection` is that of the message being stored."""
 
     def __init__(self, intake: Intake, context: zmq.Context[zmq.Socket[bytes]], endpoint: Endpoint) -> None:
         claim = intake.ring.join(RECEIVE)
         assert claim is not None, "the configuration guarantees slots for each socket"
         super().__init__(intake, intake.add_connection(endpoint), claim)
+        self._senders = Senders(intake, endpoint, self._connection) if intake.config.input.bind else None
         self._lease: Lease | None = None
         self._reconnect_at = math.inf
         self._begin = self._filled = 0
@@ -45,7 +47,7 @@ class _Receiver(RingSink):
         self._message_ends: list[int] = []
         self._socket = context.socket(zmq.SUB if intake.config.input.socket == "sub" else zmq.PULL)
         self._monitor = self._socket.get_monitor_socket(
-            zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED
+            zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED
         )
         self._open(endpoint)
 
@@ -64,6 +66,9 @@ class _Receiver(RingSink):
             sock.curve_serverkey = curve.server_key.encode()
             sock.curve_publickey = curve.public_key.encode()
             sock.curve_secretkey = curve.secret_key.encode()
+        if settings.bind and endpoint.scheme == "ipc":
+            # libzmq would delete whatever file is there, and so take the address from a running daemon.
+            sockets.Listener(endpoint, "input.endpoints").close()
         try:
             (sock.bind if settings.bind else sock.connect)(str(endpoint))
         except zmq.ZMQError as error:
@@ -79,8 +84,9 @@ class _Receiver(RingSink):
             while time.monotonic() < self._intake.stop_at:
                 ready = dict(poller.poll(int(TICK_S * 1000)))
                 if self._monitor in ready:
-                    self._note_event()
-                elif self._socket in ready:
+                    self._note_events()
+                    self._receive_queued()
+                elif self._socket in ready or (self._senders and self._senders.has_departures):
                     self._receive_queued()
                 elif self._intake.stopping:
                     break
@@ -91,22 +97,37 @@ class _Receiver(RingSink):
         finally:
             self._leave_slot()
             self._connection.peers = 0
+            if self._senders:
+                self._senders.close()
             self._socket.disable_monitor()
             self._monitor.close(0)
             self._socket.close()
 
-    def _note_event(self) -> None:
-        event, connection = recv_monitor_message(self._monitor)["event"], self._connection
+    def while_held_back(self) -> None:
+        if self._senders:
+            self._senders.is_backed_up = True
+
+    def _note_events(self) -> None:
+        while self._monitor.poll(0):
+            report = recv_monitor_message(self._monitor)
+            if report["event"] & _HANDSHAKE_FAILED:
+                self._note_refusal()
+            elif self._senders:
+                self._senders.note_event(report["event"], report["value"])
+            else:
+                self._note_outgoing_event(report["event"])
+
+    def _note_outgoing_event(self, event: int) -> None:
+        connection = self._connection
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._reconnect_at = math.inf
             connection.mark_connected()
             logger.info("%s: connection %d is up", connection.endpoint, connection.number)
-        elif event == zmq.EVENT_DISCONNECTED:
-            # When the socket types do not match, libzmq reports only a disconnect, and no failed handshake.
-            if not connection.peers and not self._intake.config.input.bind:
-                self._note_refusal()
-            connection.peers = max(0, connection.peers - 1)
+        elif connection.peers:
+            connection.peers = 0
+            logger.info("%s: connection %d ended", connection.endpoint, connection.number)
         else:
+            # When the socket types do not match, libzmq reports only a disconnect, and no failed handshake.
             self._note_refusal()
 
     def _note_refusal(self) -> None:
@@ -125,7 +146,7 @@ class _Receiver(RingSink):
         self._socket.connect(self._connection.endpoint)
 
     def _receive_queued(self) -> None:
-        receive, budget = self._socket.recv, READ_AHEAD_BYTES
+        receive, budget, senders = self._socket.recv, READ_AHEAD_BYTES, self._senders
         while budget > 0:
             try:
                 parts = [receive(zmq.NOBLOCK, copy=False)]
@@ -133,6 +154,8 @@ class _Receiver(RingSink):
                 break
             while parts[-1].more:
                 parts.append(receive(copy=False))
+            if senders:
+                self._turn_to_sender(senders, descriptor_of(parts[0]))
             size = sum(map(len, parts))
             wire_bytes = size + len(parts) * zmtp.LONG_HEADER_BYTES
             self._connection.bytes_received += size
@@ -144,6 +167,18 @@ class _Receiver(RingSink):
         self._flush()
         if self._lease is not None and self._lease.slot.index is None:
             self._leave_slot()
+        # Events from the time of a hold-back must be seen before that hold-back is forgotten.
+        if senders and budget > 0 and not (senders.is_backed_up and self._monitor.poll(0)):
+            senders.note_drained()
+
+    def _turn_to_sender(self, senders: Senders, descriptor: int) -> None:
+        """Store the next message under its sender's connection. All senders share the slot."""
+        if descriptor not in senders.by_descriptor:
+            self._note_events()
+        connection = senders.by_descriptor.get(descriptor) or senders.admit(descriptor)
+        if connection is not self._connection:
+            self._flush()
+            self._connection = connection
 
     def _store(self, parts: list[zmq.Frame], wire_bytes: int) -> None:
         slot = self._lease.slot if self._lease else None

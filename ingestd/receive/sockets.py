@@ -23,6 +23,10 @@ CONNECT_TIMEOUT_S = 3.0
 ACCEPT_RETRY_S = 0.1
 # From <linux/tcp.h>. A Python that was built against old headers, as conda-forge's is, lacks the name.
 _TCP_NOTSENT_LOWAT = 25
+_BIND_REMEDIES = {
+    errno.EADDRINUSE: "stop what uses it, or choose another",
+    errno.ENOENT: "make the folder first",
+}
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +59,15 @@ def unread_bytes(sock: socket.socket) -> int:
 
 def unsent_bytes(sock: socket.socket) -> int:
     return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+
+
+def peer_name(sock: socket.socket) -> str:
+    """Who is at the other end, for the log: HOST:PORT, or the process on an ipc socket."""
+    if sock.family == socket.AF_UNIX:
+        pid, _, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        return f"process {pid}"
+    host, port, *_ = sock.getpeername()
+    return str(Endpoint("tcp", host, port)).removeprefix("tcp://")
 
 
 async def connect(endpoint: Endpoint) -> socket.socket:
@@ -131,7 +144,7 @@ class Listener:
         try:
             self._socket = self._bind_unix() if endpoint.scheme == "ipc" else self._bind_tcp()
         except OSError as error:
-            remedy = "stop what uses it, or choose another" if error.errno == errno.EADDRINUSE else "check it"
+            remedy = _BIND_REMEDIES.get(error.errno or 0, "check it")
             cause = "address already in use" if error.errno == errno.EADDRINUSE else error.strerror or error
             raise UserError(f"{key}: cannot bind {endpoint}: {cause}; {remedy}") from error
         self._socket.setblocking(False)

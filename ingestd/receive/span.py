@@ -23,9 +23,11 @@ class Connection:
     number: int
     endpoint: str
     port: str
-    """The TCP port, or an ipc endpoint's index. It names the channel in formats with a socket per channel."""
+    """Its channel in formats with a socket per channel. `channel_names` has the rule."""
+    forward_index: int = 0
+    """Its place in the list `output.forward`. All senders on one bound endpoint have the same."""
     peers: int = 0
-    """0 or 1, except where libzmq accepts several senders on one socket."""
+    """1 while a sender is connected, and otherwise 0."""
     connects: int = 0
     bytes_received: int = 0
     messages: int = 0
@@ -34,7 +36,7 @@ class Connection:
     held_back_s: float = 0.0
 
     def mark_connected(self) -> None:
-        self.peers += 1
+        self.peers = 1
         self.connects += 1
 
     def describe(self) -> dict[str, object]:

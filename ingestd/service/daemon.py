@@ -15,6 +15,8 @@ from ingestd.live.backend import Backend, LocalBackend
 from ingestd.output.publisher import Publisher
 from ingestd.pipeline.assembly import assemble
 from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.service.channel_warnings import channel_warnings
+from ingestd.service.open_series import OpenSeriesStatus
 from ingestd.service.reload import Reloader
 from ingestd.service.status import status_line
 from ingestd.service.systemd import Systemd
@@ -89,6 +91,9 @@ class Daemon:
         )
         self.backend = make_backend(self.publisher)
         self._reloader = Reloader(config, source, self.backend, systemd, self.want_status)
+        self._open_series = OpenSeriesStatus()
+        for warning in channel_warnings(config.input, self.backend.processing.channels):
+            logger.warning("%s", warning)
         self._http = None
         if config.http:
             from ingestd.service.http import HttpService
@@ -131,7 +136,15 @@ class Daemon:
                 await asyncio.gather(*(outlet.drain(0, patience_s=LEDGER_GRACE_S) for outlet in read))
         await supervisor.cancel_all(LEDGER_GRACE_S)
         counters = self.status()["counters"]
+        publisher.log_unsent()
+        if counters["unforwarded"]:
+            logger.warning(
+                "output.forward: %d messages were still queued at the stop, and are lost. Its reader was "
+                "slow or absent; a longer shutdown_timeout gives it more time",
+                counters["unforwarded"],
+            )
         shown = ["received", "processed", "dropped", "corrupt", "duplicate", "late"]
+        shown += ["damaged"] if counters.get("damaged") else []
         shown += ["lost"] if self.config.cluster else []
         shown += ["forwarded", "unforwarded"] if self.config.output.forward else []
         logger.info("stopped: %s", ", ".join(f"{counters[name]} {name}" for name in shown))
@@ -150,6 +163,7 @@ class Daemon:
             "config": self.backend.processing.name,
             "last_reload": self._reloader.last,
             **backend,
+            "series": self._open_series.describe(backend["series"]),
             "readers": readers | backend["readers"],
             "last_ledger": self.publisher.last_ledger,
         }

@@ -86,6 +86,11 @@ class Metrics(Collector):
         outcomes = {name: counters[name] for name in _OUTCOMES}
         yield _by(Counter, "frames", "Frames by what became of them.", "outcome", outcomes)
         yield Counter(
+            "ingestd_damaged_frames",
+            "Frames that their sender marked as incomplete.",
+            counters.get("damaged", 0),
+        )
+        yield Counter(
             "ingestd_failed_analyses",
             "Analyses that raised an error, once a series.",
             counters["failed_analyses"],

@@ -7,9 +7,9 @@ _MAX_TEXT_LENGTH = 500
 
 
 class RateLimitedLog:
-    """Logs at most `burst` warnings of each kind per interval.
+    """Logs at most `burst` lines of each kind per interval.
 
-    The first warning of the next interval says how many were suppressed.
+    The first line of the next interval says how many were suppressed.
     """
 
     def __init__(self, logger: logging.Logger, interval_s: float = 10.0, burst: int = 10) -> None:
@@ -19,6 +19,12 @@ class RateLimitedLog:
         self._windows: dict[str, tuple[float, int]] = {}
 
     def warn(self, kind: str, text: str) -> None:
+        self._log(logging.WARNING, kind, text)
+
+    def info(self, kind: str, text: str) -> None:
+        self._log(logging.INFO, kind, text)
+
+    def _log(self, level: int, kind: str, text: str) -> None:
         now = time.monotonic()
         began, count = self._windows.get(kind, (now, 0))
         suffix = ""
@@ -28,9 +34,9 @@ class RateLimitedLog:
             began, count = now, 0
         self._windows[kind] = (began, count + 1)
         if count < self._burst:
-            self._logger.warning("%s%s", _printable(text), suffix)
+            self._logger.log(level, "%s%s", printable(text), suffix)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Truncate and replace control characters, so that a sender cannot forge log lines or escapes."""
     return "".join(c if c.isprintable() else "?" for c in text[:_MAX_TEXT_LENGTH])

@@ -108,6 +108,10 @@ def test_two_and_three_workers_equal_the_single_daemon(settings, references, is_
             start, *images, _ = make_stream("dectris-v2", CRYSTALS, count=50, series=9).messages()
             cluster.send([start, *images[:30]])
             cluster.wait_for_counter("processed", status["counters"]["processed"] + 30)
+            [entry] = cluster.status()["series"]
+            assert [entry[key] for key in ("series", "expected", "processed")] == [9, 50, 30]
+            assert entry["metadata"]["series_id"] == 9
+            assert cluster.log.count("output.forward: a reader has connected") == workers
             assert {worker["pid"] for worker in status["workers"]} < cluster.processes().keys()
             if workers == 3:
                 os.kill(status["workers"][0]["pid"], signal.SIGSTOP)

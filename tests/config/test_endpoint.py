@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import zmq
 
-from ingestd.config.endpoint import Endpoint
+from ingestd.config.endpoint import Endpoint, channel_names
 
 
 @pytest.mark.parametrize(
@@ -71,3 +71,16 @@ def test_light_imports(module, unwanted):
     program = f"import sys, {module}; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert unwanted.isdisjoint(imported)
+
+
+@pytest.mark.parametrize(
+    ("addresses", "names"),
+    [
+        ("tcp://a:30001 tcp://a:30002 ipc://@x", "30001 30002 2"),
+        ("tcp://a:30001 tcp://b:30001 tcp://b:30002", "a:30001 b:30001 30002"),
+        ("tcp://[::1]:30001 tcp://localhost:30001", "[::1]:30001 127.0.0.1:30001"),
+        ("tcp://a:1 ipc://@x ipc://@y", "a:1 1 2"),
+    ],
+)
+def test_each_endpoint_has_a_channel_name_of_its_own(addresses, names):
+    assert channel_names([Endpoint.parse(one) for one in addresses.split()]) == names.split()

@@ -43,6 +43,7 @@ def test_defaults(load):
         "end_wait": 1,
         "idle_timeout": 5,
         "heartbeat_timeout": 10,
+        "every": 1,
         "frame_fields": {},
         "cpus": None,
         "curve": None,

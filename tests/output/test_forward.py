@@ -1,12 +1,13 @@
 """`output.forward`: the daemon between a detector and its file writer."""
 
 import random
+import re
 
 import pytest
 import zmq
 
 from ingestd.simulator.streams import make_stream
-from tests.harness import assert_came_through, free_address, random_frames
+from tests.harness import assert_came_through, free_address, random_frames, wait_until
 from tests.peers import InBackground, raw_peer, receive_exactly, wire
 
 FRAMES = random_frames((64, 80), "uint16", 7)
@@ -65,11 +66,17 @@ def test_an_absent_writer_holds_the_input_back(start_daemon):
     daemon = start_daemon(input={"when_full": "drop"}, ring=SMALL_RING, output={"forward": forward})
     messages = series(500)
     daemon.send(messages)
-    status = daemon.status(lambda status: status["connections"][0]["held_back_s"] > 0.3)
+    wait_until(lambda: "held back for" in daemon.log, "the log to tell")
+    assert re.search(
+        r"WARNING the input has been held back for \d+ s: the reader of output.forward", daemon.log
+    )
+    status = daemon.status()
+    assert status["connections"][0]["held_back_s"] >= 3
     assert status["counters"]["forwarded"] == 0
     assert 0 < status["counters"]["unforwarded"] < 60
     assert read(daemon.connect(zmq.PULL, forward), len(messages)) == messages
     assert daemon.next_outcome().counts("received", "missing_count") == (500, 0)
+    wait_until(lambda: "the input is read again" in daemon.log, "the end of the hold-back")
 
 
 def test_a_writer_that_dies_mid_message_is_followed_by_whole_messages(start_daemon):
@@ -83,7 +90,22 @@ def test_a_writer_that_dies_mid_message_is_followed_by_whole_messages(start_daem
     daemon.status(lambda status: status["readers"]["forward"] == 0)
     written = daemon.status(lambda status: status["counters"]["forwarded"] > 0)["counters"]["forwarded"]
     assert 1 <= written < 20, "only what the socket buffers held is lost"
+    said = rf"WARNING output.forward: a reader has left.* sent {written} .* reached it. {40 - written} more"
+    wait_until(lambda: re.search(said, daemon.log), "the log to tell")
     assert read(daemon.connect(zmq.PULL, forward), 40 - written) == messages[written:]
+
+
+def test_what_is_still_queued_at_the_stop_is_logged(start_daemon):
+    daemon = start_daemon(output={"forward": free_address()}, read_results=False, shutdown_timeout=0.2)
+    for number in (1, 2, 3):
+        daemon.send(make_stream("dectris-v2", FRAMES, count=1, series=number).messages())
+    wait_until(lambda: daemon.log.count(" closed (end)") == 3, "the series")
+    assert daemon.stop() == 0
+    # Each series has a start, a result of each of two analyses, and an end.
+    assert re.search(
+        r"WARNING output.push: 12 messages .* are lost, with the ledgers of 3 series", daemon.log
+    )
+    assert "WARNING output.forward: 9 messages were still queued" in daemon.log
 
 
 def test_with_drop_a_slow_reader_costs_analysis_and_never_forwarding(start_daemon):

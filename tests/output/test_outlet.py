@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import itertools
+import re
 import socket
 
 import pytest
 import zmq
 
 from ingestd.config.endpoint import Endpoint
-from ingestd.output.outlet import OutgoingMessages, PubOutlet, PushOutlet
-from ingestd.receive import zmtp
+from ingestd.output.outlet import OutgoingMessages
+from ingestd.output.pub_outlet import PubOutlet
+from ingestd.output.push_outlet import PushOutlet
+from ingestd.receive import sockets, zmtp
 from tests.harness import TIMEOUT_S, free_address, wait_until
 from tests.peers import InBackground, raw_peer, receive_exactly, wire
 
@@ -129,3 +132,39 @@ def test_a_frozen_subscriber_costs_the_others_nothing_and_gets_whole_messages(ad
         assert outlet.queued_bytes > 0
         expected = wire(map(message, range(200)))
         assert receive_exactly(frozen, len(expected)) == expected
+
+
+def test_a_python_without_the_name_tcp_notsent_lowat_still_limits_unsent_bytes(monkeypatch):
+    monkeypatch.delattr(socket, "TCP_NOTSENT_LOWAT", raising=False)
+    with socket.socket() as sock:
+        sockets.limit_unsent_bytes(sock, 4096)
+        assert sock.getsockopt(socket.IPPROTO_TCP, 25) == 4096
+
+
+def test_a_second_reader_of_push_is_a_warning_and_one_that_leaves_when_done_is_not(push, connect, caplog):
+    caplog.set_level("INFO")
+    first = connect(zmq.PULL)
+    wait_until(lambda: "a reader has connected: 127.0.0.1:" in caplog.text, "the first reader")
+    put(push, message(0, 10))
+    first.recv_multipart()
+    connect(zmq.PULL)
+    wait_until(lambda: "The 2 readers now share" in caplog.text, "the second reader")
+    first.close()
+    wait_until(lambda: "It was sent 1 messages" in caplog.text, "the departure")
+    assert [record.levelname for record in caplog.records] == ["INFO", "WARNING", "INFO"]
+
+
+def test_a_subscriber_that_is_too_slow_is_named_once(address, caplog):
+    caplog.set_level("INFO")
+    subscriptions = []
+    outlet = PubOutlet(Endpoint.parse(address), "output.publish", 1 << 20, subscriptions.append)
+    with serving(outlet):
+        with raw_peer(address, "SUB") as frozen:
+            frozen.sendall(zmtp.SUBSCRIBE_TO_ALL)
+            name = f"127.0.0.1:{frozen.getsockname()[1]}"
+            wait_until(lambda: subscriptions, "the subscription")
+            for number in range(400):
+                put(outlet, message(number))
+        wait_until(lambda: "has left" in caplog.text, "the departure")
+    assert caplog.text.count(f"the reader {name} is too slow") == 1
+    assert 200 < int(re.search(r"has missed at least (\d+)", caplog.text)[1]) < 400

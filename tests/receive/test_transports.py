@@ -7,7 +7,14 @@ import pytest
 import zmq
 
 from ingestd.simulator.streams import make_stream
-from tests.harness import assert_came_through, assert_stats, free_address, random_frames, valid_pixels
+from tests.harness import (
+    assert_came_through,
+    assert_stats,
+    free_address,
+    random_frames,
+    valid_pixels,
+    wait_until,
+)
 from tests.peers import InBackground
 
 FRAMES = random_frames((64, 80), "uint16", 7)
@@ -144,6 +151,7 @@ def test_a_full_ring_holds_the_sender_back_and_nothing_is_lost(start, transport)
         status = daemon.status(lambda status: status["connections"][0]["held_back_s"] > 2)
         assert sending.is_alive()
         assert status["ring"]["slots_in_use"] == 2
+        wait_until(lambda: "s: the reader of output.push is slow or absent" in daemon.log, "the log to tell")
         daemon.reader = daemon.connect(zmq.PULL, daemon.output["push"])
         assert_came_through(daemon.next_outcome(), FRAMES, count=4000)
 

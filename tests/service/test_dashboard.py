@@ -14,6 +14,7 @@ from ingestd.simulator.frames import make_frames
 from ingestd.simulator.geometry import module_gaps, poni_text
 from ingestd.simulator.streams import make_stream
 from tests.analyses.peaks_reference import peak_lists
+from tests.commands import Command
 from tests.harness import Daemon, valid_pixels, wait_until
 from tests.service.test_reload import applied, reload, scan_analyses, send_and_wait
 from tests.service.web import CHROMIUM, free_http_address, get, read_panels
@@ -204,6 +205,22 @@ def test_it_follows_a_series_and_shows_what_went_wrong(daemon, open_page, series
     assert cells.all_text_contents()[2:6] == ["5 of 8", "3", "0", "0"]
     expect(page.locator("#lost")).to_have_text("3")
     expect(page.locator("#verdict-detail")).to_have_text("The last series is incomplete.")
+
+
+def test_the_last_series_warnings_are_shown_until_one_without_follows(start_daemon, open_page):
+    daemon = start_daemon(http=free_http_address(), input={"connections": 2, "end_wait": 60})
+    page, frames = open_page(daemon), np.ones((2, 8, 8), np.uint16)
+    for _ in range(2):
+        outcome = daemon.run(make_stream("dectris-v1", frames, series=1).messages())
+    [warning] = outcome.ledger["warnings"]
+    expect(page.locator("#warning-rows p")).to_have_text([f"Series 1: {warning}"])
+    expect(page.locator("#series-rows td").nth(6)).to_have_text("complete; 1 warning")
+    expect(page.locator("#verdict-detail")).to_have_text("The results have warnings.")
+    with Command("status", daemon.config["http"]) as command:
+        assert f"Warning      {warning}" in command.finish()[0]
+
+    daemon.run(make_stream("dectris-v2", frames, series=2).messages())
+    expect(page.locator("#warnings")).to_be_hidden()
 
 
 def test_channels_and_markup_from_the_detector(daemon, open_page, series_numbers):

@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -113,6 +114,34 @@ def test_status_is_that_of_the_topic_and_the_command_prints_it(daemon, series_nu
         assert json.loads(raw.finish()[0])["instance"] == served["instance"]
     assert f"{served['counters']['processed']} processed, 0 dropped" in output
     assert re.search(rf"Last series +{number}, complete", output)
+    assert served["software"] == version("ingestd")
+    assert re.search(rf"Version +{served['software']}\n", output)
+    assert f"ingestd {served['software']} is ready on" in daemon.log
+
+
+def test_a_late_viewer_finds_the_open_series_with_its_metadata(daemon, series_numbers):
+    number, metadata = next(series_numbers), {"user_data": "sample-x17", "table": "x" * 300_000}
+    stream = make_stream("dectris-v2", FRAMES, series=number, metadata=metadata)
+    began = time.monotonic()
+    daemon.send([stream.start(), *map(stream.image, [0, 1, 4])])
+    status = daemon.status(lambda status: any(one["processed"] == 3 for one in status["series"]))
+    [entry] = status["series"]
+    assert [entry[key] for key in ("series", "expected", "received", "missing_count")] == [number, 10, 3, 2]
+    assert (entry["metadata"]["user_data"], entry["metadata_truncated"]) == ("sample-x17", True)
+    assert len(json.dumps(status)) < 10_000
+
+    wait_until(lambda: get_status(daemon.address)["sent"] > status["sent"], "a fresh status")
+    with Command("status", daemon.address) as command:
+        row = rf"Open series +{number}: 10 expected, 3 received, 3 processed, 2 missing, no frame for"
+        assert re.search(row, command.finish()[0])
+    [later] = get_status(daemon.address)["series"]
+    assert entry["since_frame_s"] < later["since_frame_s"] < time.monotonic() - began
+
+    outcome = daemon.run([stream.end()])
+    assert outcome.start["series_uid"] == entry["series_uid"]
+    assert entry["metadata"] | {"table": metadata["table"]} == outcome.start["metadata"]
+    assert daemon.status()["series"] == []
+    wait_until(lambda: "7 missing (frames 2-3, 5-9)\n" in daemon.log, "the closed series' line")
 
 
 def test_status_of_no_daemon():

@@ -22,7 +22,9 @@ KEPT_SERIES = 30
 MAX_CHANNELS = 64
 SNAPSHOT_S = 0.1
 _KEPT_RANGES = 6
+_KEPT_WARNINGS = 8
 _MAX_TEXT_LENGTH = 120
+_MAX_WARNING_LENGTH = 600
 
 
 class Sample(NamedTuple):
@@ -89,11 +91,15 @@ class DashboardBuffer:
                 self._add_batch(report)
             elif isinstance(report, EndReport):
                 self._missing_frames += report.ledger["missing_count"]
-                self._closed.append(self._open.pop(report.series) | _in_brief(report.ledger))
+                identity = self._open.pop(report.series)
+                self._closed.append(identity | _in_brief(report.ledger) | _warnings(report.series))
         if (now := time.monotonic()) - self._snapshot_at >= SNAPSHOT_S:
             self._snapshot_at = now
             newest = list(self._open.items())[-KEPT_SERIES:]
-            series = [*self._closed, *(identity | _counts_so_far(one) for one, identity in newest)]
+            series = [
+                *self._closed,
+                *(identity | _counts_so_far(one) | _warnings(one) for one, identity in newest),
+            ]
             self.snapshot = Snapshot(
                 tuple(self._samples),
                 dict(self._pictures),
@@ -155,8 +161,15 @@ def _identity(series: Series) -> dict[str, Any]:
 def _in_brief(ledger: dict[str, Any]) -> dict[str, Any]:
     shown = (*COUNTS, "expected", "missing_count", "complete", "started", "reason", "failed_analyses")
     brief = {name: ledger[name] for name in shown}
-    brief |= {name: ledger[name][:_KEPT_RANGES] for name in ("missing", "failed")}
-    return brief | {"has_more_ranges": max(len(ledger["missing"]), len(ledger["failed"])) > _KEPT_RANGES}
+    ranges = {name: ledger.get(name, []) for name in ("missing", "failed", "damaged")}
+    brief |= {name: listed[:_KEPT_RANGES] for name, listed in ranges.items()}
+    return brief | {"has_more_ranges": max(map(len, ranges.values())) > _KEPT_RANGES}
+
+
+def _warnings(series: Series) -> dict[str, Any]:
+    warnings = series.warnings
+    kept = [warning[:_MAX_WARNING_LENGTH] for warning in warnings[:_KEPT_WARNINGS]]
+    return {"warnings": kept, "warning_count": len(warnings)}
 
 
 def _counts_so_far(series: Series) -> dict[str, Any]:

@@ -69,7 +69,7 @@ class Live:
 
     def _make_overview(self) -> dict[str, Any]:
         daemon, status = self._daemon, self._daemon.status()
-        del status["last_ledger"]
+        del status["last_ledger"], status["series"]
         return {
             "host": self._host,
             "instance": daemon.publisher.instance,

@@ -3,6 +3,7 @@
 import { byId, fill, make, setText } from "./dom.js";
 import { brief, byteRate, clockTime, duration, number, percent, plural, whole } from "./format.js";
 import { Scale, begin, leftAxis, line, write } from "./plot.js";
+import { seriesWithWarnings } from "./series.js";
 
 const LIMITS = {
   receive: "The limit is a receiving thread, which has filled its core. Raise input.connections.",
@@ -35,6 +36,7 @@ function verdict({ status, healthy, load, series }) {
   const remarks = [
     status.workers?.some((one) => one.state !== "running") && "A worker is down.",
     ended && !ended.complete && "The last series is incomplete.",
+    seriesWithWarnings(series).length && "The results have warnings.",
     status.last_reload?.error && `A reload was refused: ${status.last_reload.error}`.slice(0, 200),
     status.last_reload?.needs_restart.length && `A restart is needed for ${status.last_reload.needs_restart.join(", ")}.`,
     connected > 0 && connected < status.connections.length && "Some inputs are not connected.",
@@ -62,7 +64,7 @@ export function showHealth(overview) {
   document.body.className = "";
   showVerdict(...verdict(overview));
   const uptime = duration(Math.max(1, Math.round(status.uptime_s)));
-  setText(byId("identity"), `${status.device}\n${overview.host} · config ${status.config} · up ${uptime}`);
+  setText(byId("identity"), `${status.device}\n${overview.host} · ${status.software} · config ${status.config} · up ${uptime}`);
   showFigures(overview);
   showStages(load);
   showWorkers(status.workers ?? []);

@@ -64,7 +64,7 @@ function draw() {
   // Where there is little else to show, the frame takes a whole column.
   document.querySelector("main").classList.toggle("frame-first", hasOnlyTraces);
   const column = byId(hasOnlyTraces ? "traces" : "frame").parentNode;
-  if (byId("series").parentNode !== column) column.append(byId("series"));
+  if (byId("series").parentNode !== column) column.append(byId("warnings"), byId("series"));
   showSeries(overview.series);
   showFrame(ofKind("frame")[0], overview);
   showCurve(ofKind("curve"));

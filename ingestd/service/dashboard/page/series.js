@@ -1,34 +1,62 @@
 // The recent series and their ledgers.
 
 import { byId, fill, make, setText } from "./dom.js";
-import { clockTime, whole } from "./format.js";
+import { clockTime, plural, whole } from "./format.js";
 
 const REASONS = { superseded: "no end", timeout: "timed out", shutdown: "daemon stopped" };
 const COLUMNS = 7;
 
 const ranges = (list) => list.map(([first, last]) => (first === last ? first : `${first}–${last}`)).join(", ");
 
+const nameOf = (series) => series.number ?? series.uid.slice(0, 8);
+
 function ledgerCell(series) {
-  if (!series.reason) return ["running", ""];
+  const warnings = series.warning_count ? [plural(series.warning_count, "warning")] : [];
+  if (!series.reason) return [["running", ...warnings].join("; "), warnings.length ? "warn" : ""];
   const duplicates = series.duplicate ? [`${whole(series.duplicate)} duplicate`] : [];
-  if (series.complete) return [["complete", ...duplicates].join("; "), "good"];
+  if (series.complete) return [["complete", ...duplicates, ...warnings].join("; "), warnings.length ? "warn" : "good"];
   const faults = [
     series.missing.length && `missing ${ranges(series.missing)}`,
+    series.damaged.length && `damaged ${ranges(series.damaged)}`,
     series.failed.length && `failed ${ranges(series.failed)}`,
     series.failed_analyses.length && `${series.failed_analyses.join(", ")} raised an error`,
     !series.started && "no start",
     REASONS[series.reason],
     ...duplicates,
   ];
-  return [(faults.filter(Boolean).join("; ") || "incomplete") + (series.has_more_ranges ? "; …" : ""), "bad"];
+  const text = (faults.filter(Boolean).join("; ") || "incomplete") + (series.has_more_ranges ? "; …" : "");
+  return [[text, ...warnings].join("; "), "bad"];
+}
+
+/** The running series and the last one that has closed, as far as they have warnings. */
+export function seriesWithWarnings(recent) {
+  const last = recent.find((series) => series.reason);
+  return recent.filter((series) => series.warning_count && (!series.reason || series === last));
+}
+
+function showWarnings(recent) {
+  // Series that follow each other often have the same warning, which is then shown once.
+  const seriesByText = new Map();
+  for (const series of seriesWithWarnings(recent)) {
+    const more = series.warning_count - series.warnings.length;
+    for (const text of more ? [...series.warnings, `The log has ${more} more.`] : series.warnings) {
+      seriesByText.set(text, [nameOf(series), ...(seriesByText.get(text) ?? [])]);
+    }
+  }
+  byId("warnings").hidden = !seriesByText.size;
+  fill(byId("warning-rows"), [...seriesByText], () => make("p", "", make("strong"), make("span")), (row, [text, names]) => {
+    setText(row.firstChild, `Series ${names.join(", ")}: `);
+    setText(row.lastChild, text);
+  });
 }
 
 export function showSeries(recent) {
+  showWarnings(recent);
   const makeRow = () => make("tr", "", ...Array.from({ length: COLUMNS }, () => make("td")));
   fill(byId("series-rows"), recent, makeRow, (row, series) => {
     const loss = (count) => (count === undefined ? ["–", ""] : [whole(count), count ? "bad" : ""]);
     const cells = [
-      [series.number ?? series.uid.slice(0, 8), ""],
+      [nameOf(series), ""],
       [clockTime(new Date(1000 * series.began)), ""],
       [whole(series.processed) + (series.expected === null ? "" : ` of ${whole(series.expected)}`), ""],
       ...[series.missing_count, series.dropped, series.corrupt].map(loss),
@@ -38,6 +66,6 @@ export function showSeries(recent) {
       setText(row.cells[index], text);
       row.cells[index].className = tone;
     });
-    row.title = cells.at(-1)[0];
+    row.title = [cells.at(-1)[0], ...series.warnings].join("\n");
   });
 }
