@@ -93,6 +93,7 @@ def _series_rows(document: dict[str, Any]) -> list[tuple[str, str]]:
         )
         silence = f"no frame for {one['since_frame_s']:.1f} s"
         rows.append(("Open series", f"{_number_of(one)}: {expected}{counts}, {silence}"))
+        rows += [("Warning", printable(warning)) for warning in one["warnings"]]
     if len(open_series) > _SHOWN_SERIES:
         rows.append(("Open series", f"and {len(open_series) - _SHOWN_SERIES} more"))
     if ledger := document["last_ledger"]:

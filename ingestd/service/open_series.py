@@ -1,4 +1,4 @@
-"""`series` in the status: the open series, with their metadata cut to a bounded size."""
+"""`series` in the status: the open series, with their metadata and warnings cut to a bounded size."""
 
 import time
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from ingestd.live.series_progress import SeriesProgress
 # The JSON of one series' metadata may take this much, or the smaller amount while more than a few are open.
 METADATA_BYTES, CROWDED_METADATA_BYTES = 64 << 10, 4 << 10
 _FEW_SERIES = 4
+_KEPT_WARNINGS, _MAX_WARNING_LENGTH = 8, 600
 
 
 class _Trimmed(NamedTuple):
@@ -37,11 +38,17 @@ class OpenSeriesStatus:
             own = {
                 "metadata": trimmed.kept,
                 "metadata_truncated": len(trimmed.kept) < len(whole),
+                "warnings": warnings_in_brief(progress.get("warnings", [])),
                 "since_frame_s": now - heard_at,
             }
             entries.append(progress | own)
         self._by_uid = by_uid
         return entries
+
+
+def warnings_in_brief(warnings: list[str]) -> list[str]:
+    """A series' first warnings, in bounded size, for what is sent again every second."""
+    return [warning[:_MAX_WARNING_LENGTH] for warning in warnings[:_KEPT_WARNINGS]]
 
 
 def _without_largest(metadata: dict[str, Any], limit_bytes: int) -> dict[str, Any]:

@@ -18,7 +18,9 @@ def test_the_status_stays_small_whatever_the_metadata():
         for entry in status.describe(snapshots):
             assert limit_bytes / 2 < len(json.dumps(entry["metadata"], separators=(",", ":"))) <= limit_bytes
             assert (entry["metadata"]["sample"], entry["metadata_truncated"]) == ("x17", True)
-    [entry] = status.describe([SeriesProgress({"series_uid": 0, "metadata": {"later": 1}}, 0.0)])
+    later = {"series_uid": 0, "metadata": {"later": 1}, "warnings": ["x" * 10_000] * 64}
+    [entry] = status.describe([SeriesProgress(later, 0.0)])
+    assert entry["warnings"] == ["x" * 600] * 8
     assert (entry["metadata"], entry["metadata_truncated"]) == ({"later": 1}, False)
 
 

@@ -15,6 +15,7 @@ from ingestd.results.encoding import Array
 from ingestd.series.ledger import COUNTS
 from ingestd.series.series import Series
 from ingestd.service.dashboard.maps import MapImages, ThinnedMaps
+from ingestd.service.open_series import warnings_in_brief
 
 KEPT_BATCHES = 256
 KEPT_BYTES = 16 << 20
@@ -22,9 +23,7 @@ KEPT_SERIES = 30
 MAX_CHANNELS = 64
 SNAPSHOT_S = 0.1
 _KEPT_RANGES = 6
-_KEPT_WARNINGS = 8
 _MAX_TEXT_LENGTH = 120
-_MAX_WARNING_LENGTH = 600
 
 
 class Sample(NamedTuple):
@@ -167,9 +166,7 @@ def _in_brief(ledger: dict[str, Any]) -> dict[str, Any]:
 
 
 def _warnings(series: Series) -> dict[str, Any]:
-    warnings = series.warnings
-    kept = [warning[:_MAX_WARNING_LENGTH] for warning in warnings[:_KEPT_WARNINGS]]
-    return {"warnings": kept, "warning_count": len(warnings)}
+    return {"warnings": warnings_in_brief(series.warnings), "warning_count": len(series.warnings)}
 
 
 def _counts_so_far(series: Series) -> dict[str, Any]:
