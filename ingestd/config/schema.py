@@ -296,7 +296,8 @@ class Config(BaseConfig):
         if self.input.format == "sls" and self.input.socket == "pull":
             warnings.append(
                 "input.format is sls and input.socket is pull, which gets nothing from slsReceiver's PUB "
-                "sockets; set socket: sub. With slsFrameSynchronizer, which does push, leave format out instead"
+                "sockets; set socket: sub. (For slsFrameSynchronizer pull is right; leave format out to "
+                "silence this)"
             )
         for key, endpoint, _ in self._addresses():
             if folder := endpoint.missing_folder:

@@ -86,7 +86,7 @@ class _Receiver(RingSink):
                 if self._monitor in ready:
                     self._note_events()
                     self._receive_queued()
-                elif self._socket in ready or (self._senders and self._senders.has_departures):
+                elif self._socket in ready or (self._senders and self._senders.unsettled):
                     self._receive_queued()
                 elif self._intake.stopping:
                     break
@@ -103,12 +103,14 @@ class _Receiver(RingSink):
             self._monitor.close(0)
             self._socket.close()
 
-    def while_held_back(self) -> None:
+    def deliver(self, span: Span) -> None:
+        # The tracker must know of every sender before it gets that sender's messages.
         if self._senders:
-            self._senders.is_backed_up = True
+            self._note_events()
+        super().deliver(span)
 
     def _note_events(self) -> None:
-        while self._monitor.poll(0):
+        while int(self._monitor.get(zmq.EVENTS)) & zmq.POLLIN:
             report = recv_monitor_message(self._monitor)
             if report["event"] & _HANDSHAKE_FAILED:
                 self._note_refusal()
@@ -164,12 +166,12 @@ class _Receiver(RingSink):
                 self.on_oversized()
             else:
                 self._store(parts, wire_bytes)
+        drained = senders.unsettled if senders and budget > 0 else set()
         self._flush()
         if self._lease is not None and self._lease.slot.index is None:
             self._leave_slot()
-        # Events from the time of a hold-back must be seen before that hold-back is forgotten.
-        if senders and budget > 0 and not (senders.is_backed_up and self._monitor.poll(0)):
-            senders.note_drained()
+        if senders:
+            senders.settle(drained)
 
     def _turn_to_sender(self, senders: Senders, descriptor: int) -> None:
         """Store the next message under its sender's connection. All senders share the slot."""

@@ -2,6 +2,9 @@
 
 libzmq merges their messages into one queue. It does name the file descriptor that each message came from,
 and reports on a monitor socket when a descriptor is accepted or closed.
+
+A new sender can get the descriptor of one that has just left, while messages of that one are still queued.
+Nothing tells those two apart, so they share a connection for the moment, and that is logged.
 """
 
 import logging
@@ -28,8 +31,6 @@ def descriptor_of(part: zmq.Frame) -> int:
 class Senders:
     def __init__(self, intake: Intake, endpoint: Endpoint, first: Connection) -> None:
         self.by_descriptor: dict[int, Connection] = {}
-        self.is_backed_up = False
-        """The socket has not been read to its end since the input was last held back."""
         self._intake = intake
         self._endpoint = endpoint
         self._first = first
@@ -37,10 +38,12 @@ class Senders:
         self._shaking_hands: list[int] = []
         # Descriptors that were closed, and whose messages may still be in libzmq's queue.
         self._closed: set[int] = set()
+        self._shared: set[int] = set()
 
     @property
-    def has_departures(self) -> bool:
-        return bool(self._closed)
+    def unsettled(self) -> set[int]:
+        """The descriptors on which a sender has left that still counts, since it may have messages queued."""
+        return self._closed | self._shared
 
     def note_event(self, event: int, descriptor: int) -> None:
         if event == zmq.EVENT_ACCEPTED:
@@ -61,30 +64,39 @@ class Senders:
         elif descriptor != _UNKNOWN_DESCRIPTOR:
             # A sender's last messages can reach the queue just after the report that it has left.
             self._closed.add(descriptor)
-        if (connection := self.by_descriptor.get(descriptor)) is None:
-            connection = self.by_descriptor[descriptor] = (
-                self._vacant.pop()
-                if self._vacant
-                else self._intake.add_connection(self._endpoint, self._first)
-            )
-        elif self.is_backed_up:
+        if connection := self.by_descriptor.get(descriptor):
+            self._shared.add(descriptor)
             self._intake.log.warn(
                 "senders",
-                f"{self._endpoint}: a sender left and another came while the input was held back, so their "
-                "messages may be mixed up; `transport: direct` keeps them apart",
+                f"{self._endpoint}: a sender came before the last one's messages were read, so the two may "
+                "be mixed up; `transport: direct` keeps them apart",
             )
+        elif self._vacant:
+            connection = self._vacant.pop()
+        else:
+            connection = self._intake.add_connection(self._endpoint, self._first)
+        self.by_descriptor[descriptor] = connection
         connection.mark_connected()
         logger.info("%s: connection %d is up", connection.endpoint, connection.number)
         return connection
 
-    def note_drained(self) -> None:
-        """All that libzmq had queued has been delivered, so the senders that have left are done with."""
-        self.is_backed_up = False
-        while self._closed:
-            if connection := self.by_descriptor.pop(self._closed.pop(), None):
-                connection.peers = 0
-                self._vacant.append(connection)
-                logger.info("%s: connection %d ended", connection.endpoint, connection.number)
+    def settle(self, descriptors: set[int]) -> None:
+        """Stop counting the senders that had left when libzmq's queue was last found empty."""
+        for descriptor in descriptors:
+            connection = self.by_descriptor.get(descriptor)
+            if connection and descriptor in self._shared:
+                # The tracker must count two senders for as long as it gets their messages in mixed order.
+                if connection.messages_parsed < connection.messages:
+                    continue
+                self._shared.remove(descriptor)
+                connection.peers = 1
+            elif descriptor in self._closed:
+                self._closed.remove(descriptor)
+                if connection:
+                    del self.by_descriptor[descriptor]
+                    connection.peers = 0
+                    self._vacant.append(connection)
+                    logger.info("%s: connection %d ended", connection.endpoint, connection.number)
 
     def close(self) -> None:
         for connection in self.by_descriptor.values():

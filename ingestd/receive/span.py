@@ -27,7 +27,7 @@ class Connection:
     forward_index: int = 0
     """Its place in the list `output.forward`. All senders on one bound endpoint have the same."""
     peers: int = 0
-    """1 while a sender is connected, and otherwise 0."""
+    """0 or 1, except while libzmq cannot tell a new sender from one that has just left."""
     connects: int = 0
     bytes_received: int = 0
     messages: int = 0
@@ -36,7 +36,7 @@ class Connection:
     held_back_s: float = 0.0
 
     def mark_connected(self) -> None:
-        self.peers = 1
+        self.peers += 1
         self.connects += 1
 
     def describe(self) -> dict[str, object]:

@@ -12,7 +12,7 @@ from ingestd.simulator.streams import make_stream
 from ingestd.util.zmq_sockets import attach
 from tests.commands import Command
 from tests.harness import assert_came_through, free_address, random_frames, wait_until
-from tests.peers import dial, wire
+from tests.peers import dial, raw_peer, wait_for_hang_up, wire
 
 FRAMES = random_frames((16, 24), "uint16", 7)
 
@@ -63,6 +63,38 @@ def test_all_senders_of_an_endpoint_go_to_its_forward_address(start_daemon, tran
             daemon.connect(zmq.PUSH, inputs[1]).send(b"%d" % number)
             assert writer.recv() == b"%d" % number
         assert [one["connected"] for one in daemon.status()["connections"]] == [False, True, True, True]
+
+
+@pytest.mark.parametrize("transport", ["direct", "libzmq"])
+def test_senders_that_connect_for_one_series_each(start_daemon, transport):
+    address = free_address()
+    settings = {"endpoints": address, "bind": True, "transport": transport}
+    daemon = start_daemon(input=settings, ring={"slots": 80, "slot_size": "64 KiB"})
+    for number in range(40):
+        with raw_peer(address, "PUSH") as sock:
+            sock.sendall(wire(make_stream("dectris-v2", FRAMES, series=number).messages()))
+    ledgers = sorted(daemon.next_outcome().counts("series", "started", "processed") for _ in range(40))
+    assert ledgers == [(number, True, 7) for number in range(40)]
+    assert sum(one["connects"] for one in connected(daemon, 0)["connections"]) == 40
+
+
+def test_libzmq_says_when_it_may_have_taken_one_sender_for_another(start_daemon):
+    address, forward = free_address(), free_address()
+    daemon = start_daemon(
+        input={"endpoints": address, "bind": True, "transport": "libzmq"},
+        ring={"slots": 2, "slot_size": "64 KiB"},
+        output={"forward": forward},
+    )
+    messages = [[bytes([number]) * 40_000] for number in range(8)]
+    with raw_peer(address, "PUSH") as first:
+        first.sendall(wire(messages))
+        first.shutdown(socket.SHUT_WR)
+        wait_for_hang_up(first)
+    daemon.status(lambda status: status["ring"]["holding_back"])
+    with raw_peer(address, "PUSH"):
+        writer = daemon.connect(zmq.PULL, forward)
+        assert [writer.recv_multipart() for _ in messages] == messages
+        wait_until(lambda: "the two may be mixed up" in daemon.log, "the warning")
 
 
 def test_libzmq_takes_a_sender_of_zmtp_2(start_daemon):

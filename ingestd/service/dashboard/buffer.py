@@ -160,6 +160,7 @@ def _identity(series: Series) -> dict[str, Any]:
 def _in_brief(ledger: dict[str, Any]) -> dict[str, Any]:
     shown = (*COUNTS, "expected", "missing_count", "complete", "started", "reason", "failed_analyses")
     brief = {name: ledger[name] for name in shown}
+    brief["damaged_count"] = ledger.get("damaged_count", 0)
     ranges = {name: ledger.get(name, []) for name in ("missing", "failed", "damaged")}
     brief |= {name: listed[:_KEPT_RANGES] for name, listed in ranges.items()}
     return brief | {"has_more_ranges": max(map(len, ranges.values())) > _KEPT_RANGES}

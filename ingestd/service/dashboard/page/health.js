@@ -36,6 +36,7 @@ function verdict({ status, healthy, load, series }) {
   const remarks = [
     status.workers?.some((one) => one.state !== "running") && "A worker is down.",
     ended && !ended.complete && "The last series is incomplete.",
+    ended?.damaged_count && `It has ${plural(ended.damaged_count, "damaged frame")}.`,
     seriesWithWarnings(series).length && "The results have warnings.",
     status.last_reload?.error && `A reload was refused: ${status.last_reload.error}`.slice(0, 200),
     status.last_reload?.needs_restart.length && `A restart is needed for ${status.last_reload.needs_restart.join(", ")}.`,
