@@ -23,9 +23,11 @@ class Connection:
     number: int
     endpoint: str
     port: str
-    """The TCP port, or an ipc endpoint's index. It names the channel in formats with a socket per channel."""
+    """Its channel in formats with a socket per channel. `channel_names` has the rule."""
+    forward_index: int = 0
+    """Its place in the list `output.forward`. All senders on one bound endpoint have the same."""
     peers: int = 0
-    """0 or 1, except where libzmq accepts several senders on one socket."""
+    """0 or 1, except while libzmq cannot tell a new sender from one that has just left."""
     connects: int = 0
     bytes_received: int = 0
     messages: int = 0

@@ -15,6 +15,8 @@ from ingestd.live.backend import Backend, LocalBackend
 from ingestd.output.publisher import Publisher
 from ingestd.pipeline.assembly import assemble
 from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.service.channel_warnings import channel_warnings
+from ingestd.service.open_series import OpenSeriesStatus
 from ingestd.service.reload import Reloader
 from ingestd.service.status import status_line
 from ingestd.service.systemd import Systemd
@@ -22,6 +24,7 @@ from ingestd.util.limits import LEDGER_GRACE_S
 from ingestd.util.supervisor import Supervisor
 from ingestd.util.threads import in_thread
 from ingestd.util.tuning import tune_interpreter
+from ingestd.util.version import installed_version
 
 STATUS_INTERVAL_S = 1.0
 # The time that systemd is asked to allow beyond shutdown_timeout, to publish the ledgers and free the ring.
@@ -88,6 +91,9 @@ class Daemon:
         )
         self.backend = make_backend(self.publisher)
         self._reloader = Reloader(config, source, self.backend, systemd, self.want_status)
+        self._open_series = OpenSeriesStatus()
+        for warning in channel_warnings(config.input, self.backend.processing.channels):
+            logger.warning("%s", warning)
         self._http = None
         if config.http:
             from ingestd.service.http import HttpService
@@ -107,7 +113,7 @@ class Daemon:
         if self._http:
             supervisor.watch(self._http.serve())
         self.backend.start()
-        logger.info("ready on %s", self.backend.description)
+        logger.info("ingestd %s is ready on %s", installed_version(), self.backend.description)
         self._systemd.ready(f"ready on {self.backend.status()['device']}")
         supervisor.watch(self._reloader.serve())
         supervisor.watch(self._report_to_systemd())
@@ -130,7 +136,15 @@ class Daemon:
                 await asyncio.gather(*(outlet.drain(0, patience_s=LEDGER_GRACE_S) for outlet in read))
         await supervisor.cancel_all(LEDGER_GRACE_S)
         counters = self.status()["counters"]
+        publisher.log_unsent()
+        if counters["unforwarded"]:
+            logger.warning(
+                "output.forward: %d messages were still queued at the stop, and are lost. Its reader was "
+                "slow or absent; a longer shutdown_timeout gives it more time",
+                counters["unforwarded"],
+            )
         shown = ["received", "processed", "dropped", "corrupt", "duplicate", "late"]
+        shown += ["damaged"] if counters.get("damaged") else []
         shown += ["lost"] if self.config.cluster else []
         shown += ["forwarded", "unforwarded"] if self.config.output.forward else []
         logger.info("stopped: %s", ", ".join(f"{counters[name]} {name}" for name in shown))
@@ -144,10 +158,12 @@ class Daemon:
         readers = {name: outlet.reader_count for name, outlet in outlets.items() if outlet}
         return {
             "state": self.state,
+            "software": installed_version(),
             "uptime_s": time.monotonic() - self.started_at,
             "config": self.backend.processing.name,
             "last_reload": self._reloader.last,
             **backend,
+            "series": self._open_series.describe(backend["series"]),
             "readers": readers | backend["readers"],
             "last_ledger": self.publisher.last_ledger,
         }
