@@ -262,14 +262,17 @@ def random_frames(shape, dtype, count, seed=0):
     return frames
 
 
-def valid_pixels(frames, flagged=True):
-    """`invalid_values: auto`. Streams in the `array` format flag nothing."""
+def valid_pixels(frames, format="dectris-v2"):
+    """`invalid_values: auto`, for a stream in that format."""
     if frames.dtype.kind == "f":
         return ~np.isnan(frames)
     limits = np.iinfo(frames.dtype)
-    if not flagged:
+    if format == "array":
         return np.ones(frames.shape, bool)
-    return (frames != limits.max) & ((frames != limits.min) | (frames.dtype.kind == "u"))
+    valid = (frames != limits.max) & ((frames != limits.min) | (frames.dtype.kind == "u"))
+    if format.startswith("dectris") and limits.max == 2**32 - 1:
+        valid &= frames != 2**32 - 2
+    return valid
 
 
 def assert_stats(result, frames, valid):
@@ -287,7 +290,7 @@ def assert_stats(result, frames, valid):
         np.testing.assert_allclose(result["max"], largest, rtol=1e-6)
 
 
-def assert_came_through(outcome, frames, *, count=None, flagged=True, channel=None, in_order=True):
+def assert_came_through(outcome, frames, *, count=None, format="dectris-v2", channel=None, in_order=True):
     """The series cycled through `frames`; `image` and `stats` must show just that."""
     count = len(frames) if count is None else count
     images, stats = outcome.result("image", channel), outcome.result("stats", channel)
@@ -299,5 +302,5 @@ def assert_came_through(outcome, frames, *, count=None, flagged=True, channel=No
     assert images["image"].shape[1:] == native.shape[1:]
     assert images["image"].tobytes() == native[images["frame"] % len(frames)].tobytes()
     expected = native[stats["frame"] % len(frames)]
-    assert_stats(stats, expected, valid_pixels(expected, flagged))
+    assert_stats(stats, expected, valid_pixels(expected, format))
     assert outcome.ledger["complete"], outcome.ledger

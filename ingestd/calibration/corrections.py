@@ -1,5 +1,6 @@
 """One channel's calibration files. The kernels' side is pixel.cl."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingestd.calibration import jungfrau
-from ingestd.calibration.images import read_image
+from ingestd.calibration.images import read_image, read_mask
 from ingestd.config.corrections import Corrections
 from ingestd.config.fields import file_for, for_channel
 from ingestd.errors import ConfigError, UserError
@@ -79,10 +80,12 @@ class Calibration:
                 )
         self.shapes[what] = (rows, columns)
 
-    def _read(self, key: str, path: Path | None) -> NDArray[Any] | None:
+    def _read(
+        self, key: str, path: Path | None, read: Callable[[Path], NDArray[Any]] = read_image
+    ) -> NDArray[Any] | None:
         if path is None:
             return None
-        image = read_image(path)
+        image = read(path)
         self._note_shape(f"corrections.{key} ({path})", image.shape)
         return image
 
@@ -92,9 +95,9 @@ class Calibration:
 
 def load_calibration(settings: Corrections, channel: str) -> Calibration:
     calibration = Calibration()
-    if (mask := calibration._read("mask", file_for(settings.mask, channel))) is not None:
-        calibration.mask = mask != 0
-        calibration._mask(calibration.mask)
+    if (mask := calibration._read("mask", file_for(settings.mask, channel), read_mask)) is not None:
+        calibration.mask = mask
+        calibration._mask(mask)
     with np.errstate(over="ignore"):
         if (dark := calibration._read("dark", file_for(settings.dark, channel))) is not None:
             calibration.dark = dark.astype(np.float32)

@@ -3,10 +3,11 @@
 from collections import Counter, deque
 
 from ingestd.cluster import protocol
+from ingestd.cluster.bundle import with_original_paths
 from ingestd.cluster.link import Link
 from ingestd.live.accounting import InputReport
 from ingestd.pipeline.accounts import Command
-from ingestd.pipeline.outcomes import Outcome
+from ingestd.pipeline.outcomes import Outcome, Warned
 from ingestd.series.decisions import Closed, Opened
 from ingestd.series.series import Counters
 from ingestd.util.limits import UPLINK_BYTES
@@ -76,7 +77,10 @@ class Uplink:
             self._link.send([protocol.Drained()])
 
     def record(self, outcomes: list[Outcome]) -> None:
-        self._outcomes += outcomes
+        self._outcomes += [
+            one._replace(text=with_original_paths(one.text)) if isinstance(one, Warned) else one
+            for one in outcomes
+        ]
 
     def flush(self) -> None:
         if self._outcomes:

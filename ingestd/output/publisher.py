@@ -119,7 +119,7 @@ class Publisher:
 def _log_ledger(report: EndReport) -> None:
     ledger = report.ledger
     details = _frames_in_brief(ledger, "missing")
-    if damaged := ledger.get("damaged_count"):
+    if damaged := ledger["damaged_count"]:
         details += f", {damaged} damaged{_frames_in_brief(ledger, 'damaged')}"
     if ledger["failed"]:
         details += f", {ledger['dropped'] + ledger['corrupt']} failed{_frames_in_brief(ledger, 'failed')}"

@@ -15,12 +15,13 @@ def channel_warnings(settings: Input, named: list[str]) -> list[str]:
     named = [name for name in named if name != OTHER_CHANNELS]
     if settings.format in ("dectris-v1", "array"):
         possible = [DEFAULT_CHANNEL]
-    elif settings.format == "sls":
+    elif settings.format == "sls" and settings.socket == "sub":
         possible = channel_names(settings.endpoints)
     elif settings.format == "auto" and settings.socket == "sub":
         # A Stream V2 sender may call its channels anything, but only slsReceiver's are named like ports.
         possible, named = channel_names(settings.endpoints), list(filter(_PORT.fullmatch, named))
     else:
+        # Stream V2 names its own channels, and slsFrameSynchronizer's are the detector's UDP ports.
         return []
     return [
         f"the settings name the channel {name!r}, which no endpoint can give, so what they say of it has no "

@@ -144,7 +144,7 @@ class Daemon:
                 counters["unforwarded"],
             )
         shown = ["received", "processed", "dropped", "corrupt", "duplicate", "late"]
-        shown += ["damaged"] if counters.get("damaged") else []
+        shown += ["damaged"] if counters["damaged"] else []
         shown += ["lost"] if self.config.cluster else []
         shown += ["forwarded", "unforwarded"] if self.config.output.forward else []
         logger.info("stopped: %s", ", ".join(f"{counters[name]} {name}" for name in shown))

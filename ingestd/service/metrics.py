@@ -88,7 +88,7 @@ class Metrics(Collector):
         yield Counter(
             "ingestd_damaged_frames",
             "Frames that their sender marked as incomplete.",
-            counters.get("damaged", 0),
+            counters["damaged"],
         )
         yield Counter(
             "ingestd_failed_analyses",

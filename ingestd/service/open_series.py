@@ -38,7 +38,7 @@ class OpenSeriesStatus:
             own = {
                 "metadata": trimmed.kept,
                 "metadata_truncated": len(trimmed.kept) < len(whole),
-                "warnings": warnings_in_brief(progress.get("warnings", [])),
+                "warnings": warnings_in_brief(progress["warnings"]),
                 "since_frame_s": now - heard_at,
             }
             entries.append(progress | own)

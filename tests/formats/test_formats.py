@@ -39,14 +39,14 @@ def run(daemon, series_numbers):
 def test_each_format_encoding_and_type(run, format, encoding, dtype):
     frames = random_frames((101, 203), dtype, 3)
     dialect = {"dialect": "stins"} if format == "array" else {}
-    assert_came_through(run(format, frames, encoding, **dialect), frames, flagged=format != "array")
+    assert_came_through(run(format, frames, encoding, **dialect), frames, format=format)
 
 
 @pytest.mark.parametrize("dialect", ["array-1.0", "pyzmq"])
 def test_streams_without_an_end_close_when_idle(run, dialect):
     frames = random_frames((33, 47), "int16", 5)
     outcome = run("array", frames, dialect=dialect)
-    assert_came_through(outcome, frames, flagged=False)
+    assert_came_through(outcome, frames, format="array")
     assert outcome.counts("reason", "expected", "series") == ("timeout", None, None)
     assert np.isnan(outcome.result("stats")["time"]).all()
 
@@ -86,7 +86,7 @@ def test_noise_that_does_not_compress_and_frames_of_one_value(run, encoding):
 def test_big_endian_pixels(run, format, encoding, dtype):
     frames = random_frames((31, 45), dtype[1:], 2).astype(dtype)
     dialect = {"dialect": "stins"} if format == "array" else {}
-    assert_came_through(run(format, frames, encoding, **dialect), frames, flagged=format != "array")
+    assert_came_through(run(format, frames, encoding, **dialect), frames, format=format)
 
 
 @pytest.mark.parametrize("format", DECTRIS)

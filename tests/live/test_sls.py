@@ -79,4 +79,4 @@ def test_a_capture_of_psis_own_receiver(start_daemon, publishers):
     assert frames.shape == (3, *MODULE)
     assert frames.sum(axis=(1, 2)).tolist() == [13220708352] * 3
     assert frames.tobytes() == b"".join(message[1] for message in messages[:3])
-    assert_stats(outcome.result("stats", port), frames, valid_pixels(frames))
+    assert_stats(outcome.result("stats", port), frames, valid_pixels(frames, "sls"))

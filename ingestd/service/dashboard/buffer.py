@@ -147,8 +147,7 @@ class DashboardBuffer:
 
 
 def _identity(series: Series) -> dict[str, Any]:
-    metadata = series.start.metadata if series.start else {}
-    detector = metadata.get("detector_description") or metadata.get("description")
+    detector = series.metadata.get("detector_description") or series.metadata.get("description")
     return {
         "uid": series.uid,
         "number": None if series.key.number is None else str(series.key.number),
@@ -160,8 +159,8 @@ def _identity(series: Series) -> dict[str, Any]:
 def _in_brief(ledger: dict[str, Any]) -> dict[str, Any]:
     shown = (*COUNTS, "expected", "missing_count", "complete", "started", "reason", "failed_analyses")
     brief = {name: ledger[name] for name in shown}
-    brief["damaged_count"] = ledger.get("damaged_count", 0)
-    ranges = {name: ledger.get(name, []) for name in ("missing", "failed", "damaged")}
+    brief["damaged_count"] = ledger["damaged_count"]
+    ranges = {name: ledger[name] for name in ("missing", "failed", "damaged")}
     brief |= {name: listed[:_KEPT_RANGES] for name, listed in ranges.items()}
     return brief | {"has_more_ranges": max(map(len, ranges.values())) > _KEPT_RANGES}
 
