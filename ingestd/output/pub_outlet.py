@@ -29,6 +29,11 @@ class PubOutlet(Outlet):
         self._first_position = 0
         self._largest_bytes = 0
 
+    @property
+    def reader_count(self) -> int:
+        """Only those that have subscribed, so that a script can wait until its reader will miss nothing."""
+        return sum(bool(reader.prefixes) for reader in self._readers[:])
+
     def put(self, entry: OutgoingMessages) -> None:
         with self._changed:
             if not any(entry.topic.startswith(tuple(reader.prefixes)) for reader in self._readers):

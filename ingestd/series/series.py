@@ -142,7 +142,7 @@ class Series:
     @property
     def silent_channels(self) -> list[str]:
         """The due channels that have sent no frame."""
-        silent = [name for name in self.due_channels if name not in self.ledgers]
+        silent = sorted(name for name in self.due_channels if name not in self.ledgers)
         # Some senders call their channels by other names in the start message than in images.
         is_renamed = len(self.ledgers) >= len(self.due_channels) and self.key.family.has_start
         return [] if is_renamed or (len(silent) == 1 and not self.ledgers) else silent

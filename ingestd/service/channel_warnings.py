@@ -17,11 +17,16 @@ def channel_warnings(settings: Input, named: list[str]) -> list[str]:
         possible = [DEFAULT_CHANNEL]
     elif settings.format == "sls" and settings.socket == "sub":
         possible = channel_names(settings.endpoints)
+    elif settings.format == "sls":
+        # slsFrameSynchronizer's channels are the detector's UDP ports, which the endpoints do not show.
+        possible, named = (
+            channel_names(settings.endpoints),
+            [name for name in named if not _PORT.fullmatch(name)],
+        )
     elif settings.format == "auto" and settings.socket == "sub":
         # A Stream V2 sender may call its channels anything, but only slsReceiver's are named like ports.
         possible, named = channel_names(settings.endpoints), list(filter(_PORT.fullmatch, named))
     else:
-        # Stream V2 names its own channels, and slsFrameSynchronizer's are the detector's UDP ports.
         return []
     return [
         f"the settings name the channel {name!r}, which no endpoint can give, so what they say of it has no "

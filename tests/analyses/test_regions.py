@@ -142,9 +142,9 @@ def test_an_infinite_pixel_reaches_only_the_regions_that_weigh_it(tmp_path):
     assert result["sum"].tolist() == [[np.inf, 31]]
 
 
-def test_a_region_without_pixels_is_reported_once(tmp_path, caplog):
-    analyser_for(tmp_path, SHAPES).process(random_frames((23, 37), "uint16", 2), batch=1)
-    assert caplog.text.count("no pixel in frames of 23 x 37: outside") == 1
+def test_a_region_without_pixels_is_reported_once(tmp_path):
+    data = analyser_for(tmp_path, SHAPES).process(random_frames((23, 37), "uint16", 2), batch=1)
+    assert sum("'outside' has no pixel in frames of 23 x 37" in warning for warning in data.warnings) == 1
 
 
 @pytest.mark.parametrize("weighted", [False, True])

@@ -153,12 +153,12 @@ def test_the_ports_of_a_sub_source_are_shared_out_and_keep_their_channels(tmp_pa
         for channel in range(3):
             assert_came_through(outcome, np.roll(frames, -channel, 0), count=40, channel=str(channel))
 
-        # With no announced length, nothing shows what a dead worker's ports have lost at the end.
+        # One port's frames show what the silent port and the dead worker's port should have sent.
         os.kill(status["workers"][1]["pid"], signal.SIGKILL)
         cluster.status(lambda status: status["workers"][1]["state"] == "down")
         for message in make_stream("sls", frames, series=2).messages():
             ports[0].send_multipart(message)
-        assert cluster.next_outcome().counts("missing_count", "complete") == (0, False)
+        assert cluster.next_outcome().counts("missing_count", "complete") == (10, False)
 
         # Ray's processes go even with a daemon that cannot end them; `close` waits for that.
         cluster.process.kill()

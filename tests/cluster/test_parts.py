@@ -68,7 +68,7 @@ def test_forgotten_frames_are_missing_even_at_the_ends(count, expected):
     ledger = ChannelLedger(expected and count)
     ledger.admit(np.arange(count))
     ledger.forget(np.array([count - 1, 0, 8, 7]))
-    report = ledger.report()
+    report = ledger.report(*ledger.span)
     assert report["missing"] == [[0, 0], [7, 8], [count - 1, count - 1]]
     assert (report["received"], report["missing_count"], ledger.arrivals) == (count - 4, 4, count)
     assert not ledger.has_all_expected

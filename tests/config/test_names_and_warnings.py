@@ -71,7 +71,8 @@ def test_a_reload_is_held_to_the_frame_fields_that_stay_in_force(tmp_path):
 @pytest.mark.parametrize(
     ("input", "impossible"),
     [
-        ({"format": "sls"}, ["0", "30002", "threshold_1"]),
+        ({"format": "sls", "socket": "sub"}, ["0", "30002", "threshold_1"]),
+        ({"format": "sls"}, ["0", "threshold_1"]),
         ({"format": "dectris-v1"}, ["30001", "30002", "threshold_1"]),
         ({"socket": "sub"}, ["30002"]),
         ({"format": "dectris-v2", "socket": "sub"}, []),
@@ -98,7 +99,6 @@ def test_check_warns_and_still_passes(tmp_path):
         f"input.endpoints: the folder {tmp_path}/absent of",
         f"output.push: the folder {tmp_path}/nowhere of",
         "the channel '3', which",
-        "the channel '30001', which",
     ]
     assert all(
         line.startswith("warning: ") and part in line for line, part in zip(lines, expected, strict=True)

@@ -42,7 +42,7 @@ def check_that_failures_are_contained(daemon):
     assert "ValueError: a mistake in arrays" in warnings["arrays"]
     assert "failing_plugin.py:" in warnings["arrays"]
     assert "has shape" in warnings["wrong_rows"]
-    assert "analyses.prepare failed" in daemon.log
+    assert "The analysis 'prepare' failed" in daemon.log
     assert daemon.status()["counters"]["failed_analyses"] == len(PLACES)
 
     # A summary that may lack frames is not published.

@@ -327,7 +327,6 @@ def test_save_keeps_the_settings_of_one_series_apart(daemon, stream, tmp_path):
     readers = daemon.status()["readers"]["publish"]
     with Command("save", daemon.output["publish"], tmp_path, "--series=1") as save:
         daemon.status(lambda status: status["readers"]["publish"] > readers)
-        daemon.status()  # a round trip, by which its subscription has come too
         daemon.send([stream.start()])
         send_and_wait(daemon, stream, range(5))
         analyses = STATS | TOTAL | {"image": {"every": 3, "bin": 2}, "new": STATS["stats"]}

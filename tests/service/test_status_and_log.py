@@ -14,7 +14,8 @@ def test_the_status_stays_small_whatever_the_metadata():
     metadata = {"sample": "x17", "table": "x" * 100_000} | {f"motor_{n}": n / 7 for n in range(5000)}
     status = OpenSeriesStatus()
     for count, limit_bytes in ((1, METADATA_BYTES), (8, CROWDED_METADATA_BYTES)):
-        snapshots = [SeriesProgress({"series_uid": uid, "metadata": metadata}, 0.0) for uid in range(count)]
+        progress = {"metadata": metadata, "warnings": []}
+        snapshots = [SeriesProgress(progress | {"series_uid": uid}, 0.0) for uid in range(count)]
         for entry in status.describe(snapshots):
             assert limit_bytes / 2 < len(json.dumps(entry["metadata"], separators=(",", ":"))) <= limit_bytes
             assert (entry["metadata"]["sample"], entry["metadata_truncated"]) == ("x17", True)
