@@ -78,9 +78,7 @@ def nxcheck_errors(path):
     text = re.sub(r"\x1b\[[\d;]*m", "", subprocess.check_output(command, text=True))
     body, _, count = text.partition("Total number of errors:")  # its exit status is always 0
     lines = [line.strip() for line in body.splitlines()]
-    return int(count), [
-        line for line in lines if line and not re.match(r"(Filename|Path|Definitions): |Total", line)
-    ]
+    return int(count), [line for line in lines if line and not re.match(r"\w+: /|Definitions: |Total", line)]
 
 
 def test_hyperspy_loads_a_whole_file(plain, hyphenated):
