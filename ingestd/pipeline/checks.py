@@ -43,13 +43,16 @@ def check_whole_series(series: Series, config: ProcessingConfig) -> Iterator[str
         yield (
             f"No frame had a number at {path}, so the frame field {name!r} is NaN throughout. "
             "Correct the path in input.frame_fields."
+            if config.is_live
+            else f"Stored frames have no headers, so the frame field {name!r} is NaN throughout. "
+            "Take its values from elsewhere, and leave it out of input.frame_fields."
         )
 
 
 def _unmatched_channels(series: Series, config: ProcessingConfig) -> Iterator[str]:
     for name, analysis in config.analyses.items():
         for listed in analysis.settings.channels or ():
-            if listed not in (channels := series.channels):
+            if listed not in (channels := series.channels) and listed not in series.skipped_channels:
                 yield (
                     f"analyses.{name}.channels lists {listed!r}, which matches no channel of this series. "
                     f"Choose among {', '.join(map(repr, channels[:_CHANNELS_NAMED]))}."

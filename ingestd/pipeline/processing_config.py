@@ -66,6 +66,7 @@ class ProcessingConfig:
         """`previous` is the one in force, which this one is to replace. Previews need `is_live`."""
         self.serial = next(_serials)
         """Rises with each reading of the configuration."""
+        self.is_live = is_live
         self.corrections = config.corrections
         self.frame_fields = config.input.frame_fields if config.input else {}
         self.field_names = list(self.frame_fields)

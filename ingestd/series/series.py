@@ -6,7 +6,7 @@ import logging
 import math
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -75,6 +75,8 @@ class Series:
         """One for each channel that has sent frames."""
         self.due_channels = start.channels if start else ()
         """Those that the start message announces or, with a socket for each channel, that are configured."""
+        self.skipped_channels: Collection[str] = ()
+        """Those that the user has left out, by choosing one channel of stored frames."""
         self.least_frames = 0
         """See `End`."""
         self.warnings: list[str] = []

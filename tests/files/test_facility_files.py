@@ -303,8 +303,8 @@ def with_peaks(values):
     [
         (with_peaks([1001, 2**32 - 1]), {f"detectorSpecific/{CUTOFF}": 1000}, 1000, None),
         (FRAMES, {"saturation_value": 765063, "bit_depth_image": 32}, 765063, None),
-        (FRAMES, {"saturation_value": 0}, None, "placeholder"),
-        (FRAMES, {"saturation_value": -1}, None, "placeholder"),
+        (FRAMES, {"saturation_value": 0}, None, None),
+        (FRAMES, {"saturation_value": -1}, None, None),
         (with_peaks([]), {"saturation_value": 1}, None, "most pixels exceed it"),
         (with_peaks([]), {"saturation_value": 21517, "bit_depth_image": 16}, None, "for frames of 16 bits"),
         (with_peaks([]), {"saturation_value": 65535}, 65535, "the limit of 16 bits"),

@@ -28,6 +28,7 @@ from ingestd.files.processing.workspace import shared_workspace
 from ingestd.pipeline.processing_config import ProcessingConfig
 from tests.analyses.azimuthal_reference import write_poni
 from tests.analyses.test_own_analysis import ROOT, install_plugin
+from tests.files.facility_files import write as write_items
 from tests.files.facility_files import write_channels
 from tests.harness import DEVICE, IMAGES_AND_STATS, assert_stats, random_frames, valid_pixels, wait_until
 from tests.processing import bits_of, corrupt_frames
@@ -121,6 +122,41 @@ def test_each_channel_of_a_file_has_its_own_frames_mask_and_settings():
     np.save("mask.npy", np.eye(50, 40))
     with pytest.raises(UserError, match=r"channel threshold_2: .* it is transposed"):
         process(path, corrections={"mask": {"threshold_2": "mask.npy"}})
+
+
+def test_choosing_a_channel_gives_no_warning_about_the_others():
+    path = write_channels(Path("a_master.h5"), FRAMES[:8].reshape(4, 2, 40, 50))
+    analyses = {"stats": {}, "image": {"channels": ["threshold_1", "threshold_2"]}}
+    for frames in (path, FRAMES[:2]):
+        assert process(frames, "threshold_1", analyses=analyses).warnings == []
+    [warning] = process(path, "threshold_1", analyses=analyses | {"image": {"channels": "low"}}).warnings
+    assert "lists 'low', which matches no channel" in warning
+    assert len(process(FRAMES[:2], "treshold_1", analyses=analyses).warnings) == 2
+
+
+def test_a_frame_field_of_stored_frames_is_not_blamed_on_its_path():
+    data = process(FRAMES[:2], input={"endpoints": "tcp://127.0.0.1:1", "frame_fields": {"i0": "monitor"}})
+    assert np.isnan(data.result("stats")["i0"]).all()
+    [warning] = data.warnings
+    assert warning.startswith("Stored frames have no headers, so the frame field 'i0' is NaN")
+
+
+@pytest.mark.parametrize(
+    ("corrections", "said"),
+    [
+        ({}, ["mask", "saturation"]),
+        ({"stream_mask": False}, ["saturation"]),
+        ({"invalid_values": ["max"]}, ["mask"]),
+    ],
+)
+def test_what_the_settings_leave_unused_in_a_file_gets_no_warning(corrections, said):
+    items = {
+        "entry/data/data": np.ones((2, 4, 5), "u4"),
+        "entry/instrument/detector/pixel_mask": np.zeros((3, 3), "u4"),
+        "entry/instrument/detector/saturation_value": 65535,
+    }
+    data = process(write_items(Path("a.h5"), items), corrections=corrections)
+    assert [warning.split()[2] for warning in data.warnings] == said
 
 
 def test_a_damaged_chunk_costs_only_its_channel():

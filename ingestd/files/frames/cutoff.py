@@ -26,7 +26,8 @@ def check_cutoff(source: FrameSource) -> None:
         return  # it excludes no count
     bits, stated_bits = 8 * source.dtype.itemsize, source.metadata.get("bit_depth_image") or 64
     if cutoff <= 0:
-        return _leave_out(source, "it is a placeholder")
+        del source.metadata[CUTOFF]  # as in a start message, it means that none was set
+        return
     if 2 * stated_bits <= bits:
         return _leave_out(
             source, f"it is for frames of {stated_bits} bits, and these are {source.dtype.name}"
@@ -41,14 +42,14 @@ def check_cutoff(source: FrameSource) -> None:
     elif len(np.unique(above)) > _MOST_OVERLOAD_VALUES:
         doubt = f"the frames have many different values above it, up to {above.max()}"
     if doubt:
-        source.warnings.append(
+        source.cutoff_warnings.append(
             f"The file's saturation value, {cutoff}, may be wrong: {doubt}. Pixels above it are invalid "
             "under `invalid_values: auto`; to keep them, set corrections.invalid_values to [max]."
         )
 
 
 def _leave_out(source: FrameSource, reason: str) -> None:
-    source.warnings.append(
+    source.cutoff_warnings.append(
         f"The file's saturation value, {source.metadata.pop(CUTOFF)}, is not applied, since {reason}. "
         "To leave overloads out, set corrections.valid_range."
     )

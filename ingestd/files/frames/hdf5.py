@@ -73,6 +73,7 @@ class Hdf5Frames(FrameSource):
             except (*_HDF5_ERRORS, ValueError, FormatError) as error:
                 raise UserError(f"cannot read the mask or the metadata in {path}: {error}") from error
             check_cutoff(self)
+            self.warnings += self.cutoff_warnings
             on_failure.pop_all()
 
     def pixels(self, number: int, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -117,17 +118,19 @@ class Hdf5Frames(FrameSource):
         detectors = find_detectors(self._file, frames, self.warnings)
         self.has_detector_group = bool(detectors)
         if len(detectors) == 1:
-            masks = read_masks(detectors[0], self._file[frames], channels, self.warnings)
+            masks = read_masks(detectors[0], self._file[frames], channels, self.mask_warnings)
             if channels:
                 self.channel_masks = dict(zip(channels.names, masks, strict=True))
             else:
                 self.mask = masks[0]
-            self.metadata |= read_metadata(detectors[0], self.channels, self.warnings)
         elif paths := [path for detector in detectors for path in mask_paths(detector)]:
-            self.warnings.append(
+            self.mask_warnings.append(
                 f"The file has several detectors, and does not say which took {frames}, so no mask is "
                 f"applied: give it as corrections.mask, as in {Path(self.name).name}::{paths[0]}."
             )
+        self.warnings += self.mask_warnings
+        if len(detectors) == 1:
+            self.metadata |= read_metadata(detectors[0], self.channels, self.warnings)
 
     def _locate(self, number: int) -> tuple[h5py.Dataset, ChunkIndex | None, int, int]:
         """An image's dataset, its chunk index if any, its number there, and how many follow from it on."""

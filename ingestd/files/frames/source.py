@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ingestd.config.corrections import Corrections
 from ingestd.errors import UserError
 from ingestd.formats.chunks import open_chunks
 from ingestd.formats.events import BadFrame, Codec, FormatError, Frames, Layout, make_layout
@@ -58,6 +59,8 @@ class FrameSource(ABC):
         Whether a NeXus or DECTRIS detector group describes the frames.
     warnings
         Sentences about the source that a scientist must know.
+    mask_warnings, cutoff_warnings
+        Those of them that are about its own mask, and about its saturation value.
     """
 
     def __init__(self, name: str, count: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -77,6 +80,8 @@ class FrameSource(ABC):
         self.metadata: dict[str, Any] = {}
         self.has_detector_group = False
         self.warnings: list[str] = []
+        self.mask_warnings: list[str] = []
+        self.cutoff_warnings: list[str] = []
 
     @property
     def frame_count(self) -> int:
@@ -94,6 +99,13 @@ class FrameSource(ABC):
 
     def mask_of(self, channel_index: int) -> NDArray[Any] | None:
         return self.channel_masks[self.channels[channel_index]] if self.channels else self.mask
+
+    def warnings_under(self, corrections: Corrections) -> list[str]:
+        """`warnings`, without those about a mask or a saturation value that these settings do not use."""
+        moot = [] if corrections.stream_mask else self.mask_warnings
+        if corrections.invalid_values != "auto":
+            moot = moot + self.cutoff_warnings
+        return [warning for warning in self.warnings if warning not in moot]
 
     def select_channels(self, wanted: str | None) -> list[int]:
         """The indices of all the source's channels, or of the wanted one. A lone channel takes any name."""

@@ -87,13 +87,15 @@ class _Loop:
         self._accounts = Accounts(_RULES, settings.processing)
         self._accounts.tracker.update(_CONNECTION, ConnectionState())
         self._envelopes = Envelopes()
-        self._warnings = source.warnings
+        self._warnings = source.warnings_under(settings.config.corrections)
+        self._skipped_channels = settings.skipped_channels(source)
         self._names_channels = len(source.channels) > 1
         self._corrupt: list[str] = []
 
     def run(self, start: Start, reader: Reader, on_progress: Callable[[int], None]) -> None:
         accounts, is_closed, active_at = self._accounts, False, time.monotonic()
         self._put([start])
+        accounts.tracker.open[0].skipped_channels = self._skipped_channels
         while accounts.tracker.series:
             while reader.filled:
                 lease, events = reader.filled.popleft()

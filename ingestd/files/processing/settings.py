@@ -46,3 +46,12 @@ class Settings:
                 f"no analysis runs on channel {' or '.join(map(repr, channels.values()))}: {remedy}"
             )
         return channels
+
+    def skipped_channels(self, source: FrameSource) -> set[str]:
+        """The channels that exist, and that the choice of one has left out."""
+        if len(source.channels) > 1:
+            known = set(source.channels)
+        else:
+            # Each port or threshold is then in a file of its own, and only the settings know the others.
+            known = set(self.processing.channels)
+        return known - {self.channel} if self.channel in known else set()
