@@ -292,6 +292,16 @@ def test_metadata_in_the_names_and_units_of_stream_v1():
     )
 
 
+@pytest.mark.parametrize(
+    ("wavelength", "energy", "taken"),
+    [(1e-10, 12.4, {}), (1.0, 12400, {"wavelength": 1.0, "photon_energy": 12400})],
+)
+def test_a_beam_without_units_counts_only_in_angstroms_and_electronvolts(wavelength, energy, taken):
+    beam = {"entry/instrument/beam/incident_wavelength": wavelength, "entry/instrument/beam/energy": energy}
+    source = opened({DATA: FRAMES, f"{DETECTOR}@NX_class": "NXdetector"} | beam)
+    assert source.metadata == {"source_file": "a.h5"} | taken
+
+
 def with_peaks(values):
     frames = FRAMES.astype("u4") + 10
     frames[:, 0, : len(values)] = values

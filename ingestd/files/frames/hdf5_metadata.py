@@ -25,6 +25,7 @@ _ELECTRONVOLTS = {"ev": 1, "kev": 1e3}
 _ANGSTROMS = {"angstrom": 1, "a": 1, "\u00e5": 1, "nm": 10, "pm": 0.01, "m": 1e10}
 _COUNTS = {"count": 1.0, "photon": 1, "adu": 1, "bit": 1}
 _MOST_VALUES = 1 << 20
+_LEAST_EV = 100  # a smaller number is probably in keV
 
 
 class _Number(NamedTuple):
@@ -32,7 +33,8 @@ class _Number(NamedTuple):
     """Its fields, the preferred one first. One that begins with `beam/` is in a group about the beam."""
     factors: dict[str, float]
     most_without_unit: float = math.inf
-    """A field without a unit is taken to be in Stream V1's, unless it is too large for that."""
+    """A field without a unit is taken to be in Stream V1's, unless it is too large or too small for that."""
+    least_without_unit: float = 0
 
 
 _NUMBERS = {
@@ -44,11 +46,15 @@ _NUMBERS = {
     "beam_center_y": _Number(("beam_center_y",), _PIXELS),
     "count_time": _Number(("count_time",), _SECONDS),
     "frame_time": _Number(("frame_time",), _SECONDS),
-    "threshold_energy": _Number(("threshold_energy",), _ELECTRONVOLTS),
+    "threshold_energy": _Number(("threshold_energy",), _ELECTRONVOLTS, least_without_unit=_LEAST_EV),
     "photon_energy": _Number(
-        ("detectorSpecific/photon_energy", "beam/incident_energy", "beam/energy"), _ELECTRONVOLTS
+        ("detectorSpecific/photon_energy", "beam/incident_energy", "beam/energy"),
+        _ELECTRONVOLTS,
+        least_without_unit=_LEAST_EV,
     ),
-    "wavelength": _Number(("beam/incident_wavelength", "beam/wavelength"), _ANGSTROMS),
+    "wavelength": _Number(
+        ("beam/incident_wavelength", "beam/wavelength"), _ANGSTROMS, least_without_unit=1e-3
+    ),
 }
 _WHOLE_NUMBERS = {
     CUTOFF: _Number(("saturation_value", f"detectorSpecific/{CUTOFF}"), _COUNTS),
@@ -119,7 +125,8 @@ class _Fields:
             value, unit = float(values[0]), text(field.attrs.get("units")).lower()
             if unit:
                 value *= number.factors.get(unit) or number.factors.get(unit.removesuffix("s"), math.nan)
-            if math.isfinite(value) and (unit or abs(value) <= number.most_without_unit):
+            is_plausible = not value or number.least_without_unit <= abs(value) <= number.most_without_unit
+            if math.isfinite(value) and (unit or is_plausible):
                 return value
         return None
 
