@@ -91,6 +91,14 @@ def test_values_that_were_never_written_are_logged(tmp_path, caplog):
     assert "a.h5::/dark was never written" in caplog.text
 
 
+def test_the_dataset_that_is_suggested_for_a_mask_is_the_pixel_mask(tmp_path):
+    path = write(tmp_path / "a.h5", {"entry/data/data": IMAGE, PIXEL_MASK: BITS})
+    with pytest.raises(ConfigError, match=f"name one, as in a.h5::/{PIXEL_MASK}$"):
+        read_mask(path)
+    with pytest.raises(ConfigError, match=r"name one, as in a.h5::/entry/data/data$"):
+        read_image(path)
+
+
 def test_a_pedestal_files_mask_behind_a_link(tmp_path):
     items = {"gains": np.stack([IMAGE] * 3), "pixel_mask": ExternalLink("mask.h5", "/mask")}
     path = Path(f"{write(tmp_path / 'a.h5', items)}::/gains")

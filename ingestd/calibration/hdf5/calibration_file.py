@@ -3,6 +3,7 @@
 import io
 import logging
 import math
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from ingestd.calibration.hdf5.links import lookup
 from ingestd.calibration.hdf5.nexus import is_pixel_mask, rejecting_bits
-from ingestd.calibration.hdf5.search import Contents, find_dataset
+from ingestd.calibration.hdf5.search import Contents, find_dataset, only_image
 from ingestd.calibration.hdf5.storage import check_storage, files_behind
 
 logger = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 def read(file: Path, named: str | None, *, one_image: bool, as_mask: bool) -> NDArray[Any]:
     """With `one_image`, a stack is refused before it is read, since it may be larger than the memory."""
     with _open(file) as root:
-        path = _checked_path(root, named)
+        path = _checked_path(root, named, as_mask=as_mask)
         dataset = root[path]
         if as_mask and not is_pixel_mask(path) and not isinstance(root[named or "/"], h5py.Dataset):
             _refuse_exposure_as_mask(root, named or "/", path)
@@ -69,8 +70,8 @@ def _open(file: Path) -> h5py.File:
     return h5py.File(file, "r")
 
 
-def _checked_path(root: h5py.File, named: str | None) -> str:
-    path, warnings = find_dataset(root, named)
+def _checked_path(root: h5py.File, named: str | None, *, as_mask: bool = False) -> str:
+    path, warnings = find_dataset(root, named, partial(only_image, as_mask=as_mask))
     for warning in warnings + check_storage(root[path]):
         logger.warning("%s: %s", root.filename, warning)
     return path

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import h5py
 
 from ingestd.calibration.hdf5.links import AbsentError, lookup, walk
-from ingestd.calibration.hdf5.nexus import find_signal, holds_images, unsearched
+from ingestd.calibration.hdf5.nexus import find_signal, holds_images, is_pixel_mask, unsearched
 from ingestd.config.fields import suggest
 from ingestd.errors import UserError
 
@@ -36,21 +36,24 @@ class Contents(NamedTuple):
                 contents.shapes[path] = item.shape
         return contents
 
-    def only(self, file: h5py.File, candidates: list[str], kind: str = "images") -> Found:
+    def only(
+        self, file: h5py.File, candidates: list[str], kind: str = "images", *, as_mask: bool = False
+    ) -> Found:
         """The one candidate. Raises UserError if there is none, or more than one."""
         if len(candidates) == 1:
             return Found(candidates[0], unsearched(self.absent))
         if candidates:
+            example = next(filter(is_pixel_mask, candidates), candidates[0]) if as_mask else candidates[0]
             raise UserError(
                 f"it holds {len(candidates)} {kind} ({', '.join(candidates[:_MAX_LISTED])}); "
-                f"name one, as in {Path(file.filename).name}::{candidates[0]}"
+                f"name one, as in {Path(file.filename).name}::{example}"
             )
         raise self.absent[0] if self.absent else UserError("it holds no image there")
 
 
-def only_image(file: h5py.File, start: str) -> Found:
+def only_image(file: h5py.File, start: str, *, as_mask: bool = False) -> Found:
     contents = Contents.of(file, start)
-    return contents.only(file, list(contents.shapes))
+    return contents.only(file, list(contents.shapes), as_mask=as_mask)
 
 
 def find_dataset(
