@@ -25,16 +25,18 @@ class Topics:
         prefixes = [""] if choices is None else [choices] if isinstance(choices, str) else list(choices)
         self._names: list[str] = []
         # The choice itself stays among the prefixes, since a later daemon may have such a topic.
-        for choice in filter(_matches_no_kind, list(prefixes)):
+        for choice in list(prefixes):
             if "/" in (name := choice.removesuffix("/")):
-                logger.warning(
-                    "no topic of this ingestd begins with %r: give an analysis's name, or one of "
-                    "start, result/NAME/, summary/NAME/, end and status",
-                    choice,
-                )
-            else:
-                self._names.append(name)
+                if _matches_no_kind(choice):
+                    logger.warning(
+                        "no topic of this ingestd begins with %r: give an analysis's name, or one of "
+                        "start, result/NAME/, summary/NAME/, end and status",
+                        choice,
+                    )
+            elif name and name not in KINDS:
+                # A name such as `sum` is the beginning of a topic too, and then stands for both.
                 prefixes += [f"result/{name}/", f"summary/{name}/"]
+                self._names += [name] if _matches_no_kind(choice) else []
         self.prefixes = tuple(prefixes)
         self.subscriptions = (*prefixes, "start") if self._names else self.prefixes
 

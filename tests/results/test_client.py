@@ -91,6 +91,16 @@ def test_an_analysis_is_chosen_by_its_name(publisher, pusher, socket, caplog):
     assert not caplog.messages
 
 
+def test_a_name_that_also_begins_a_topic_gives_its_results(pusher, caplog):
+    with ingestd.Client(pusher.endpoint, "pull", "sum") as client:
+        pusher.start(settings={"analyses": {"iq": {}, "sum": {}}})
+        for name in ("iq", "sum"):
+            pusher.result(name, [0], {})
+        pusher.summary("iq", {})
+        assert [client.receive(TIMEOUT_S).topic for _ in range(2)] == ["result/sum/", "summary/iq/"]
+    assert not caplog.messages
+
+
 def test_a_topic_that_matches_nothing_is_named_once(pusher, caplog):
     with ingestd.Client(
         pusher.endpoint, "pull", ["qi", "results/iq/", "stats/", "summary/x", "en"]
