@@ -88,9 +88,7 @@ def _series_rows(document: dict[str, Any]) -> list[tuple[str, str]]:
     rows, open_series = [], document.get("series", [])
     for one in open_series[:_SHOWN_SERIES]:
         expected = "" if one["expected"] is None else f"{one['expected']:,} expected, "
-        counts = (
-            f"{one['received']:,} received, {one['processed']:,} processed, {one['missing_count']:,} missing"
-        )
+        counts = f"{one['received']:,} received, {_counts_of(one)}"
         silence = f"no frame for {one['since_frame_s']:.1f} s"
         rows.append(("Open series", f"{_number_of(one)}: {expected}{counts}, {silence}"))
         rows += [("Warning", printable(warning)) for warning in one["warnings"]]
@@ -98,12 +96,15 @@ def _series_rows(document: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("Open series", f"and {len(open_series) - _SHOWN_SERIES} more"))
     if ledger := document["last_ledger"]:
         verdict = "complete" if ledger["complete"] else "INCOMPLETE"
-        counts = f"{ledger['processed']:,} processed, {ledger['missing_count']:,} missing"
-        if damaged := ledger.get("damaged_count"):
-            counts += f", {damaged:,} damaged"
+        counts = _counts_of(ledger)
         rows.append(("Last series", f"{_number_of(ledger)}, {verdict} ({ledger['reason']}): {counts}"))
         rows += [("Warning", printable(warning)) for warning in ledger.get("warnings", [])]
     return rows
+
+
+def _counts_of(series: dict[str, Any]) -> str:
+    counts = f"{series['processed']:,} processed, {series['missing_count']:,} missing"
+    return f"{counts}, {damaged:,} damaged" if (damaged := series.get("damaged_count")) else counts
 
 
 def _number_of(series: dict[str, Any]) -> str:

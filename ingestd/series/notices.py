@@ -28,6 +28,19 @@ def warn_of_unreadable_mask(series: Series, cause: str) -> None:
     )
 
 
+def warn_of_damage(series: Series, channel: str) -> None:
+    """One sentence for a series, since a fault of the network may touch dozens of modules."""
+    if series.has_damage_warning:
+        return
+    series.has_damage_warning = True
+    series.warn(
+        "damaged",
+        f"The sender marked frames of channel {channel} as incomplete: the ledger's `damaged` lists them, "
+        "and any of other channels. Their lost packets are invalid pixels with rx_padding 1, and an earlier "
+        "frame's pixels with rx_padding 0. Check the network between the detector and its receiver.",
+    )
+
+
 def warn_of_ledgers(series: Series) -> None:
     """For a series that has just closed: the causes and remedies that its ledger does not give."""
     ledgers = series.ledgers
@@ -37,12 +50,12 @@ def warn_of_ledgers(series: Series) -> None:
             f"No frame came for channel {_listed(silent)}, though others sent frames. "
             "Check that its sender runs and streams, and that input.endpoints names it rightly.",
         )
-    if damaged := [name for name, ledger in ledgers.items() if ledger.damaged]:
+    last = max((span[1] for ledger in ledgers.values() if (span := ledger.span)), default=-1)
+    if series.expected is not None and last >= series.expected:
         series.warn(
-            "damaged",
-            f"The sender marked frames of channel {_listed(damaged)} as incomplete: the ledger's `damaged` "
-            "lists them. Their lost packets are invalid pixels with rx_padding 1, and an earlier frame's "
-            "pixels with rx_padding 0. Check the network between the detector and its receiver.",
+            "count",
+            f"The start message announces {series.expected} frames, numbered from 0, but frame {last} came, "
+            "and losses among the further ones go unnoticed. Have the sender announce the true number.",
         )
     if every := next((ledger.due.every for ledger in ledgers.values() if ledger.has_undue_frames), None):
         series.warn(

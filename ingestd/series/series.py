@@ -88,6 +88,7 @@ class Series:
         self.shapes_by_port: dict[str, dict[str, tuple[int, int]]] = {}
         """For each channel, the shape of the first frames on each of those endpoints."""
         self.has_two_detectors = False
+        self.has_damage_warning = False
         self.end_missed = False
         """Its end was inferred from the next series, and no end message came."""
         self.superseded = False
@@ -300,6 +301,7 @@ class Series:
             "received": sum(ledger.received for ledger in ledgers),
             "processed": sum(ledger.processed for ledger in ledgers),
             "missing_count": sum(ledger.count_missing(first, last) for ledger in ledgers),
+            "damaged_count": sum(ledger.damaged for ledger in ledgers),
             "warnings": self.warnings[:],
         }
 

@@ -414,6 +414,8 @@ class Tracker:
                 self._decisions.append(
                     Assigned(series.uid, item.token, item.frames.channel, item.frames.rows)
                 )
+                if item.frames.damaged:
+                    notices.warn_of_damage(series, item.frames.channel)
 
     def _note(self, series: Series, connection: TrackedConnection) -> None:
         connection.note(series)

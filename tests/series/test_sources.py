@@ -75,6 +75,26 @@ def test_the_ports_that_an_sls_header_announces(shape, said):
     assert [said in text for text in warnings] == [True] * bool(said)
 
 
+def test_damage_is_told_once_while_the_series_runs():
+    bench = Bench(2, "ab")
+    for on, port in ((A, "a"), (B, "b")):
+        bench.frames(on, SLS, [0, 1], channels=port, damaged=True)
+    progress = bench.tracker.open[0].progress()
+    assert progress["damaged_count"] == 4
+    assert ["as incomplete" in text for text in progress["warnings"]] == [True]
+
+
+@pytest.mark.parametrize(("announced", "is_said"), [(0, True), (3, True), (4, False)])
+def test_frames_beyond_the_announced_number(announced, is_said):
+    bench = Bench(1)
+    bench.start(A, v2(1), announced)
+    bench.frames(A, v2(1), [0, 1, 3])
+    bench.end(A, v2(1))
+    bench.wait(END_WAIT)
+    [(warnings,)] = bench.ledgers("warnings")
+    assert ["but frame 3 came" in text for text in warnings] == [True] * is_said
+
+
 def test_a_damaged_duplicate_does_not_count():
     bench = Bench(1, "a")
     bench.frames(A, SLS, [0, 1], channels="a")

@@ -15,6 +15,7 @@ from ingestd.simulator.geometry import module_gaps, poni_text
 from ingestd.simulator.streams import make_stream
 from tests.analyses.peaks_reference import peak_lists
 from tests.commands import Command
+from tests.formats.senders import SLS_END, sls_message
 from tests.harness import Daemon, valid_pixels, wait_until
 from tests.service.test_reload import applied, reload, scan_analyses, send_and_wait
 from tests.service.web import CHROMIUM, free_http_address, get, read_panels
@@ -221,6 +222,20 @@ def test_the_last_series_warnings_are_shown_until_one_without_follows(start_daem
 
     daemon.run(make_stream("dectris-v2", frames, series=2).messages())
     expect(page.locator("#warnings")).to_be_hidden()
+
+
+def test_missing_and_damaged_frames_are_shown_while_their_series_runs(start_daemon, open_page):
+    daemon = start_daemon(http=free_http_address())
+    page, frame = open_page(daemon), np.ones((8, 8), np.uint16)
+    daemon.send([sls_message(frame, 0, 16), sls_message(frame, 3, 16, completeImage=0)])
+    cells = page.locator("#series-rows td")
+    expect(cells.nth(6)).to_have_text("running; 1 damaged; 1 warning")
+    expect(cells.nth(3)).to_have_text("2")
+    expect(page.locator("#warning-rows")).to_contain_text("as incomplete")
+    with Command("status", daemon.config["http"]) as command:
+        assert "2 missing, 1 damaged, no frame for" in command.finish()[0]
+    daemon.run([SLS_END])
+    expect(cells.nth(6)).to_have_text("missing 1\N{EN DASH}2; damaged 3; 1 warning")
 
 
 def test_channels_and_markup_from_the_detector(daemon, open_page, series_numbers):

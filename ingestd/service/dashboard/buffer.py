@@ -172,4 +172,6 @@ def _warnings(series: Series) -> dict[str, Any]:
 def _counts_so_far(series: Series) -> dict[str, Any]:
     ledgers = series.ledgers.values()
     counts = {name: sum(getattr(ledger, name) for ledger in ledgers) for name in COUNTS}
-    return counts | {"expected": None if series.expected is None else series.expected * max(1, len(ledgers))}
+    progress, channels = series.progress(), max(1, len(series.channels))
+    counts |= {name: progress[name] for name in ("missing_count", "damaged_count")}
+    return counts | {"expected": None if series.expected is None else series.expected * channels}

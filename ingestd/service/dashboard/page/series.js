@@ -12,7 +12,10 @@ const nameOf = (series) => series.number ?? series.uid.slice(0, 8);
 
 function ledgerCell(series) {
   const warnings = series.warning_count ? [plural(series.warning_count, "warning")] : [];
-  if (!series.reason) return [["running", ...warnings].join("; "), warnings.length ? "warn" : ""];
+  if (!series.reason) {
+    const damaged = series.damaged_count ? [`${whole(series.damaged_count)} damaged`] : [];
+    return [["running", ...damaged, ...warnings].join("; "), warnings.length ? "warn" : ""];
+  }
   const duplicates = series.duplicate ? [`${whole(series.duplicate)} duplicate`] : [];
   if (series.complete) return [["complete", ...duplicates, ...warnings].join("; "), warnings.length ? "warn" : "good"];
   const faults = [
@@ -54,12 +57,14 @@ export function showSeries(recent) {
   showWarnings(recent);
   const makeRow = () => make("tr", "", ...Array.from({ length: COLUMNS }, () => make("td")));
   fill(byId("series-rows"), recent, makeRow, (row, series) => {
-    const loss = (count) => (count === undefined ? ["–", ""] : [whole(count), count ? "bad" : ""]);
+    const loss = (count) => [whole(count), count ? "bad" : ""];
     const cells = [
       [nameOf(series), ""],
       [clockTime(new Date(1000 * series.began)), ""],
       [whole(series.processed) + (series.expected === null ? "" : ` of ${whole(series.expected)}`), ""],
-      ...[series.missing_count, series.dropped, series.corrupt].map(loss),
+      // While a series runs, its missing frames may still be on their way over another connection.
+      series.reason ? loss(series.missing_count) : [whole(series.missing_count), ""],
+      ...[series.dropped, series.corrupt].map(loss),
       ledgerCell(series),
     ];
     cells.forEach(([text, tone], index) => {
