@@ -18,6 +18,7 @@ from ingestd.pipeline.outcomes import (
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.pipeline.reports import BatchReport, EndReport, Report, StartReport, SummaryReport
 from ingestd.series.decisions import Decision, Opened
+from ingestd.series.notices import require_mask
 from ingestd.series.series import Counters, Series
 from ingestd.series.tracker import Rules, Tracker
 
@@ -75,6 +76,8 @@ class Accounts:
             settings = self._settings[series.uid]
             settings.configs[config.serial] = config
             settings.reloads.append(config.description)
+            if config.corrections.stream_mask:
+                require_mask(series)
         self._commands.append(Reconfigured(config.serial))
 
     def config_of(self, series_uid: str, serial: int) -> ProcessingConfig:
@@ -125,6 +128,9 @@ class Accounts:
     def _note(self, decisions: list[Decision]) -> None:
         for decision in decisions:
             if isinstance(decision, Opened):
-                self._settings[decision.series.uid] = _Settings({self.config.serial: self.config})
-                self._reports.append(StartReport(self.tracker.series[decision.series.uid], self.config))
+                series = self.tracker.series[decision.series.uid]
+                self._settings[series.uid] = _Settings({self.config.serial: self.config})
+                self._reports.append(StartReport(series, self.config))
+                if self.config.corrections.stream_mask:
+                    require_mask(series)
         self._commands += decisions

@@ -21,11 +21,15 @@ def warn_of_missed_start(series: Series) -> None:
     )
 
 
-def warn_of_unreadable_mask(series: Series, cause: str) -> None:
-    series.warn(
-        "mask",
-        f"It runs without the detector's mask, which is unreadable: {cause}. Give one in corrections.mask.",
-    )
+def require_mask(series: Series) -> None:
+    """The series runs with settings that apply the detector's mask, so an unreadable one matters."""
+    if series.start and (cause := series.start.mask_fault):
+        series.lacks_its_mask = True
+        series.warn(
+            "mask",
+            f"It runs without the detector's mask, which is unreadable: {cause}. "
+            "Give one in corrections.mask, and set corrections.stream_mask to false.",
+        )
 
 
 def warn_of_damage(series: Series, channel: str) -> None:

@@ -89,6 +89,8 @@ class Series:
         """For each channel, the shape of the first frames on each of those endpoints."""
         self.has_two_detectors = False
         self.has_damage_warning = False
+        self.lacks_its_mask = False
+        """The mask in its start message is unreadable, and the settings would have applied it."""
         self.end_missed = False
         """Its end was inferred from the next series, and no end message came."""
         self.superseded = False
@@ -123,8 +125,8 @@ class Series:
 
     @property
     def started(self) -> bool:
-        """Whether the series has its start message and any mask in it. True in formats without a start."""
-        return self.start.mask_fault is None if self.start else not self.key.family.has_start
+        """Whether the series has its start message and any mask that it needs. True in formats without one."""
+        return not self.lacks_its_mask if self.start else not self.key.family.has_start
 
     @property
     def ended(self) -> bool:

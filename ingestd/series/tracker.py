@@ -291,8 +291,6 @@ class Tracker:
                 notices.warn_of_neighbours(one)
         for other in self.open[:-1]:
             self._supersede(other, series, connection)
-        if start.mask_fault:
-            notices.warn_of_unreadable_mask(series, start.mask_fault)
         its_own = [entry for entry in waiting.events if not (can_repeat and entry[1] is connection)]
         self._replay(its_own, may_wait=may_wait)
 

@@ -80,6 +80,18 @@ def test_explicit_settings_turn_the_senders_rules_off(tmp_path, start_daemon, me
     assert measure(daemon, "dectris-v2", "u2", values, announced, mask=np.ones((3, 40))) == (108, 2)
 
 
+@pytest.mark.parametrize("stream_mask", [True, False])
+def test_an_unreadable_mask_matters_only_if_it_would_be_applied(start_daemon, stream_mask):
+    daemon = start_daemon(analyses=STATS, corrections={"stream_mask": stream_mask})
+    stream = make_stream("dectris-v1", np.ones((1, 4, 4), np.uint16), mask=np.eye(4))
+    start, *others = stream.messages()
+    start[5] = b"cut"
+    outcome = daemon.run([start, *others])
+    assert outcome.result("stats")["sum"].tolist() == [16]
+    assert outcome.counts("started", "complete") == (not stream_mask, not stream_mask)
+    assert ["stream_mask to false" in text for text in outcome.ledger["warnings"]] == [True] * stream_mask
+
+
 def test_a_frame_field_called_saturated_keeps_its_name(start_daemon):
     daemon = start_daemon(analyses=STATS, input={"frame_fields": {"saturated": "flag"}})
     stream = make_stream("dectris-v2", np.ones((1, 4, 4), np.uint16), appendix={"flag": 7})
