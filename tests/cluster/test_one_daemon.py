@@ -17,6 +17,7 @@ from ingestd.simulator.streams import make_stream
 from tests.analyses.test_own_analysis import PLUGIN_EXAMPLE, ROOT, example_analyses, finding, install_plugin
 from tests.cluster.network import attempts_to_leave, listening_hosts
 from tests.cluster.support import Cluster, assert_same, needs_ray
+from tests.formats.senders import SLS_END, sls_message
 from tests.harness import TIMEOUT_S, Daemon, assert_came_through, free_address, random_frames
 
 pytestmark = [needs_ray, pytest.mark.timeout(300)]
@@ -152,6 +153,20 @@ def test_the_ports_of_a_sub_source_are_shared_out_and_keep_their_channels(tmp_pa
         assert outcome.counts("processed", "reason") == (120, "end")
         for channel in range(3):
             assert_came_through(outcome, np.roll(frames, -channel, 0), count=40, channel=str(channel))
+
+        # What a worker finds in headers and in pixels reaches the coordinator's ledger and warnings.
+        for index, port in enumerate(ports):
+            port.send_multipart(sls_message(frames[0], 0, fileIndex=5, completeImage=int(index != 1)))
+            port.send_multipart(SLS_END)
+        outcome = cluster.next_outcome()
+        assert outcome.counts("processed", "damaged", "complete") == (3, [[0, 0]], False)
+        assert outcome.start["metadata"]["fileIndex"] == 5
+        assert any("frames of channel 1 as incomplete" in text for text in outcome.ledger["warnings"])
+        gaps = np.full((1, 16, 24), -1, np.int32)
+        for message in make_stream("array", gaps, dialect="stins").messages():
+            ports[1].send_multipart(message)
+        [warning] = cluster.next_outcome().ledger["warnings"]
+        assert "corrections.valid_range: [0, null]" in warning
 
         # One port's frames show what the silent port and the dead worker's port should have sent.
         os.kill(status["workers"][1]["pid"], signal.SIGKILL)
