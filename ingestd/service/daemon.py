@@ -92,7 +92,8 @@ class Daemon:
         self.backend = make_backend(self.publisher)
         self._reloader = Reloader(config, source, self.backend, systemd, self.want_status)
         self._open_series = OpenSeriesStatus()
-        for warning in channel_warnings(config.input, self.backend.processing.channels):
+        processing = self.backend.processing
+        for warning in channel_warnings(config.input, processing.channels) + processing.warnings:
             logger.warning("%s", warning)
         self._http = None
         if config.http:

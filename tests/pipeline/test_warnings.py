@@ -6,6 +6,7 @@ import pytest
 from ingestd.errors import ConfigError
 from ingestd.simulator.streams import make_stream
 from tests.analyses.azimuthal_reference import assert_agrees, write_poni
+from tests.commands import Command
 from tests.harness import Daemon
 from tests.processing import Analyser
 
@@ -161,6 +162,15 @@ def test_parallax_without_a_sensor(tmp_path):
     analyses = {"azimuthal": {"poni": poni.name}, "peaks": {"poni": poni.name}}
     [warning] = Analyser(tmp_path, analyses=analyses).process(FRAMES).warnings
     assert "asks for parallax correction" in warning
+
+
+def test_check_and_run_tell_of_an_ignored_entry_before_any_series(tmp_path, start_daemon):
+    poni = write_poni(tmp_path / "geometry.poni", SHAPE)
+    poni.write_text(poni.read_text() + "Parallax: True\n")
+    daemon = start_daemon(analyses={"azimuthal": {"poni": poni.name}})
+    assert "asks for parallax correction" in daemon.log
+    with Command("check", daemon.config_file) as command:
+        assert "asks for parallax correction" in command.finish()[1]
 
 
 @pytest.mark.parametrize("orientation", [2, 3])
