@@ -125,7 +125,7 @@ class Series:
 
     @property
     def started(self) -> bool:
-        """Whether the series has its start message and any mask that it needs. True in formats without one."""
+        """Whether it has its start message and any mask that it needs. True in formats without a start."""
         return not self.lacks_its_mask if self.start else not self.key.family.has_start
 
     @property

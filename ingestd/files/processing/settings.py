@@ -49,9 +49,6 @@ class Settings:
 
     def skipped_channels(self, source: FrameSource) -> set[str]:
         """The channels that exist, and that the choice of one has left out."""
-        if len(source.channels) > 1:
-            known = set(source.channels)
-        else:
-            # Each port or threshold is then in a file of its own, and only the settings know the others.
-            known = set(self.processing.channels)
+        # Where each port or threshold is in a file of its own, only the settings know the others.
+        known = set(source.channels if len(source.channels) > 1 else self.processing.channels)
         return known - {self.channel} if self.channel in known else set()
