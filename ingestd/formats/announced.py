@@ -11,6 +11,7 @@ from ingestd.calibration.validity import SenderFlags
 from ingestd.formats.events import PACKED_BITS, Family, Layout
 
 _ANGSTROM_M = 1e-10
+_EV_ANGSTROM = 12398.42
 
 
 def sender_flags(family: Family, metadata: dict[str, Any], layout: Layout) -> SenderFlags:
@@ -34,6 +35,8 @@ def announced_dimensions(family: Family, metadata: dict[str, Any]) -> Dimensions
         case [_, _, int() | float() as along_beam] if distance is None:
             distance = abs(along_beam) or None
     wavelength = _positive(metadata, "incident_wavelength", "wavelength")
+    if wavelength is None and (energy := _positive(metadata, "incident_energy", "photon_energy")):
+        wavelength = _EV_ANGSTROM / energy
     return Dimensions(
         distance,
         wavelength and wavelength * _ANGSTROM_M,

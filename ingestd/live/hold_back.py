@@ -46,7 +46,7 @@ class HoldBackLog:
         load = load_between(before, self._last)
         if load.held_back < (_BEGINS_SHARE if self._logged_at_s is None else _ENDS_SHARE):
             if self._logged_at_s is not None:
-                logger.info("the input is read again, after being held back for %.0f s", self._held_s)
+                logger.info("the input is no longer held back, after %.0f s", self._held_s)
             self._held_s, self._logged_at_s = 0.0, None
             return
         self._held_s += load.held_back * (self._last.at - before.at)

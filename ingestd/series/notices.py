@@ -67,6 +67,12 @@ def warn_of_ledgers(series: Series) -> None:
             f"input.every is {every}, but other frames came too, and losses among those go unnoticed. "
             "Set it to what the sender does.",
         )
+    if series.reason == "shutdown" and not series.key.family.has_end:
+        series.warn(
+            "stop",
+            "The daemon stopped before input.idle_timeout had closed the series. Its format has no end "
+            "message, so the ledger knows nothing of later frames. Check that the sender had finished.",
+        )
     if series.key.family.ends_each_connection:
         _compare_ports(series)
 

@@ -59,6 +59,18 @@ def test_the_signal_outranks_guesses(items):
     assert source.warnings == []
 
 
+def test_the_scans_beside_the_default_one_are_not_passed_over_in_silence():
+    items = {"1.1/p/x": OTHER, "2.1/p/x": FRAMES, "/@default": "2.1"}
+    for scan in ("1.1", "2.1"):
+        items |= {f"{scan}@NX_class": "NXentry", f"{scan}@default": "p", f"{scan}/p@signal": "x"}
+    [warning] = opened(items).warnings
+    assert "/2.1/p/x" in warning
+    assert "a.h5::/1.1" in warning
+    named = opened(items, "/1.1")
+    np.testing.assert_array_equal(named.images, OTHER)
+    assert named.warnings == []
+
+
 def test_a_single_image():
     for items in ({DATA: FRAMES[0], "other": MASK}, {"image": FRAMES[0], f"{DETECTOR}/pixel_mask": MASK}):
         np.testing.assert_array_equal(opened(items).images, FRAMES[:1])

@@ -76,7 +76,7 @@ def test_an_absent_writer_holds_the_input_back(start_daemon):
     assert 0 < status["counters"]["unforwarded"] < 60
     assert read(daemon.connect(zmq.PULL, forward), len(messages)) == messages
     assert daemon.next_outcome().counts("received", "missing_count") == (500, 0)
-    wait_until(lambda: "the input is read again" in daemon.log, "the end of the hold-back")
+    wait_until(lambda: "the input is no longer held back" in daemon.log, "the end of the hold-back")
 
 
 def test_a_writer_that_dies_mid_message_is_followed_by_whole_messages(start_daemon):

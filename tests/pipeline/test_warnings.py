@@ -79,6 +79,7 @@ def test_suitable_settings_give_none(warnings_of, format, metadata):
         ("dectris-v2", {"detector_distance": 0.1}, "distance of 100 mm, but"),
         ("dectris-v1", {"wavelength": 0.99}, "wavelength of 0.99 Å, but"),
         ("dectris-v2", {"incident_wavelength": 1.54}, "wavelength of 1.54 Å, but"),
+        ("dectris-v1", {"wavelength": 0, "photon_energy": 6199.21}, "wavelength of 2 Å, but"),
         ("dectris-v1", {"x_pixel_size": 172e-6, "y_pixel_size": 172e-6}, "pixel size of 172 µm, but"),
         ("dectris-v2", {"pixel_size_y": 150e-6}, "pixel size of 150 µm, but"),
     ],

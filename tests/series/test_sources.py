@@ -201,3 +201,11 @@ def test_one_detector_with_a_start_and_an_end_on_every_endpoint_is_not_taken_for
         for on in (A, B):
             bench.end(on, v2(number))
     assert bench.ledgers("complete", "warnings") == [(True, [])] * 6
+
+
+def test_a_stop_during_a_stream_without_an_end_message_is_a_warning():
+    bench = Bench(1)
+    bench.frames(A, array.PLAIN, range(5))
+    bench.close_all()
+    [([warning],)] = bench.ledgers("warnings")
+    assert "The daemon stopped" in warning

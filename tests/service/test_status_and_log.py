@@ -48,5 +48,5 @@ def test_a_hold_back_is_logged_after_seconds_then_each_minute_and_at_its_end(cap
     assert [message.partition(";")[0] for message in caplog.messages] == [
         "the input has been held back for 3 s: the device is the limit",
         "the input has been held back for 63 s: the device is the limit",
-        "the input is read again, after being held back for 65 s",
+        "the input is no longer held back, after 65 s",
     ]

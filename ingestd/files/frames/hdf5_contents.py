@@ -7,8 +7,8 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
-from ingestd.calibration.hdf5.links import AbsentError, identity, lookup
-from ingestd.calibration.hdf5.nexus import holds_images, is_pixel_mask, text
+from ingestd.calibration.hdf5.links import AbsentError, identity, lookup, members
+from ingestd.calibration.hdf5.nexus import class_of, holds_images, is_pixel_mask, text
 from ingestd.calibration.hdf5.search import Contents, Found, find_dataset
 from ingestd.errors import UserError
 from ingestd.formats.events import MAX_CHANNELS
@@ -32,6 +32,11 @@ def find_frames(file: h5py.File, named: str) -> tuple[list[str], list[str]]:
         raise UserError(f"it has no images at {path}, but {dataset.dtype} of shape {dataset.shape}")
     if named and isinstance(file[named], h5py.Dataset):
         return [path], warnings
+    if not named and text(file.attrs.get("default")) and (others := _other_entries(file, path)):
+        warnings.append(
+            f"Only the file's default entry is read, with {path}, and not the {len(others)} other ones. "
+            f"For those, name each, as in {Path(file.filename).name}::/{others[0]}."
+        )
     if _DATA_FILE.fullmatch(PurePosixPath(path).name):
         return _data_files(file, PurePosixPath(path).parent)
     if dataset.ndim == 2 and (stacks := _stacks(Contents.of(file, named or "/"))):
@@ -40,6 +45,12 @@ def find_frames(file: h5py.File, named: str) -> tuple[list[str], list[str]]:
             f"name {Path(file.filename).name}::{stacks[0]}."
         )
     return [path], warnings
+
+
+def _other_entries(file: h5py.File, path: str) -> list[str]:
+    """BLISS keeps each scan of a dataset in an entry of its own."""
+    own = identity(file[PurePosixPath(path).parts[1]])
+    return [name for name, item in members(file) if class_of(item) == "NXentry" and identity(item) != own]
 
 
 def find_channels(file: h5py.File, path: str) -> ChannelAxis | None:
