@@ -196,16 +196,17 @@ kernel void sum_bins(BATCH, global const uint *restrict bin_starts, global const
     const uint bin = get_global_id(0) / team, member = get_global_id(0) & (team - 1);
     const size_t frame = get_global_id(1);
     const uint end = bin_starts[min(bin + 1, bins)];
-    float2 signal = 0.0f, norm = 0.0f, variance = 0.0f;
+    // The steps of add_compensated, on the three sums at once, which a CPU does as one vector.
+    float4 sum = 0.0f, error = 0.0f;
     for (uint i = bin_starts[min(bin, bins)] + member; i < end; i += team) {
         const float4 run = sums[frame * runs + bin_runs[i]];
-        signal = add_compensated(signal, run.x);
-        norm = add_compensated(norm, run.y);
-        variance = add_compensated(variance, run.z);
+        const float4 total = sum + run, taken = total - sum;
+        error += (sum - (total - taken)) + (run - taken);
+        sum = total;
     }
     // The rounding error of an infinite sum is NaN, and must not be added to it.
-    const float4 error = (float4)(signal.y, norm.y, variance.y, 0.0f);
-    float4 sum = (float4)(signal.x, norm.x, variance.x, 0.0f) + (error == error ? error : (float4)0.0f);
+    sum += error == error ? error : (float4)0.0f;
+    sum.w = 0.0f;  // unused, so a GPU's compiler can leave out the steps for it
 #if GROUP > 1
     local float4 shared[GROUP];
     const uint lane = get_local_id(0);

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 _SCRATCH_BYTES = 32 << 20
 _RUN_SUM_BYTES = 16
 _CPU_PATCH_SEGMENTS = 256
+# On a CPU, starting a work-group costs more than adding up one of a cake's small bins.
+_CPU_GROUP_BINS = 64
 _GROUPS_PER_COMPUTE_UNIT = 16
 _RUNS_PER_TEAM_MEMBER = 4
 
@@ -129,7 +131,9 @@ class _AzimuthalPlan(Plan):
         if settings.sectors:
             self._axes.append(Array("azimuth", matrix.azimuth, per_frame=False, unit="deg"))
 
-        self._group = feed.device.group_size
+        self._group = self._bins_group = feed.device.group_size
+        if not feed.device.parallel_form:
+            self._bins_group = min(_CPU_GROUP_BINS, kernels.sum_bins.max_group_size)
         # Small frames have too few patches to fill the device, so a batch's frames are also divided among
         # work-groups.
         self._batch_parts = -(-feed.device.cl.max_compute_units * _GROUPS_PER_COMPUTE_UNIT // matrix.patches)
@@ -138,7 +142,7 @@ class _AzimuthalPlan(Plan):
         )
 
     def enqueue(self, batch: Batch, outputs: Mapping[str, cl.Buffer]) -> None:
-        matrix, group = self.matrix, self._group
+        matrix, group, bins_group = self.matrix, self._group, self._bins_group
         frames_per_group = -(-batch.count // self._batch_parts)
         self._kernels.sum_runs(
             batch,
@@ -153,8 +157,8 @@ class _AzimuthalPlan(Plan):
         )
         self._kernels.sum_bins(
             batch,
-            (-(-matrix.bins * self._team // group) * group, batch.count),
-            (group, 1),
+            (-(-matrix.bins * self._team // bins_group) * bins_group, batch.count),
+            (bins_group, 1),
             *matrix.by_bin,
             self._sums,
             outputs["intensity"],

@@ -25,7 +25,7 @@ from ingestd.errors import ConfigError, UserError
 MAX_BINS = 1 << 22
 # Increase this when a change makes the same inputs give different arrays, so that stale cache files are not
 # used.
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 _MATRIX_SETTINGS = {
     *("bins", "sectors", "unit", "split"),
     *("radial_range", "azimuth_range", "solid_angle", "polarization"),
@@ -170,7 +170,11 @@ class MatrixBuilder:
             )
         if not (np.isfinite(arrays["radial"]).all() and np.isfinite(weights).all()):
             raise UserError(f"{settings.unit} is not finite over the whole detector; mask the beam centre")
-        tiled = tiling.tile_matrix(bins[used], pixels[used], weights[used], len(places), shape, lanes)
+        # One at a time, so that each array is freed before the next is copied.
+        bins = bins[used]
+        pixels = pixels[used]
+        weights = weights[used]
+        tiled = tiling.tile_matrix(tiling.Entries(bins, pixels, weights), len(places), shape, lanes)
         logger.debug("built the matrix for %s in %.1f s", self.path, time.monotonic() - began)
         return vars(tiled) | arrays
 

@@ -87,6 +87,17 @@ def test_a_small_detector(make_analyser, poni, corrected):
     )
 
 
+@pytest.mark.kernels
+def test_a_tile_with_several_patches(make_analyser, poni):
+    shape, settings = (9, 67), {"bins": 600}
+    write_poni(poni, shape)
+    frames, analyser = random_frames(shape, "uint16", 2), make_analyser(settings)
+    result = analyser.process(frames).result("iq")
+    assert_agrees(result, poni, frames, valid_pixels(frames), settings)
+    chain, _ = analyser.chains().get(FrameSpec("0", shape, frames.dtype))
+    assert chain.steps[0].plan.matrix.patches > 2  # the frame has two tiles
+
+
 @pytest.mark.parametrize("split", [*SPLITS, "pseudo"])
 @pytest.mark.parametrize("corrected", [False, True])
 @pytest.mark.parametrize("sectors", [{}, {"sectors": 7}])
@@ -171,7 +182,7 @@ def test_the_real_16m_frame(make_analyser, poni):
     assert_agrees(result, poni, frames, valid_pixels(frames), settings)
 
 
-@pytest.mark.parametrize("settings", [{"bins": 100}, {"bins": 30, "sectors": 12}], ids=str)
+@pytest.mark.parametrize("settings", [{"bins": 100}, {"bins": 3000}, {"bins": 30, "sectors": 12}], ids=str)
 def test_batch_boundaries_and_corrupt_neighbours_change_no_bit(make_analyser, settings):
     frames, analyser = random_frames(SHAPE, "uint16", 200), make_analyser(settings, **calibration(SHAPE))
     whole = analyser.process(frames).result("iq")
