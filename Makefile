@@ -30,8 +30,8 @@ help:
 	@echo "make test    run the tests"
 	@echo "make test-packages   run the demo from a wheel, an sdist and a git URL, at the lowest and newest versions"
 	@echo "make soak    send ten million frames with faults mixed in, and a step scan of 100,000 series"
-	@echo "make benchmark  measure the daemon, a bare socket and the alternatives"
-	@echo "make fuzz    fuzz the ZMTP, CBOR and header parsers, FUZZ_SECONDS each"
+	@echo "make benchmark  measure the daemon, the sender's limit and the alternatives"
+	@echo "make fuzz    fuzz the parsers and the receiving threads, FUZZ_SECONDS each; needs clang"
 	@echo "make lint    run ruff, mypy and import-linter"
 	@echo "make clean   remove the virtual environments and caches"
 
@@ -50,13 +50,15 @@ test-packages:
 soak: $(VENV)/.has-test device
 	$(BIN)/python -m tests.soak
 
-benchmark: $(VENV)/.has-test $(VENV)/.has-cluster $(VENV)/.has-benchmark device
+benchmark: $(VENV)/.has-cluster $(VENV)/.has-benchmark device
 	$(BIN)/python -m benchmarks $(BENCHMARK_ARGS)
 
 fuzz: $(VENV)/.has-fuzz
-	for target in handshake reader cbor parser; do \
+	for target in handshake reader scanner cbor parser; do \
 	    $(BIN)/python -m fuzz $$target -max_total_time=$(FUZZ_SECONDS) || exit; \
 	done
+	clang -g -O1 -fsanitize=thread fuzz/threads.c -o build/fuzz/threads.out -lm
+	TSAN_OPTIONS=halt_on_error=1 build/fuzz/threads.out $(FUZZ_SECONDS)
 
 lint: $(VENV)/.has-dev $(VENV)/.has-cluster
 	$(BIN)/ruff check .
@@ -83,9 +85,9 @@ device: $(VENV)/.installed
 tickit: $(TICKIT_VENV)/.installed
 
 clean:
-	rm -rf $(VENV) $(TICKIT_VENV) .venv-newest .mypy_cache .pytest_cache .ruff_cache build dist
+	rm -rf $(VENV) $(TICKIT_VENV) .venv-newest .mypy_cache .pytest_cache .ruff_cache build dist ingestd/receive/libcore.so
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml $(wildcard core/*.[ch])
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
 	    echo "ingestd needs Python 3.11 or later; name one, as in: make demo PYTHON=python3.12"; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

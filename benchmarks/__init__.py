@@ -1,1 +1,1 @@
-"""Measurements of speed. Run each from the checkout, as `python -m benchmarks.NAME`."""
+"""Measurements of speed. Run them from the checkout, as `python -m benchmarks`."""

@@ -22,10 +22,6 @@ def take_away(idea):
         assembly.DeviceQueues = lambda *arguments, **_: queues(*arguments, depth=1)
     elif idea == "batches":
         assembly.DeviceQueues.max_frames = lambda *_: 1
-    elif idea == "warm-slots":
-        from ingestd.receive import reader
-
-        reader.WARM_BYTES = sys.maxsize
     else:
         sys.exit(f"unknown idea {idea}")
 

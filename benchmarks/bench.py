@@ -1,134 +1,120 @@
-"""Producers, bare sockets and daemons, set up to be measured against each other."""
+"""Producers, yardsticks, daemons and peers, set up to be measured against each other."""
 
 import contextlib
+import functools
+import os
 import statistics
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-from benchmarks import peers
-from benchmarks.bare import DISCARD, WAYS, bare_seconds
-from benchmarks.end_to_end import Trial, host_description
+from benchmarks.end_to_end import Trial
 from benchmarks.on_device import shared_device
-from benchmarks.producer import SMALL_PAYLOAD_BYTES, Producer
-from benchmarks.workloads import frames_of
+from benchmarks.peers import PEERS, Peer
+from benchmarks.producer import Producer
+from benchmarks.senders import SMALL_PAYLOAD_BYTES, SendfileSender
+from benchmarks.warm_up import fill_caches
+from benchmarks.yardsticks import BARE, LIMIT, READER, BareSockets, reader_alone, senders_limit
 from ingestd.device.memory import pinned_ring
 
-SLOT_BYTES = 64 << 20
-SMALL_FRAMES_PER_S = 400_000
+_SLOT_BYTES = 64 << 20
+_PROBE_BYTES = 500e6
+# Small frames take seconds to prepare, so their rate is guessed and not probed. Each connection adds as much.
+_SMALL_FRAMES_PER_S = 300_000
+# A CPU device is so much slower than the sockets that a series sized by them would take minutes.
+_CPU_SLOWDOWN = 30
+_SHARE_KEYS = {LIMIT: "of_limit", BARE: "of_bare", READER: "of_reader"}
 
 
-class Feeding:
-    """A producer with a series of one workload ready."""
+def median(runs, key="frames_per_s"):
+    return statistics.median(run[key] for run in runs)
 
-    def __init__(self, bench, workload, producer):
-        self.bench, self.workload, self.producer = bench, workload, producer
-        self.bare_frames_per_s = None
 
-    def prepare(self, count):
-        self.count = max(8, int(count))
-        self.wire_bytes = self.producer.call("prepare", self.count, self.workload.connections)
-
-    def bare_rate(self, way, buffer_bytes=None):
-        """With `buffer_bytes`, into that much pinned memory again and again, and not into a ring."""
-        slots = self.bench.slots(max(8, 4 * self.workload.connections))
-        if buffer_bytes:
-            slots = [slot[:buffer_bytes] for slot in slots[: self.workload.connections]]
-        seconds = bare_seconds(self.producer, self.workload, slots, way, self.wire_bytes)
-        return self.count * self.workload.ports / seconds
-
-    def against_bare(self, contenders):
-        """Find the best way of reading. It then takes turns with daemons, since the host's speed drifts.
-
-        `contenders` has the options of a `Trial` for each label.
-        """
-        payload_bytes = self.workload.payload_bytes
-        compression = frames_of(self.workload.source)[0].nbytes / payload_bytes
-        yield "stream", {"payload_bytes": payload_bytes, "compression": compression}
-        yield "producer alone", {"frames_per_s": self.bare_rate(DISCARD)}
-        tried = {name: self.bare_rate(way) for name, way in WAYS.items()}
-        yield "ways of reading", tried
-        best = WAYS[max(tried, key=tried.get)]
-        with self.trials(contenders.values()) as trials:
-            turns = [
-                [{"frames_per_s": self.bare_rate(best)}, *(trial.series(self.count) for trial in trials)]
-                for _ in range(self.bench.runs)
-            ]
-        self.bare_frames_per_s = statistics.median(turn[0]["frames_per_s"] for turn in turns)
-        for label, runs in zip(["bare socket", *contenders], zip(*turns, strict=True), strict=True):
-            yield label, [self._figures(run) for run in runs]
-
-    def trial(self, **options):
-        return Trial(self.producer, self.workload, self.bench.device, **options)
-
-    @contextlib.contextmanager
-    def trials(self, options_of_each):
-        """Daemons side by side, each with a producer of its own and this series."""
-
-        def begin(options):
-            twin = stack.enter_context(self.bench.feeding(self.workload, self.count))
-            return stack.enter_context(twin.trial(**options))
-
-        with contextlib.ExitStack() as stack:
-            # Whatever is made on first use must not be made twice.
-            self.workload.sections(self.producer.addresses)
-            with ThreadPoolExecutor() as pool:
-                trials = list(pool.map(begin, options_of_each))
-            yield trials
-
-    def run(self, trial, rate=None):
-        return self._figures(trial.series(self.count, rate))
-
-    def runs(self, trial, rate=None):
-        return [self.run(trial, rate) for _ in range(self.bench.runs)]
-
-    def ingestd(self, **options):
-        with self.trial(**options) as trial:
-            return self.runs(trial)
-
-    def peer(self, name, frames):
-        count = self.count
-        self.prepare(frames)
-        figures = peers.measure(
-            name, self.producer, self.workload, self.bench.device, self.count, self.bench.runs
-        )
-        self.prepare(count)
-        return figures
-
-    def _figures(self, figures):
-        rate = figures["frames_per_s"]
-        figures["gb_per_s"] = rate * self.wire_bytes / (self.count * self.workload.ports) / 1e9
-        if self.bare_frames_per_s:
-            figures["of_bare"] = rate / self.bare_frames_per_s
-        return figures
+@functools.cache
+def _pinned_slot(number):
+    return pinned_ring(shared_device().side_queue, 1, _SLOT_BYTES)
 
 
 class Bench:
-    def __init__(self, device, seconds, runs, copying):
-        self.device, self.seconds, self.runs, self._copying = device, seconds, runs, copying
-        self._rings = []
+    """The processes that its methods start live until the innermost `scope` ends."""
+
+    def __init__(self, device, seconds, runs, baseline):
+        self.device, self.seconds, self.runs, self.baseline = device, seconds, runs, baseline
+        self._scopes, self._producers, self._daemons = [], [], []
 
     def describe(self):
-        producer = "copying" if self._copying else "sendfile"
-        return {
-            "device": shared_device().name,
-            "host": host_description(),
-            "producer": producer,
-            "seconds": self.seconds,
-        }
-
-    def slots(self, count):
-        while len(self._rings) < count:
-            self._rings.append(pinned_ring(shared_device().side_queue, 1, SLOT_BYTES))
-        return [ring.arrays[0].data for ring in self._rings[:count]]
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        model = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
+        host = f"{len(os.sched_getaffinity(0))} cores of {model}"
+        return {"device": shared_device().name, "host": host, "seconds": self.seconds}
 
     @contextlib.contextmanager
-    def feeding(self, workload, count=None, *, copying=False):
-        """Unless a count is given, the series takes a bare socket about `seconds`."""
-        with Producer(workload, self._copying or copying) as producer:
-            feeding = Feeding(self, workload, producer)
-            if count is None and workload.payload_bytes < SMALL_PAYLOAD_BYTES:
-                count = SMALL_FRAMES_PER_S * self.seconds
-            elif count is None:
-                feeding.prepare(workload.connections / workload.ports * 500e6 / workload.payload_bytes)
-                count = feeding.bare_rate(WAYS["plain"]) * self.seconds / workload.ports
-            feeding.prepare(count)
-            yield feeding
+    def scope(self):
+        with contextlib.ExitStack() as stack:
+            self._scopes.append(stack)
+            stack.callback(self._scopes.pop)
+            yield
+
+    def frames_at(self, rate):
+        """How many frames a run has, if a GPU takes `rate` of them a second."""
+        return max(8, int(rate * self.seconds / (1 if shared_device().is_gpu else _CPU_SLOWDOWN)))
+
+    def producer(self, workload, count=None, sender=SendfileSender):
+        """Unless a count is given, a series of large frames lasts `seconds` at the sender's limit."""
+        fill_caches(workload, self.device)
+        is_small = workload.payload_bytes < SMALL_PAYLOAD_BYTES
+        if count is None and is_small:
+            count = self.frames_at(_SMALL_FRAMES_PER_S * (1 + workload.connections))
+        probe_count = int(workload.connections / workload.ports * _PROBE_BYTES / workload.payload_bytes)
+        producer = self._scopes[-1].enter_context(Producer(workload, count or probe_count, sender))
+        if count is None:
+            producer.count = self.frames_at(senders_limit(producer)["frames_per_s"] / workload.ports)
+        self._producers.append(producer)
+        return producer
+
+    def daemon(self, producer, **options):
+        self._daemons.append(self._scopes[-1].enter_context(Trial(producer, self.device, **options)))
+        return self._daemons[-1]
+
+    def wait_until_started(self):
+        """Wait for the producers and daemons that were started since the last call."""
+        while self._producers:
+            self._producers.pop().prepare()
+        while self._daemons:
+            self._daemons.pop().wait_until_started()
+
+    def peer(self, name, workload, count, sender=SendfileSender):
+        """A process of the peer for each connection, with `count` frames a run among them."""
+        series = 1 if PEERS[name].can_share_a_series else workload.connections
+        workload = workload.but(connections=workload.connections // series)
+        producers = [self.producer(workload, count // series, sender) for _ in range(series)]
+        return self._scopes[-1].enter_context(Peer(name, producers, self.device))
+
+    def yardsticks(self, producer, *labels):
+        """For each label, a function that makes one run."""
+        found = {
+            LIMIT: functools.partial(senders_limit, producer),
+            READER: functools.partial(reader_alone, producer),
+        }
+        if BARE in labels:
+            slots = [_pinned_slot(n).arrays[0].data for n in range(max(8, 4 * producer.workload.connections))]
+            found[BARE] = BareSockets(producer, slots).run
+        return {label: found[label] for label in labels}
+
+    def take_turns(self, contenders, yardsticks=None):
+        """Yields each label with its runs. They alternate, because the host's speed drifts.
+
+        `contenders` are daemons and peers, which first get a run that does not count.
+        """
+        yardsticks = yardsticks or {}
+        self.wait_until_started()
+        for contender in contenders.values():
+            contender.run()
+        runners = yardsticks | {label: contender.run for label, contender in contenders.items()}
+        runs = {label: [] for label in runners}
+        for _ in range(self.runs):
+            for label, run in runners.items():
+                runs[label].append(run())
+        for yardstick in yardsticks.keys() & _SHARE_KEYS.keys():
+            for label in contenders:
+                for run in runs[label]:
+                    run[_SHARE_KEYS[yardstick]] = run["frames_per_s"] / median(runs[yardstick])
+        yield from runs.items()

@@ -1,22 +1,31 @@
-"""The benchmark's cases. Each yields (label, figures) as it measures."""
+"""The benchmark's cases. Each gives an iterator of (label, figures), which measures as it goes.
+
+A case that starts its daemons before it returns the iterator can start together with others.
+"""
 
 import importlib.util
+import itertools
 import statistics
 
-from benchmarks import from_file, on_device, peaks, step_scan
-from benchmarks.bare import WAYS
+from benchmarks import from_file, on_device, peaks, peers, step_scan
+from benchmarks.bench import median
 from benchmarks.on_device import shared_device
-from benchmarks.workloads import Workload, real_chunks
+from benchmarks.senders import LibzmqSender, SendfileSender
+from benchmarks.workloads import Workload, frames_of, is_available
+from benchmarks.yardsticks import BARE, LIMIT, READER, senders_limit
 
 SUSTAINED_S = 60
 
 FOUR_M = Workload("4M")
+FOUR_M_V1 = FOUR_M.but(format="dectris-v1")
 STEM = Workload("96", ("regions",))
+STEM_V1 = STEM.but(format="dectris-v1")
+
+LIBZMQ = {"input": {"transport": "libzmq"}}
+FORWARDING = {"forward": True}
 
 
 CASES = {}
-PLAIN = {"ingestd": {}}
-FORWARDING = {"ingestd, forwarding": {"forward": True}}
 
 
 def usual_cases():
@@ -25,64 +34,174 @@ def usual_cases():
     return [name for name in CASES if not name.startswith("cpu-")]
 
 
-def case(name):
-    return lambda function: CASES.setdefault(name, function)
+def case(name, description=None):
+    """Register a case. Unless a description is given, its docstring is that."""
+
+    def register(measure):
+        measure.__doc__ = description or measure.__doc__
+        CASES[name] = measure
+
+    return register
 
 
-def _against_bare(name, description, workload, *, forward=False):
+def _against_yardsticks(bench, workload, variants):
+    """`variants` has the options of a daemon for each label."""
+    producer = bench.producer(workload)
+    daemons = {label: bench.daemon(producer, **options) for label, options in variants.items()}
+    labels = [LIMIT]
+    if workload.source == STEM.source:
+        labels.append(BARE)
+    if FORWARDING in variants.values():
+        labels.append(READER)
+    compression = frames_of(workload.source)[0].nbytes / workload.payload_bytes
+    stream = {"payload_bytes": workload.payload_bytes, "compression": compression}
+    return itertools.chain(
+        [("stream", stream)], bench.take_turns(daemons, bench.yardsticks(producer, *labels))
+    )
+
+
+def _rate(name, description, workload, **variants):
+    @case(name, description)
     def measure(bench):
-        if workload.source.startswith("real") and not real_chunks(workload.source):
+        if not is_available(workload.source):
             print(f"{name} needs INGESTD_SAMPLES")
-            return
-        with bench.feeding(workload) as feeding:
-            yield from feeding.against_bare(PLAIN | FORWARDING if forward else PLAIN)
-
-    measure.__doc__ = description
-    CASES[name] = measure
+            return []
+        return _against_yardsticks(bench, workload, {"ingestd": {}} | variants)
 
 
-_against_bare("4m-stats", "4M, stats, one connection", FOUR_M.but(analyses=("stats",)))
-
-
-@case("4m")
-def four_m(bench):
-    """4M, stats and azimuthal, one connection: both transports, and forwarding"""
-    with bench.feeding(FOUR_M) as feeding:
-        yield from feeding.against_bare(PLAIN | {"ingestd, libzmq": {"transport": "libzmq"}} | FORWARDING)
-        yield "bare socket, into 16 MiB", {"frames_per_s": feeding.bare_rate(WAYS["both"], 16 << 20)}
-
-
-_against_bare("4m-4", "4M, stats and azimuthal, four connections", FOUR_M.but(connections=4), forward=True)
-_against_bare("4m-6", "4M, stats and azimuthal, six connections", FOUR_M.but(connections=6))
-_against_bare("16m-4", "16M, stats and azimuthal, four connections", Workload("16M", connections=4))
-_against_bare(
-    "real-4m", "real EIGER 4M frames in Stream V1, one connection", Workload("real 4M", format="dectris-v1")
+_rate(
+    "4m",
+    "4M, I(q), one connection: both transports, and forwarding",
+    FOUR_M,
+    libzmq=LIBZMQ,
+    forwarding=FORWARDING,
 )
-_against_bare(
-    "jungfrau-4",
-    "four raw JUNGFRAU modules, gain conversion and stats",
-    Workload("jungfrau", ("stats",), 4, "sls"),
-)
-_against_bare("96", "96 x 96 in Stream V2, four regions, one connection", STEM, forward=True)
-_against_bare("96-3", "96 x 96 in Stream V2, four regions, three connections", STEM.but(connections=3))
-_against_bare("96-v1", "96 x 96 in Stream V1, four regions, one connection", STEM.but(format="dectris-v1"))
-_against_bare(
-    "96-v1-3", "96 x 96 in Stream V1, three connections", STEM.but(format="dectris-v1", connections=3)
-)
+_rate("4m-2", "4M, I(q), two connections", FOUR_M.but(connections=2))
+_rate("4m-4", "4M, I(q), four connections, and forwarding", FOUR_M.but(connections=4), forwarding=FORWARDING)
+_rate("4m-6", "4M, I(q), six connections", FOUR_M.but(connections=6))
+_rate("4m-stats", "4M, stats, one connection", FOUR_M.but(analyses=("stats",)))
+_rate("16m-4", "16M, I(q), four connections", Workload("16M", connections=4))
+_rate("real-4m", "real EIGER 4M frames in Stream V1, I(q)", Workload("real 4M", format="dectris-v1"))
+_rate("peaks-4", "4M with Bragg spots, peaks, four connections", Workload("4M crystal", ("peaks",), 4))
+_rate("jungfrau-4", "four raw JUNGFRAU modules, gains and stats", Workload("jungfrau", ("stats",), 4, "sls"))
+_rate("strips", "sls strips of 1 x 1280 pixels, stats, one port", Workload("strip", ("stats",), format="sls"))
+_rate("96", "96 x 96 in Stream V2, four regions, one connection", STEM)
+_rate("96-3", "the same over three connections", STEM.but(connections=3))
+_rate("96-forward", "the same over one connection, and forwarding", STEM, forwarding=FORWARDING)
+_rate("96-v1", "96 x 96 in Stream V1, four regions, one connection", STEM_V1)
+_rate("96-v1-3", "the same over three connections", STEM_V1.but(connections=3))
+_rate("96-fields", "96 x 96 in Stream V1 with two frame_fields, one connection", STEM_V1.but(header="fields"))
+_rate("96-fields-3", "the same over three connections", STEM_V1.but(header="fields", connections=3))
+
+
+@case("spots")
+def spot_lists(bench):
+    """Stream V2 with 1,000 spots in each header and with none, stats: 4M, and one module of 512 x 1024"""
+    producers = {}
+    for source in ("4M", "module"):
+        workload = Workload(source, ("stats",))
+        producers[source] = plain = bench.producer(workload)
+        producers[f"{source}, spots"] = bench.producer(workload.but(header="spots"), plain.count)
+    daemons = {label: bench.daemon(producer) for label, producer in producers.items()}
+
+    def measure():
+        yield from bench.take_turns(daemons)
+        # The spots are bytes too, so they lower the sender's limit.
+        for label, producer in producers.items():
+            yield f"{label}: {LIMIT}", [senders_limit(producer)]
+
+    return measure()
+
+
+def _baseline(bench, producer):
+    return {"baseline": bench.daemon(producer, checkout=bench.baseline)} if bench.baseline else {}
+
+
+@case("copy-threads")
+def copy_threads(bench):
+    """4M, I(q), one connection: the rate and CPU time with `copy_threads` auto and 0, and an idle daemon"""
+    producer = bench.producer(FOUR_M)
+    daemons = {
+        f"copy_threads: {value}": bench.daemon(producer, input={"copy_threads": value})
+        for value in ("auto", 0)
+    }
+    daemons |= _baseline(bench, producer)
+
+    def measure():
+        yield from bench.take_turns(daemons)
+        share = daemons["copy_threads: auto"].idle_share(max(1, 1.5 * bench.seconds))
+        yield "idle", [{"share_of_a_core": share}]
+
+    return measure()
+
+
+@case("latency")
+def latency(bench):
+    """4M at 500 frames/s and at 70% of the top rate, from the last byte sent to I(q) received"""
+    producer = bench.producer(FOUR_M)
+    daemon = bench.daemon(producer)
+
+    def measure():
+        [(_, top)] = bench.take_turns({"top rate": daemon})
+        yield "top rate", top
+        # A sender that copies could not keep up the higher rate.
+        yield "70% of the top rate", [daemon.run(0.7 * median(top)) for _ in range(bench.runs)]
+        # Twice the usual length, since a 99th percentile needs some hundreds of frames.
+        producer.count = 2 * bench.frames_at(500)
+        yield "500 frames/s", [daemon.run(500, copying=True) for _ in range(bench.runs)]
+
+    return measure()
+
+
+@case("sustained")
+def sustained(bench):
+    """4M, I(q), one connection: one series of at least 60 s, between short runs of its yardsticks"""
+    producer = bench.producer(FOUR_M)
+    daemon, libzmq = bench.daemon(producer), bench.daemon(producer, **LIBZMQ)
+    limit = bench.yardsticks(producer, LIMIT)
+    before = dict(bench.take_turns({"ingestd": daemon, "libzmq": libzmq}, limit))
+    short_count = producer.count
+    # A long series may run faster than a short one.
+    producer.count = int(1.35 * SUSTAINED_S * max(run["frames_per_s"] for run in before["ingestd"]))
+    held = daemon.run()
+    yield "ingestd", [held]
+    producer.count = short_count
+    for label, runs in bench.take_turns({"libzmq": libzmq}, limit):
+        yield label, before[label] + runs
+    assert held["seconds"] >= SUSTAINED_S, "the series was over too soon"
+
+
+def _installed(*names):
+    for name in names:
+        if peers.is_installed(name):
+            yield name
+        else:
+            print(f"{name} needs {peers.PEERS[name].needs}")
+
+
+def _against_peers(bench, names, sender):
+    for connections in (1, 4):
+        workload = FOUR_M_V1.but(connections=connections)
+        with bench.scope():
+            producer = bench.producer(workload, bench.frames_at(3000 * connections), sender)
+            contenders = {"ingestd": bench.daemon(producer)}
+            for name in _installed(*names):
+                count = connections * bench.frames_at(600 if name == "best script" else 30)
+                contenders[name] = bench.peer(name, workload, count, sender)
+            for label, runs in bench.take_turns(contenders):
+                yield f"{connections}: {label}", runs
 
 
 @case("peers")
 def alternatives(bench):
-    """what else one could run on the 4M stream, to I(q), in Stream V1, which all of them read"""
-    with bench.feeding(FOUR_M.but(format="dectris-v1"), count=8) as feeding:
-        yield "best script", feeding.peer("best script", 600 * bench.seconds)
-        yield "plain script", feeding.peer("plain script", 60 * bench.seconds)
-        yield "libertem-dectris", feeding.peer("libertem-dectris", 60 * bench.seconds)
+    """ingestd and what else one could run: 4M, I(q), one and four connections, with a process for each"""
+    yield from _against_peers(bench, peers.PEERS, SendfileSender)
 
 
-_against_bare(
-    "peaks-4", "4M with Bragg spots, peaks, four connections", Workload("4M crystal", ("peaks",), 4)
-)
+@case("libzmq-sender")
+def libzmq_sender(bench):
+    """ingestd and the best script as in `peers`, but behind a pyzmq sender"""
+    yield from _against_peers(bench, ["best script"], LibzmqSender)
 
 
 @case("peaks")
@@ -90,26 +209,20 @@ def peak_finders(bench):
     """peaks and pyFAI's OpenCL peak finder on the device, and their lists for a real frame"""
     batch_bytes = peaks.batch_bytes_for(shared_device())
     yield from peaks.compare_speed(batch_bytes).items()
-    if real_chunks("real 4M"):
+    if is_available("real 4M"):
         yield "real frame", peaks.compare_lists(batch_bytes)
-
-
-@case("latency")
-def latency(bench):
-    """4M at 500 frames/s, from the last byte sent to I(q) received"""
-    with bench.feeding(FOUR_M, count=500 * bench.seconds, copying=True) as feeding, feeding.trial() as trial:
-        yield "ingestd", feeding.runs(trial, rate=500)
 
 
 @case("first-series")
 def first_series(bench):
-    """the first series after the start against the two that follow, and then an idle daemon"""
+    """the first series after the start against the two that follow"""
     for workload in (FOUR_M, STEM):
-        with bench.feeding(workload) as feeding, feeding.trials([{}] * bench.runs) as trials:
-            rates = [[trial.series(feeding.count)["frames_per_s"] for _ in range(3)] for trial in trials]
+        with bench.scope():
+            producer = bench.producer(workload)
+            daemons = [bench.daemon(producer) for _ in range(bench.runs)]
+            bench.wait_until_started()
+            rates = [[daemon.run()["frames_per_s"] for _ in range(3)] for daemon in daemons]
             yield workload.source, [{"of_later_ones": one / statistics.mean(later)} for one, *later in rates]
-            if workload is FOUR_M:
-                yield "idle", {"share_of_a_core": trials[0].idle_share()}
 
 
 @case("step-scan")
@@ -126,50 +239,36 @@ def process(bench):
     yield from from_file.measure(bench, FOUR_M.but(analyses=("azimuthal",)), count)
 
 
-@case("sustained")
-def sustained(bench):
-    """4M, stats and azimuthal, one connection, one series of at least 60 s"""
-    with bench.feeding(FOUR_M) as feeding:
-        yield from feeding.against_bare({})
-        with feeding.trial() as trial:
-            rate = max(run["frames_per_s"] for run in feeding.runs(trial))
-            # A long series may run faster than a short one.
-            feeding.prepare(1.35 * SUSTAINED_S * rate)
-            figures = feeding.run(trial)
-            yield "ingestd", figures
-            assert figures["seconds"] >= SUSTAINED_S, "the series was over too soon"
-
-
 @case("ablation")
 def ablation(bench):
-    """4M, stats and azimuthal, four connections, with one idea taken away at a time"""
-    with bench.feeding(FOUR_M.but(connections=4)) as feeding:
-        yield "ingestd", feeding.ingestd()
-        yield "libzmq", feeding.ingestd(transport="libzmq")
-        yield "one buffer set", feeding.ingestd(ablation="second-set")
-        yield "cold slots", feeding.ingestd(ablation="warm-slots")
-        feeding.prepare(feeding.count / 4)
-        yield "pageable ring", feeding.ingestd(ablation="pinned")
-        yield "a frame a launch", feeding.ingestd(ablation="batches")
+    """4M, I(q), four connections, with one idea taken away at a time"""
+    producer = bench.producer(FOUR_M.but(connections=4))
+    shorter = bench.producer(producer.workload, max(8, producer.count // 4))
+    yield from bench.take_turns(
+        {
+            "ingestd": bench.daemon(producer),
+            "libzmq": bench.daemon(producer, **LIBZMQ),
+            "one buffer set": bench.daemon(producer, ablation="second-set"),
+            "pageable ring": bench.daemon(shorter, ablation="pinned"),
+            "a frame a launch": bench.daemon(shorter, ablation="batches"),
+        }
+    )
 
 
 def _with_workers(name, description, workload):
+    @case(name, description)
     def measure(bench):
         if not importlib.util.find_spec("ray"):
             print(f"{name} needs the `cluster` extra")
             return
         for workers in (1, 2, 4):
-            with bench.feeding(workload.but(connections=workers * workload.connections)) as feeding:
-                for label, figures in feeding.against_bare({"ingestd": {"workers": workers}}):
+            shared = workload.but(connections=workers * workload.connections)
+            with bench.scope():
+                for label, figures in _against_yardsticks(bench, shared, {"ingestd": {"workers": workers}}):
                     yield f"{workers}: {label}", figures
 
-    measure.__doc__ = description
-    CASES[name] = measure
 
-
-_with_workers(
-    "workers", "4M, stats and azimuthal: 1, 2 and 4 workers, two connections each", FOUR_M.but(connections=2)
-)
+_with_workers("workers", "4M, I(q): 1, 2 and 4 workers, two connections each", FOUR_M.but(connections=2))
 _with_workers("workers-96", "96 x 96, four regions: 1, 2 and 4 workers, one connection each", STEM)
 
 
@@ -177,7 +276,7 @@ _with_workers("workers-96", "96 x 96, four regions: 1, 2 and 4 workers, one conn
 def decoder(bench):
     """the decoder alone, with its bounds checks, on the device's clock"""
     for source in ("real 4M", "real 16M", "4M", "96"):
-        if not source.startswith("real") or real_chunks(source):
+        if is_available(source):
             yield source, on_device.compute_time(Workload(source, ()), 4096)
     yield "4M, one frame", on_device.compute_time(Workload("4M", ()), 1)
 
@@ -200,17 +299,18 @@ def overlap(bench):
 
 
 def _on_a_cpu(name, analyses):
-    def measure(bench):
-        with bench.feeding(
-            FOUR_M.but(analyses=analyses, format="dectris-v1"), count=150 * bench.seconds
-        ) as feeding:
-            yield "ingestd", feeding.ingestd()
-            yield "ingestd, pinned ring", feeding.ingestd(ring={"memory": "pinned"})
-            yield "plain script", feeding.peer("plain script", 40 * bench.seconds)
-            yield "libertem-dectris", feeding.peer("libertem-dectris", 40 * bench.seconds)
+    workload = FOUR_M_V1.but(analyses=analyses)
 
-    measure.__doc__ = f"4M, {' and '.join(analyses)}, for a CPU device"
-    CASES[name] = measure
+    @case(name, f"4M, {' and '.join(analyses)}, for a CPU device")
+    def measure(bench):
+        producer = bench.producer(workload, max(8, int(150 * bench.seconds)))
+        contenders = {
+            "ingestd": bench.daemon(producer),
+            "ingestd, pinned ring": bench.daemon(producer, ring={"memory": "pinned"}),
+        } | _baseline(bench, producer)
+        for peer in _installed("plain script", "libertem-dectris"):
+            contenders[peer] = bench.peer(peer, workload, max(8, int(40 * bench.seconds)))
+        yield from bench.take_turns(contenders)
 
 
 _on_a_cpu("cpu-stats", ("stats",))

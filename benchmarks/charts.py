@@ -7,20 +7,17 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-OURS, BARE, OTHERS = "#0b6e99", "#b9c2c9", "#d9822b"
+OURS, OTHERS = "#0b6e99", "#d9822b"
+_PROGRAMS = [
+    ("ingestd", "ingestd", OURS),
+    ("best script", "pyzmq + silx + pyFAI on the GPU", OTHERS),
+    ("plain script", "pyzmq + bitshuffle + pyFAI", OTHERS),
+    ("libertem-dectris", "libertem-dectris + pyFAI", OTHERS),
+]
 _RATE_ROWS = [
-    ("4m-6", "bare socket", "bare sockets, 6 connections", BARE),
-    ("4m-6", "ingestd", "ingestd, 6 connections", OURS),
-    ("4m-4", "bare socket", "bare sockets, 4 connections", BARE),
-    ("4m-4", "ingestd", "ingestd, 4 connections", OURS),
-    ("4m", "bare socket", "bare socket, 1 connection", BARE),
-    ("4m", "ingestd", "ingestd, 1 connection", OURS),
-    ("peers", "best script", "pyzmq + silx + pyFAI on the GPU", OTHERS),
-    ("peers", "plain script", "pyzmq + bitshuffle + pyFAI", OTHERS),
-    ("peers", "libertem-dectris", "libertem-dectris + pyFAI", OTHERS),
-    ("cpu-azimuthal", "ingestd", "ingestd", OURS),
-    ("cpu-azimuthal", "plain script", "pyzmq + bitshuffle + pyFAI", OTHERS),
-    ("cpu-azimuthal", "libertem-dectris", "libertem-dectris + pyFAI", OTHERS),
+    *(("peers", f"4: {label}", f"{text}, 4 connections", colour) for label, text, colour in _PROGRAMS),
+    *(("peers", f"1: {label}", f"{text}, 1 connection", colour) for label, text, colour in _PROGRAMS),
+    *(("cpu-azimuthal", *program) for program in _PROGRAMS),
 ]
 
 

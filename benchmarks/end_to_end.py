@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import tempfile
 import time
@@ -10,56 +11,80 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.bare import Writer
-from benchmarks.producer import Remote
-from tests.harness import Daemon, cpu_seconds_by_thread, decode, free_address
+from benchmarks.producer import Line
+from benchmarks.remote import Remote
+from benchmarks.yardsticks import ForwardReader
+from testbed.daemon import Daemon, cpu_seconds_by_thread, decode, free_address
 
-PROFILED_THREADS = ("receive", "engine", "forward-write", "ZMQbg/IO")
 FULL_SIZE_RING = {"slot_size": "64 MiB", "batch_size": None}
+# A daemon that has stalled should not use up the time of the cases that follow.
+_STALL_MS = 20_000
+_LEAST_CORES_SHOWN = 0.01
 
 
 def cpu_seconds(pid):
     return cpu_seconds_by_thread(pid).total()
 
 
+def _launch_options(ablation, checkout):
+    if ablation:
+        return {"command": [sys.executable, "-m", "benchmarks.ablated", ablation]}
+    if checkout:
+        # Without -P, the ingestd in the working directory would come first.
+        path = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
+        return {"command": [sys.executable, "-P", "-m", "ingestd"], "env": {"PYTHONPATH": path}}
+    return {}
+
+
+def _cores_by_kind(cpu_s_by_thread, seconds):
+    """Threads whose names differ only by a number at the end count together."""
+    cores = Counter()
+    for name, used in cpu_s_by_thread.items():
+        cores[re.sub(r"[-/.\d]+$", "", name) + "_cores"] += used / seconds
+    return {kind: used for kind, used in cores.items() if used >= _LEAST_CORES_SHOWN}
+
+
 class Trial:
-    """One daemon, connected to a producer. `ablation` names what benchmarks.ablated is to take away."""
+    """One daemon on a line of a producer. It starts in the background: see `wait_until_started`.
+
+    `input` and `ring` are added to those sections. `ablation` names what benchmarks.ablated is to take away.
+    `checkout` is the folder of another version of ingestd, to run in place of this one.
+    """
 
     def __init__(
         self,
         producer,
-        workload,
         device,
         *,
-        transport="direct",
-        forward=False,
-        ablation=None,
+        input=None,
         ring=None,
+        forward=False,
         workers=None,
+        ablation=None,
+        checkout=None,
     ):
-        self._producer, self._workload = producer, workload
-        self._stack = stack = contextlib.ExitStack()
-        sections = workload.sections(producer.addresses)
-        sections["input"] |= {"transport": transport}
+        self._producer, self._workload, self._line = producer, producer.workload, Line(producer)
+        sections = self._workload.sections(self._line.addresses)
+        sections["input"] |= input or {}
         if workers:
             sections["input"]["connections"] //= workers
             sections["cluster"] = {"workers": workers}
-        forwards = [free_address() for _ in range(workload.connections)] if forward else []
-        output = {"push": free_address(), "forward": forwards}
-        producer.begin("accept", workload.connections)
-        self.daemon = stack.enter_context(
-            Daemon(
-                Path(stack.enter_context(tempfile.TemporaryDirectory())),
-                command=[sys.executable, "-m", "benchmarks.ablated", ablation] if ablation else None,
-                device=device,
-                ring=FULL_SIZE_RING | (ring or {}),
-                output=output,
-                **sections,
+        forwards = [free_address() for _ in range(self._workload.connections)] if forward else []
+        with contextlib.ExitStack() as stack:
+            self._forward_reader = stack.enter_context(Remote(ForwardReader)) if forward else None
+            self.daemon = stack.enter_context(
+                Daemon(
+                    Path(stack.enter_context(tempfile.TemporaryDirectory())),
+                    wait=False,
+                    device=device,
+                    ring=FULL_SIZE_RING | (ring or {}),
+                    output={"push": free_address(), "forward": forwards},
+                    **_launch_options(ablation, checkout),
+                    **sections,
+                )
             )
-        )
-        producer.result()
-        if forward:
-            stack.enter_context(Remote(Writer, forwards)).call("is_connected")
+            self._stack = stack.pop_all()
+        self.daemon.reader.rcvtimeo = _STALL_MS
 
     def __enter__(self):
         return self
@@ -67,33 +92,36 @@ class Trial:
     def __exit__(self, *exception):
         return self._stack.__exit__(*exception)
 
-    def series(self, count, rate=None):
-        """Send the prepared series. A figure comes back only if the ledger is complete and all is right."""
-        producer, daemon, workload = self._producer, self.daemon, self._workload
-        total = count * workload.ports
+    def wait_until_started(self):
+        self.daemon.status(lambda status: all(entry["connected"] for entry in status["connections"]))
+        if self._forward_reader:
+            self._forward_reader.call("connect", self.daemon.output["forward"])
+
+    def run(self, rate=None, *, copying=False):
+        """Send the producer's series. Figures come back only if the ledger is complete and all is right.
+
+        At a set `rate` they include latencies.
+        """
+        line, daemon, workload = self._line, self.daemon, self._workload
+        self._producer.prepare()
+        total = self._producer.total_frames
         before = daemon.status()
-        producer.call("start")
+        line.call("start")
         if workload.format != "sls":
             assert daemon.receive(daemon.reader)[0] == "start"
         processes = [daemon.process.pid, *(worker["pid"] for worker in before.get("workers", []))]
         cpu_before = [*map(cpu_seconds_by_thread, processes)]
-        producer.begin("send", rate)
-        messages, rows = [], Counter()
-        while any(rows[name] < total for name in workload.analyses):
-            parts = daemon.reader.recv_multipart()
-            if parts[0].startswith(b"result/"):
-                messages.append((time.monotonic(), parts))
-                rows[parts[0].decode().split("/")[1]] += len(parts[2]) // 8
-        began, sent_at = producer.result()
+        line.begin(*(("send_paced", rate, copying) if rate else ("send",)))
+        messages = self._read_results(total)
+        began, sent_at = line.result() if rate else (line.result(), None)
         cpu_of_each = [cpu_seconds_by_thread(p) - used for p, used in zip(processes, cpu_before, strict=True)]
-        by_thread = sum(cpu_of_each, Counter())
-        cpu_s, all_messages = by_thread.total(), before["counters"]["messages"] + total
-        status = daemon.status(
+        all_messages = before["counters"]["messages"] + total
+        after = daemon.status(
             lambda status: (
                 status["counters"]["unforwarded"] == 0 and status["counters"]["messages"] >= all_messages
             )
         )
-        producer.call("end")
+        line.call("end")
         while (message := daemon.receive(daemon.reader))[0] != "end":
             pass
         assert message[1]["complete"] and message[1]["processed"] == total, message[1]
@@ -105,43 +133,46 @@ class Trial:
             if rate and topic == f"result/{workload.analyses[-1]}/":
                 latencies += [received_at - sent_at[frame] for frame in arrays["frame"]]
         seconds = messages[-1][0] - began
-        grown = {name: value - before["counters"][name] for name, value in status["counters"].items()}
-        figures = {
-            "frames_per_s": total / seconds,
-            "seconds": seconds,
-            "cpu_s_per_gb": cpu_s / (grown["bytes_received"] / 1e9),
-            "cores": cpu_s / seconds,
-            "frames_per_batch": total / grown["batches"],
-            "copied_share": grown["payload_bytes_copied"] / grown["payload_bytes"],
-            "held_back_share": np.mean(
-                [
-                    c["held_back_s"] - b["held_back_s"]
-                    for c, b in zip(status["connections"], before["connections"], strict=True)
-                ]
-            )
-            / seconds,
-        } | {
-            f"{stage}_share": (busy - before["busy_s"][stage]) / seconds
-            for stage, busy in status["busy_s"].items()
-        }
-        for kind in PROFILED_THREADS:
-            if used := [used for name, used in by_thread.items() if name.startswith(kind)]:
-                figures[f"{kind}_cores"] = sum(used) / seconds
-        if len(processes) > 1:
-            figures["coordinator_us_per_frame"] = cpu_of_each[0].total() / total * 1e6
-        if latencies:
+        figures = self._producer.rates(seconds) | self._profile(before, after, cpu_of_each, seconds)
+        if rate:
             figures |= {f"latency_p{p}_ms": np.percentile(latencies, p) * 1e3 for p in (50, 99)}
+            # A daemon that holds the sender back delays frames before their clocks start.
+            figures["of_set_rate"] = (total - 1) / (sent_at[-1] - sent_at[0]) / rate
         return figures
 
-    def idle_share(self, seconds=3):
+    def _read_results(self, total):
+        """Each result message, undecoded, with the time at which it came."""
+        messages, rows = [], Counter()
+        while any(rows[name] < total for name in self._workload.analyses):
+            parts = self.daemon.reader.recv_multipart()
+            if parts[0].startswith(b"result/"):
+                messages.append((time.monotonic(), parts))
+                rows[parts[0].decode().split("/")[1]] += len(parts[2]) // 8
+        return messages
+
+    def _profile(self, before, after, cpu_of_each, seconds):
+        """Where the time went between two status documents."""
+        total, by_thread = self._producer.total_frames, sum(cpu_of_each, Counter())
+        grown = {name: value - before["counters"][name] for name, value in after["counters"].items()}
+        held_back_s = [
+            now["held_back_s"] - then["held_back_s"]
+            for now, then in zip(after["connections"], before["connections"], strict=True)
+        ]
+        figures = {
+            "cpu_s_per_gb": by_thread.total() / (self._producer.wire_bytes / 1e9),
+            "cores": by_thread.total() / seconds,
+            "frames_per_batch": total / grown["batches"],
+            "copied_share": grown["payload_bytes_copied"] / grown["payload_bytes"],
+            "held_back_share": np.mean(held_back_s) / seconds,
+        }
+        for stage, busy_s in after["busy_s"].items():
+            figures[f"{stage}_share"] = (busy_s - before["busy_s"][stage]) / seconds
+        if len(cpu_of_each) > 1:
+            figures["coordinator_us_per_frame"] = cpu_of_each[0].total() / total * 1e6
+        return figures | _cores_by_kind(by_thread, seconds)
+
+    def idle_share(self, seconds):
         """Of one core."""
         before = cpu_seconds(self.daemon.process.pid)
         time.sleep(seconds)
         return (cpu_seconds(self.daemon.process.pid) - before) / seconds
-
-
-def host_description():
-    model = next(
-        line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")
-    )
-    return f"{len(os.sched_getaffinity(0))} cores of {model.partition(':')[2].strip()}"

@@ -1,6 +1,5 @@
 """`ingestd.process` on an HDF5 file in the page cache, timed from the call to its return."""
 
-import multiprocessing
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -9,6 +8,7 @@ from pathlib import Path
 import h5py
 
 import ingestd
+from benchmarks.remote import SPAWN
 from benchmarks.workloads import encoded
 
 _BITSHUFFLE_FILTER = 32008
@@ -48,7 +48,7 @@ def measure(bench, workload, count):
     config = {"device": bench.device, "analyses": workload.sections([])["analyses"]}
     with (
         tempfile.TemporaryDirectory(prefix="ingestd-benchmark-") as folder,
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as caller,
+        ProcessPoolExecutor(1, SPAWN) as caller,
     ):
         path = Path(folder, "frames.h5")
         write_chunks(path, encoded(workload.source), count)

@@ -22,7 +22,7 @@ from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.pipeline.processor import Processor
 from ingestd.receive.ring import Ring
 from ingestd.series.series import SeriesInfo
-from tests.processing import GivenPayloads, workspace
+from testbed.processing import GivenPayloads, workspace
 
 SERIES = SeriesInfo("benchmark", SeriesKey(Family("benchmark"), 1), None)
 

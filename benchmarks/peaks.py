@@ -16,7 +16,7 @@ from ingestd.formats.events import Codec, make_layout
 from ingestd.pipeline.chains import ChainCache, FrameSpec
 from ingestd.simulator.frames import make_frames
 from ingestd.simulator.geometry import Geometry, module_gaps
-from tests.processing import Analyser
+from testbed.processing import Analyser
 
 SHAPE = (2162, 2068)
 DISTINCT_FRAMES = 4

@@ -1,15 +1,17 @@
 """What one would write without ingestd, each with the best settings found. They read Stream V1."""
 
+import contextlib
 import importlib.util
+import json
+import os
 import tempfile
 import time
 
 import numpy as np
-import pyFAI
 import zmq
-from pyFAI.containers import ErrorModel
 
-from benchmarks.producer import Remote
+from benchmarks.producer import Line
+from benchmarks.remote import SPAWN, Remote
 from benchmarks.workloads import BINS, expected_sums, frames_of, poni_file
 
 INVALID = 65535
@@ -19,10 +21,18 @@ class _Script:
     """pyzmq, then bitshuffle, then NumPy and pyFAI's CSR engine, both libraries on all cores."""
 
     needs = "bitshuffle"
+    can_share_a_series = True
 
-    def __init__(self, address, shape, poni, device):
-        self._address, self._shape = address, shape
+    def __init__(self, address, shape, poni, device, threads, done):
+        """`done` counts the frames of a series, over all processes that share it."""
+        # The processes share out the cores. OpenMP reads this when it is loaded, so pyFAI comes after it.
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        import pyFAI
+        from pyFAI.containers import ErrorModel
+
+        self._address, self._shape, self._done = address, shape, done
         self._integrator = pyFAI.load(poni) if poni else None
+        self._options = {"dummy": INVALID, "delta_dummy": 0.5, "error_model": ErrorModel.POISSON}
         self._set_up(device)
 
     def _set_up(self, device):
@@ -35,16 +45,23 @@ class _Script:
 
     def connect(self):
         self._socket = zmq.Context.instance().socket(zmq.PULL)
+        self._socket.rcvtimeo = 20
         self._socket.connect(self._address)
 
     def receive(self, count):
-        """Returns when the last frame was done, and each frame's sum and I(q), where it computes them."""
-        results = []
-        while len(results) < count:
-            parts = self._socket.recv_multipart(copy=False)
+        """Returns when its last frame was done, and by frame number the sum and I(q), if it computes them."""
+        ended, results = 0, {}
+        while self._done.value < count:
+            try:
+                parts = self._socket.recv_multipart(copy=False)
+            except zmq.Again:
+                continue
             if len(parts) >= 4 and b"dimage-1.0" in parts[0].bytes:
-                results.append(self._process(parts[2].buffer))
-        return time.monotonic(), results
+                results[json.loads(parts[0].bytes)["frame"]] = self._process(parts[2].buffer)
+                ended = time.monotonic()
+                with self._done.get_lock():
+                    self._done.value += 1
+        return ended, results
 
     def _process(self, chunk):
         import bitshuffle
@@ -55,13 +72,9 @@ class _Script:
 
     def _analyse(self, frame):
         if self._integrator:
-            options = {
-                "dummy": INVALID,
-                "delta_dummy": 0.5,
-                "solidangle": self._solid_angle,
-                "error_model": ErrorModel.POISSON,
-            }
-            return None, self._engine.integrate_ng(frame, **options).intensity
+            return None, self._engine.integrate_ng(
+                frame, solidangle=self._solid_angle, **self._options
+            ).intensity
         # Adding one turns the invalid value into zero, which is faster than a boolean mask.
         shifted = frame + np.uint16(1)
         valid = np.count_nonzero(shifted)
@@ -92,9 +105,8 @@ class _BestScript(_Script):
     def _process(self, chunk):
         frame = self._decoder.decompress(bytes(chunk))
         self._decoder.queue.finish()
-        options = {"dummy": INVALID, "delta_dummy": 0.5, "error_model": ErrorModel.POISSON}
         return None, self._engine.integrate_ng(
-            frame, solidangle=self._solid_angle, solidangle_checksum=1, **options
+            frame, solidangle=self._solid_angle, solidangle_checksum=1, **self._options
         ).intensity
 
 
@@ -102,6 +114,8 @@ class _Libertem(_Script):
     """libertem-dectris receives and decodes; the analysis is the plain script's."""
 
     needs = "libertem_dectris"
+    # It wants the header and then every frame in order, so each process gets a series of its own.
+    can_share_a_series = False
     _STACK = 8
 
     def connect(self):
@@ -128,33 +142,71 @@ class _Libertem(_Script):
             self._client.decode_range_into_buffer(stack, frames[:size], 0, size)
             self._client.done(stack)
             results += map(self._analyse, frames[:size])
-        return time.monotonic(), results
+        return time.monotonic(), dict(enumerate(results))
 
 
 PEERS = {"plain script": _Script, "best script": _BestScript, "libertem-dectris": _Libertem}
 
 
-def measure(name, producer, workload, device, count, runs):
-    """Rates of one peer, after a run to warm it up. Each counts only if its results are right."""
-    if not importlib.util.find_spec(PEERS[name].needs):
-        return f"not measured: {PEERS[name].needs} is not installed"
-    poni = poni_file(workload.shape) if "azimuthal" in workload.analyses else None
-    which = np.arange(count) % len(frames_of(workload.source))
-    figures = []
-    with Remote(PEERS[name], producer.addresses[0], workload.shape, poni, device) as peer:
-        producer.begin("accept", 1)
-        peer.call("connect")
-        producer.result()
-        for _ in range(runs + 1):
-            peer.begin("receive", count)
-            producer.call("start")
-            began, _ = producer.call("send")
-            producer.call("end")
-            ended, results = peer.result()
-            sums, intensities = zip(*results, strict=True)
-            if poni:
-                workload.check_intensities(np.array(intensities), which)
-            else:
-                np.testing.assert_array_equal(sums, expected_sums(workload.source)[which])
-            figures.append({"frames_per_s": count / (ended - began)})
-    return figures[1:]
+def is_installed(name):
+    return importlib.util.find_spec(PEERS[name].needs) is not None
+
+
+class Peer:
+    """One of `PEERS`, with a process for every connection of each producer."""
+
+    def __init__(self, name, producers, device):
+        self._workload = workload = producers[0].workload
+        self._poni = poni_file(workload.shape) if "azimuthal" in workload.analyses else None
+        threads = max(1, len(os.sched_getaffinity(0)) // (len(producers) * workload.connections))
+        self._groups = []
+        with contextlib.ExitStack() as stack:
+            for producer in producers:
+                line, done = Line(producer), SPAWN.Value("q")
+                arguments = (line.addresses[0], workload.shape, self._poni, device, threads, done)
+                processes = [
+                    stack.enter_context(Remote(PEERS[name], *arguments)) for _ in range(workload.connections)
+                ]
+                self._groups.append((line, done, processes))
+            self._stack = stack.pop_all()
+        self._has_started = False
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        return self._stack.__exit__(*exception)
+
+    def run(self):
+        """Send each producer's series. A rate comes back only if every frame's result is right."""
+        for line, done, processes in self._groups:
+            line.producer.prepare()
+            done.value = 0
+            for process in processes:
+                if not self._has_started:
+                    process.call("connect")
+                process.begin("receive", line.producer.count)
+        self._has_started = True
+        lines = [line for line, _, _ in self._groups]
+        for line in lines:
+            line.call("start")
+        for line in lines:
+            line.begin("send")
+        began = min(line.result() for line in lines)
+        for line in lines:
+            line.call("end")
+        outcomes = [[process.result() for process in processes] for _, _, processes in self._groups]
+        for line, of_series in zip(lines, outcomes, strict=True):
+            self._check(
+                {n: row for _, results in of_series for n, row in results.items()}, line.producer.count
+            )
+        seconds = max(ended for of_series in outcomes for ended, _ in of_series) - began
+        return {"frames_per_s": sum(line.producer.count for line in lines) / seconds, "seconds": seconds}
+
+    def _check(self, results, count):
+        which = np.arange(count) % len(frames_of(self._workload.source))
+        sums, intensities = zip(*(results[frame] for frame in range(count)), strict=True)
+        if self._poni:
+            self._workload.check_intensities(np.array(intensities), which)
+        else:
+            np.testing.assert_array_equal(sums, expected_sums(self._workload.source)[which])

@@ -8,8 +8,8 @@ from pathlib import Path
 import zmq
 
 from benchmarks.end_to_end import FULL_SIZE_RING, cpu_seconds
-from tests.harness import Daemon, free_address
-from tests.step_scan import StepScan
+from testbed.daemon import Daemon, free_address
+from testbed.step_scan import StepScan
 
 
 def measure(bench, format, backlogs):

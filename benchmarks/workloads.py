@@ -6,19 +6,37 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.headers import FRAME_FIELDS, StreamWithSpots, field_values, fields_appendix
 from ingestd.formats.events import Codec, make_layout
 from ingestd.formats.host_decode import decode_chunk
 from ingestd.simulator.frames import bragg_spots, jungfrau_gains, jungfrau_pedestals, make_frames
 from ingestd.simulator.geometry import module_gaps, poni_text
-from ingestd.simulator.streams import EncodedFrames, make_stream
+from ingestd.simulator.streams import FORMATS, EncodedFrames, make_stream
 
 BINS = 1000
-_SHAPES = {"4M": (2162, 2068), "16M": (4362, 4148), "96": (96, 96), "jungfrau": (512, 1024)}
-_PATTERNS = {"4M": ("powder", 8), "16M": ("powder", 4), "96": ("stem", 64), "jungfrau": ("jungfrau", 8)}
-_SHAPES["4M crystal"], _PATTERNS["4M crystal"] = _SHAPES["4M"], ("crystal", 4)
+
+
+class _Source(NamedTuple):
+    shape: tuple[int, int]
+    pattern: str
+    distinct_frames: int
+    encoding: str = "bslz4"
+
+
+_SIMULATED = {
+    "4M": _Source((2162, 2068), "powder", 8),
+    "4M crystal": _Source((2162, 2068), "crystal", 4),
+    "16M": _Source((4362, 4148), "powder", 4),
+    "module": _Source((512, 1024), "powder", 8),
+    "96": _Source((96, 96), "stem", 64),
+    "jungfrau": _Source((512, 1024), "jungfrau", 8, "none"),
+    "strip": _Source((1, 1280), "powder", 64, "none"),
+}
+_REAL_SHAPES = {"real 4M": (2167, 2070), "real 16M": (4362, 4148)}
 _ANNULI = {"bright": (0, 12), "inner": (12, 24), "outer": (24, 46)}
 
 
@@ -28,40 +46,39 @@ def _folder():
     return tempfile.TemporaryDirectory(prefix="ingestd-benchmark-")
 
 
-def real_chunks(source):
-    """The compressed frames of a sample capture and their shape, or None without the samples."""
-    if not (samples := os.environ.get("INGESTD_SAMPLES")):
-        return None
+def is_available(source):
+    return source in _SIMULATED or bool(os.environ.get("INGESTD_SAMPLES"))
+
+
+def _real_chunks(source):
+    """The compressed frames of a sample capture."""
+    samples = os.environ["INGESTD_SAMPLES"]
     if source == "real 4M":
-        return [Path(samples, f"v1_eiger1_4m/streamfile_{n}").read_bytes() for n in (12, 16, 20)], (
-            2167,
-            2070,
-        )
+        return [Path(samples, f"v1_eiger1_4m/streamfile_{n}").read_bytes() for n in (12, 16, 20)]
     image = Path(samples, "v2_eiger2_16m/image.cbor").read_bytes()
-    return [image[image.index(b"bslz4") + 11 :]], (4362, 4148)
+    return [image[image.index(b"bslz4") + 11 :]]
 
 
 @functools.cache
 def frames_of(source):
-    if source.startswith("real"):
-        chunks, shape = real_chunks(source)
-        layout = make_layout(shape, np.dtype("uint16"), Codec.BSLZ4)
-        return np.stack([decode_chunk(memoryview(chunk), layout) for chunk in chunks])
-    pattern, count = _PATTERNS[source]
+    if source in _REAL_SHAPES:
+        layout = make_layout(_REAL_SHAPES[source], np.dtype("uint16"), Codec.BSLZ4)
+        return np.stack([decode_chunk(memoryview(chunk), layout) for chunk in _real_chunks(source)])
+    shape, pattern, count, _ = _SIMULATED[source]
     if pattern != "powder":
-        return make_frames(pattern, _SHAPES[source], "uint16", count)
+        return make_frames(pattern, shape, "uint16", count)
     with ThreadPoolExecutor() as pool:
         return np.concatenate(
-            list(pool.map(lambda s: make_frames(pattern, _SHAPES[source], "uint16", 1, s), range(count)))
+            list(pool.map(lambda s: make_frames(pattern, shape, "uint16", 1, s), range(count)))
         )
 
 
 @functools.cache
 def encoded(source):
     frames = frames_of(source)
-    if source.startswith("real"):
-        return EncodedFrames(frames.shape[1:], frames.dtype, "bslz4", real_chunks(source)[0])
-    return make_stream("sls" if source == "jungfrau" else "dectris-v2", frames).frames
+    if source in _REAL_SHAPES:
+        return EncodedFrames(frames.shape[1:], frames.dtype, "bslz4", _real_chunks(source))
+    return make_stream("dectris-v2", frames, _SIMULATED[source].encoding).frames
 
 
 @functools.cache
@@ -69,6 +86,14 @@ def poni_file(shape):
     path = Path(_folder().name, "{}x{}.poni".format(*shape))
     path.write_text(poni_text(shape))
     return str(path)
+
+
+@functools.cache
+def _jungfrau_files(shape):
+    files = {name: f"{_folder().name}/{name}.npy" for name in ("pedestal", "gain")}
+    np.save(files["pedestal"], jungfrau_pedestals(shape))
+    np.save(files["gain"], jungfrau_gains(shape))
+    return files
 
 
 @functools.cache
@@ -88,14 +113,10 @@ def expected_intensities(source):
     import pyFAI
 
     frames = frames_of(source)
-
-    def integrate(frame):
-        integrator = pyFAI.load(poni_file(frame.shape))
-        method = ("bbox", "histogram", "cython")
-        return integrator.integrate1d(frame, BINS, method=method, dummy=65535, delta_dummy=0.5).intensity
-
-    with ThreadPoolExecutor() as pool:
-        return np.array(list(pool.map(integrate, frames)))
+    # One integrator for all frames, because most of the time goes into its geometry.
+    integrator = pyFAI.load(poni_file(frames.shape[1:]))
+    options = {"method": ("bbox", "histogram", "cython"), "dummy": 65535, "delta_dummy": 0.5}
+    return np.array([integrator.integrate1d(frame, BINS, **options).intensity for frame in frames])
 
 
 @functools.cache
@@ -112,24 +133,27 @@ def expected_regions(source):
 @functools.cache
 def planted_spots(source, which):
     """Only even frames have any."""
-    shape = _SHAPES[source]
+    shape = _SIMULATED[source].shape
     spots = np.empty((0, 2)) if which % 2 else bragg_spots(shape, which)[:, :2]
     return spots[~module_gaps(shape)[tuple(np.rint(spots).astype(int).T)]]
 
 
 @dataclass(frozen=True)
 class Workload:
+    """`header` is `plain`, `fields` for two `frame_fields` in an appendix, or `spots` for a list of spots."""
+
     source: str
     analyses: tuple[str, ...] = ("stats", "azimuthal")
     connections: int = 1
     format: str = "dectris-v2"
+    header: str = "plain"
 
     def but(self, **changes):
         return replace(self, **changes)
 
     @property
     def shape(self):
-        return encoded(self.source).shape
+        return _REAL_SHAPES.get(self.source) or _SIMULATED[self.source].shape
 
     @property
     def payload_bytes(self):
@@ -139,6 +163,12 @@ class Workload:
     def ports(self):
         """slsReceiver has a socket for each connection, and every one of them sends every frame."""
         return self.connections if self.format == "sls" else 1
+
+    def series_maker(self):
+        """A function from a number of frames to a `Stream`. Unlike a stream, it can go to another process."""
+        kind = StreamWithSpots if self.header == "spots" else FORMATS[self.format]
+        appendix = fields_appendix if self.header == "fields" else None
+        return functools.partial(kind, encoded(self.source), appendix=appendix)
 
     def sections(self, addresses):
         """The daemon's configuration."""
@@ -153,18 +183,26 @@ class Workload:
             "regions": {"type": "regions", "center_of_mass": True, "regions": regions},
         }
         sections = {"analyses": {name: known[name] for name in self.analyses}}
-        if self.format != "sls":
-            return sections | {"input": {"endpoints": addresses, "connections": self.connections}}
-        files = {name: f"{_folder().name}/{name}.npy" for name in ("pedestal", "gain")}
-        np.save(files["pedestal"], jungfrau_pedestals(self.shape))
-        np.save(files["gain"], jungfrau_gains(self.shape))
-        return sections | {
-            "input": {"endpoints": addresses, "socket": "sub"},
-            "corrections": {"jungfrau": files},
-        }
+        if self.format == "sls":
+            sections["input"] = {"endpoints": addresses, "socket": "sub"}
+        else:
+            sections["input"] = {"endpoints": addresses, "connections": self.connections}
+        if self.header == "fields":
+            sections["input"]["frame_fields"] = FRAME_FIELDS
+        if self.source == "jungfrau":
+            sections["corrections"] = {"jungfrau": _jungfrau_files(self.shape)}
+        return sections
+
+    def cache_expected_results(self):
+        expected = {"stats": expected_sums, "azimuthal": expected_intensities, "regions": expected_regions}
+        for name in expected.keys() & self.analyses:
+            expected[name](self.source)
 
     def check(self, name, arrays):
         """Raises unless a result message is right."""
+        if self.header == "fields":
+            for field, values in field_values(arrays["frame"]).items():
+                np.testing.assert_array_equal(arrays[field], values)
         which = arrays["frame"] % len(frames_of(self.source))
         if name == "stats":
             tolerance = 1e-5 if self.source == "jungfrau" else 0

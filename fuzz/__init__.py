@@ -1,1 +1,1 @@
-"""Coverage-guided fuzzers. Each module has `seeds()` and `check(data)`; `python -m fuzz` runs one."""
+"""Coverage-guided fuzzers. A Python one has `seeds()` and `check(data)`; `python -m fuzz` runs any."""

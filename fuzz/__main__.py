@@ -2,28 +2,39 @@
 
 import hashlib
 import importlib
+import os
 import sys
 from pathlib import Path
 
 import atheris
 
-TARGETS = ("handshake", "reader", "cbor", "parser")
+FOLDER = Path("build/fuzz")
+IN_PYTHON = ("handshake", "cbor", "parser")
+
+
+def _arguments(name, seeds, options):
+    corpus = FOLDER / name
+    corpus.mkdir(parents=True, exist_ok=True)
+    for seed in seeds():
+        (corpus / hashlib.sha256(seed).hexdigest()).write_bytes(seed)
+    inputs = [str(corpus)] if all(option.startswith("-") for option in options) else []
+    return [name, f"-artifact_prefix={corpus}-", "-timeout=30", *options, *inputs]
 
 
 def main():
-    if len(sys.argv) < 2 or sys.argv[1] not in TARGETS:
-        sys.exit(f"{__doc__}\nTargets: {', '.join(TARGETS)}")
-    name, *options = sys.argv[1:]
+    name, *options = sys.argv[1:] or [""]
     with atheris.instrument_imports(include=["ingestd.formats", "ingestd.receive"]):
-        target = importlib.import_module(f"fuzz.{name}")
-    corpus = Path("build/fuzz") / name
-    corpus.mkdir(parents=True, exist_ok=True)
-    for seed in target.seeds():
-        (corpus / hashlib.sha256(seed).hexdigest()).write_bytes(seed)
-    if all(option.startswith("-") for option in options):
-        options.append(str(corpus))
-    atheris.Setup([sys.argv[0], f"-artifact_prefix={corpus}-", "-timeout=30", *options], target.check)
-    atheris.Fuzz()
+        from fuzz import compiled
+
+        target = importlib.import_module(f"fuzz.{name}") if name in IN_PYTHON else None
+    if target:
+        atheris.Setup(_arguments(name, target.seeds, options), target.check)
+        atheris.Fuzz()
+    elif name in compiled.SEEDS:
+        arguments = _arguments(name, compiled.SEEDS[name], options)
+        os.execv(compiled.build(name, FOLDER), arguments)
+    else:
+        sys.exit(f"{__doc__}\nTargets: {', '.join([*IN_PYTHON, *compiled.SEEDS])}")
 
 
 main()

@@ -2,6 +2,7 @@
 # Install a wheel, an sdist and a git URL in turn, outside the checkout, and use each as a newcomer would.
 # The wheel gets the lowest versions that pyproject.toml allows, on PYTHON. The other two get the newest
 # versions, on NEWEST_PYTHON. The git URL gives the last commit; the other two, the working tree.
+# The sdist is installed as on a machine without a compiler.
 # Usage: tests/packages.sh [PYTHON [NEWEST_PYTHON]]
 # uv fetches the dependencies, and is itself fetched unless UV is its full path. pip installs each of the three.
 set -eu
@@ -64,7 +65,7 @@ fi
 # The dependencies come from the wheel's own list, which shows that they are all declared.
 fetch dist/*.whl
 pip uninstall --yes ingestd
-pip install --no-deps dist/*.tar.gz
+CC=no-such-compiler pip install --no-deps dist/*.tar.gz
 try sdist
 pip install --no-deps "git+file://$source"
 try git

@@ -35,6 +35,7 @@ from ingestd.util.limits import SLOTS_PER_CONNECTION
 VERSION = 1
 MAX_CONNECTIONS = 256
 MAX_WORKERS = 64
+MAX_COPY_THREADS = 8
 MAX_EVERY = 1_000_000
 DEFAULT_ANALYSIS = "stats"
 
@@ -103,6 +104,8 @@ class Input(Section):
     """The sender streams only every n-th frame, so the others are not missing."""
     frame_fields: dict[str, str] = Field(default_factory=dict)
     """Name -> dotted path of a number in a frame's appendix, user_data or header."""
+    copy_threads: Literal["auto"] | Annotated[Count, Field(le=MAX_COPY_THREADS)] = "auto"
+    """How many threads copy one connection's bytes into the ring; 0 leaves it to the receiving thread."""
     cpus: Annotated[list[Count], BeforeValidator(as_list), Field(min_length=1)] | None = None
     """The CPUs that receiving threads run on."""
     curve: Curve | None = None

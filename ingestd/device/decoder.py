@@ -20,6 +20,7 @@ MAX_BLOCK_BYTES = 1 << 17
 INDEXED_BLOCK_BYTES = 64
 
 _MANY_BLOCKS = 128
+_MOST_WALKERS = 1024
 _LZ4_SLACK = 64
 # Local memory that is left unused, because some drivers keep kernel arguments there.
 _LOCAL_HEADROOM = 1024
@@ -45,7 +46,8 @@ class Decoder:
         self._decode: dict[int, cl.Kernel] = {}
         self._find: dict[int, cl.Kernel] = {}
         self._find_many: dict[int, cl.Kernel] = {}
-        sizes = {"GROUP": self._group, "WALKERS": device.group_size}
+        self._walkers = min(_MOST_WALKERS, 1 << (device.cl.max_work_group_size.bit_length() - 1))
+        sizes = {"GROUP": self._group, "WALKERS": self._walkers}
         for element in (0, 1, 2, 4):
             program = device.build(kernel_source("decode.cl"), sizes | {"ELEMENT": element})
             self._find[element] = _kernel(program, "find_blocks", 4, 3)
@@ -102,7 +104,8 @@ class Decoder:
             element, blocks = layout.element_bytes if layout.codec is Codec.BSLZ4 else 0, block_count(layout)
             buffers = (wire, payloads, self._starts, status)
             if self._find_many and blocks >= _MANY_BLOCKS:
-                find, items, group, extra = self._find_many[element], count * width, width, layout.block_bytes
+                find, group, extra = self._find_many[element], self._walkers, layout.block_bytes
+                items = count * group
             else:
                 find, group, extra = self._find[element], self._group, count
                 items = -(-count // group) * group

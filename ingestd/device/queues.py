@@ -27,6 +27,7 @@ from ingestd.device.context import Device, has_finished
 from ingestd.device.decoder import STATUS_CAUSES, Decoder
 from ingestd.device.feed import Batch, Feed, frame_stride
 from ingestd.device.frame_group import FrameGroup
+from ingestd.device.lone_buffer import LoneBuffer, RowTypes
 from ingestd.device.memory import PinnedBuffer, RingMemory, allocate_pinned
 from ingestd.formats.events import Codec, Layout
 from ingestd.util.clock import Stopwatch
@@ -57,11 +58,12 @@ class Timing(NamedTuple):
 class Task(NamedTuple):
     """What one analysis does with one batch."""
 
+    name: str
     enqueue: Callable[[Batch, Mapping[str, cl.Buffer]], None]
     buffers: Sequence[Mapping[str, cl.Buffer]]
     """Its output buffers, for each buffer set."""
-    downloads: Mapping[str, tuple[DTypeLike, tuple[int, ...]]]
-    """The type and shape of one row of each buffer that is to come back."""
+    downloads: RowTypes
+    """Of the buffers that are to come back."""
     selection: NDArray[np.intp] | None
     """The positions of the frames that get a row; None for all."""
 
@@ -75,6 +77,7 @@ class Job:
     groups: list[FrameGroup]
     frames: NDArray[np.int64]
     tasks: list[Task]
+    lone_buffer: LoneBuffer
     on_timed: Callable[[Timing], None]
     submitted_at: float = 0.0
     corrupt: dict[int, str] = field(default_factory=dict)
@@ -117,6 +120,7 @@ class _Launch:
 
     upload_queue: cl.CommandQueue
     download_queue: cl.CommandQueue
+    status: NDArray[np.int32]
 
     def __init__(self, job: Job, buffers: _BufferSet, host: _HostBuffers) -> None:
         self.job = job
@@ -132,7 +136,6 @@ class _Launch:
         self.result_buffer = host.result_buffer
         self.in_use: list[Any] = []
         self._used_bytes = 0
-        self.status = self.pinned_array(np.int32, job.frames.shape)
 
     def pinned_array(self, dtype: DTypeLike, shape: tuple[int, ...]) -> NDArray[Any]:
         array: NDArray[Any] = np.ndarray(shape, dtype, self.result_buffer.array, self._used_bytes)
@@ -186,7 +189,7 @@ class DeviceQueues:
         return self._on_host is not None and not self._on_host[1].done()
 
     def reserve(self, frame_bytes: int, result_bytes: Sequence[int]) -> None:
-        """Grow the buffers to take frames of this size, and tasks with results of these sizes. It waits."""
+        """Grow the buffers to take frames of this size, and downloads of these sizes. It waits."""
         device, stride = self.device, frame_stride(frame_bytes)
         per_task = _STATUS_BYTES + RESULT_ALIGNMENT
         needed_bytes = per_task + sum(size + per_task for size in result_bytes)
@@ -305,24 +308,37 @@ class DeviceQueues:
                 self._upload(launch, task.buffers[buffers.index]["selection"], pinned)
         launch.upload_queue.flush()
 
+        lone = job.lone_buffer if is_lone else None
+        status = lone.status if lone else buffers.status
         after = [] if is_lone else launch.uploads[-1:] + buffers.downloaded
         launch.kernels += self.decoder.enqueue(
-            layout, len(job.frames), wire, buffers.table, buffers.status, decoded, after
+            layout, len(job.frames), wire, buffers.table, status, decoded, after
         )
         launch.slots_read = launch.kernels[-1] if wire is self._memory.shared else launch.uploads[-1]
-        batch = job.feed.batch(device.compute_queue, job.frames, decoded, buffers.status, job.validity)
-        row_counts = [len(job.frames if task.selection is None else task.selection) for task in job.tasks]
-        for task, batch.rows in zip(job.tasks, row_counts, strict=True):
-            task.enqueue(batch, task.buffers[buffers.index])
+        batch = job.feed.batch(device.compute_queue, job.frames, decoded, status, job.validity)
+        for task in job.tasks:
+            batch.rows = len(job.frames if task.selection is None else task.selection)
+            task.enqueue(batch, (lone and lone.outputs.get(task.name)) or task.buffers[buffers.index])
             if batch.last_event and batch.last_event is not launch.kernels[-1]:
                 launch.kernels.append(batch.last_event)
         buffers.computed = launch.kernels[-1:]
-        device.compute_queue.flush()
+        self._enqueue_downloads(launch, lone)
 
-        self._download(launch, launch.status, buffers.status, None if is_lone else buffers.computed)
-        for task, count in zip(job.tasks, row_counts, strict=True):
-            job.results.append(rows := {})
-            for name, (dtype, shape) in task.downloads.items() if count else ():
+    def _enqueue_downloads(self, launch: _Launch, lone: LoneBuffer | None) -> None:
+        job, buffers = launch.job, launch.buffers
+        if lone:
+            whole = launch.pinned_array(np.uint8, (lone.size_bytes,))
+            self._download(launch, whole, lone.whole)
+            launch.status = lone.status_in(whole)
+            job.results = [lone.rows_in(whole, task.name) for task in job.tasks]
+        else:
+            self.device.compute_queue.flush()
+            launch.status = launch.pinned_array(np.int32, job.frames.shape)
+            job.results = [{} for _ in job.tasks]
+            self._download(launch, launch.status, buffers.status, buffers.computed)
+        for task, rows in zip(job.tasks, job.results, strict=True):
+            count = len(job.frames if task.selection is None else task.selection)
+            for name, (dtype, shape) in task.downloads.items() if count and not rows else ():
                 rows[name] = launch.pinned_array(dtype, (count, *shape))
                 self._download(launch, rows[name], task.buffers[buffers.index][name])
         buffers.downloaded = launch.downloads[-1:]

@@ -1,7 +1,8 @@
 """A JSON header and a buffer: PSI's array-1.0, MAX IV's STINS, and pyzmq's idiom for NumPy arrays."""
 
-import math
 from typing import Any
+
+import numpy as np
 
 from ingestd.formats.chunks import size_without_padding
 from ingestd.formats.events import (
@@ -9,20 +10,20 @@ from ingestd.formats.events import (
     BadFrame,
     Codec,
     End,
+    Event,
     Family,
     FormatError,
-    Frame,
+    Frames,
     Kind,
     Layout,
     Messages,
-    Parsed,
     SeriesKey,
     Start,
     dtype_named,
     make_layout,
-    whole_number,
 )
-from ingestd.formats.headers import FrameFields, json_object, plain
+from ingestd.formats.headers import json_object, plain, read_json
+from ingestd.formats.runs import Run, cached_by_outline
 
 PLAIN = SeriesKey(Family("array", has_start=False, has_end=False, flags_invalid_pixels=False), None)
 STINS = SeriesKey(Family("array", flags_invalid_pixels=False), None)
@@ -38,44 +39,51 @@ _CODECS = {
 }
 
 
-def recognises(header: dict[str, Any]) -> bool:
-    return header.get("htype") in ("header", "image", "series_end") or "shape" in header
-
-
-def read(
-    messages: Messages, index: int, header: dict[str, Any], fields: FrameFields, events: list[Parsed]
+def read_series_message(
+    messages: Messages, parts: range, header: dict[str, Any], events: list[Event]
 ) -> None:
-    parts = messages.parts_of(index)[1:]
-    htype = header.get("htype")
-    if htype == "series_end":
+    if header["htype"] == "series_end":
         events.append(End(STINS))
-        return
-    if htype == "header":
-        metadata = {**header, **((parts and json_object(messages.part(parts[0]))) or {})}
+    else:
+        metadata = {**header, **((len(parts) > 1 and json_object(messages.part(parts[1]))) or {})}
         events.append(Start(STINS, metadata=plain(metadata)))
-        return
 
-    key = STINS if htype == "image" else PLAIN
-    number = whole_number(header.get("frame"))
-    if number is None and header.get("frame") is not None:
-        raise FormatError(f"the frame {header['frame']!r:.40} is no frame number")
-    try:
-        layout = _layout(header)
-        filled = [part for part in parts if messages.place(part)[1]]
-        if not filled:
-            raise FormatError("the message has no pixels")
-    except FormatError as error:
-        events.append(BadFrame(key, DEFAULT_CHANNEL, number, str(error)))
+
+def read_images(run: Run, events: list[Event]) -> None:
+    kind, is_irregular = _read_outline(run.outline)
+    if isinstance(kind, BadFrame):
+        run.give(kind, events)
         return
-    (offset, size), joined = messages.place(filled[0]), None
-    if len(filled) > 1 and layout.codec is Codec.RAW and size < layout.frame_bytes:
-        joined = b"".join(map(messages.part, filled))
-        offset, size = 0, len(joined)
-    elif size == layout.frame_bytes and layout.codec in (Codec.BSLZ4, Codec.BSZSTD):
+    layout, messages = kind.layout, run.messages
+    if is_irregular:
+        filled = [part for part in map(messages.part, run.first_parts[1:]) if part]
+        if not filled:
+            run.give(BadFrame(kind.key, DEFAULT_CHANNEL, None, "the message has no pixels"), events)
+            return
+        if layout.codec is Codec.RAW and len(filled[0]) < layout.frame_bytes:
+            run.give_joined(kind, b"".join(filled), events)
+            return
+    frames = Frames(kind, run.table())
+    if layout.codec in (Codec.BSLZ4, Codec.BSZSTD):
         # areaDetector's plugin pads a compressed frame to its uncompressed size.
-        size = size_without_padding(messages.part(filled[0]), layout)
-    kind = Kind(key, DEFAULT_CHANNEL, layout, joined=joined)
-    events.append(Frame(kind, number, math.nan, offset, size, fields.read(header) if fields else ()))
+        for row in np.flatnonzero(frames.sizes == layout.frame_bytes):
+            offset = frames.offsets[row]
+            frames.sizes[row] = size_without_padding(
+                messages.view[offset : offset + layout.frame_bytes], layout
+            )
+    run.give_table(frames, events)
+
+
+@cached_by_outline
+def _read_outline(text: bytes) -> tuple[Kind | BadFrame, bool]:
+    header = read_json(memoryview(text))
+    if "frame" in header:
+        raise FormatError(f"the frame {header['frame']!r:.40} is no frame number")
+    key = STINS if header.get("htype") == "image" else PLAIN
+    try:
+        return Kind(key, DEFAULT_CHANNEL, _layout(header)), "irregular" in header
+    except FormatError as error:
+        return BadFrame(key, DEFAULT_CHANNEL, None, str(error)), False
 
 
 def _layout(header: dict[str, Any]) -> Layout:

@@ -1,173 +1,47 @@
-"""A CBOR reader that does not copy byte strings, and records the position of each value.
+"""CBOR outlines, which the scanner has checked, as plain values."""
 
-cbor2 would copy every payload out of the ring, and cannot report a payload's offset.
-"""
-
-import struct
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+import cbor2
 
 from ingestd.formats.events import FormatError
-from ingestd.formats.headers import MAX_DEPTH, MAX_JSON_BYTES, FieldPath
 
-MAX_ITEMS = 200_000
-SELF_DESCRIBED = 55799
-_DATE_TAGS = (0, 1)
-_FLOAT_CODES = {25: "e", 26: "f", 27: "d"}
-_SIMPLE_VALUES = {20: False, 21: True}
-_INDEFINITE = 31
-_SHORT_TEXT = 3 << 5
-_BREAK = 0xFF
+# The two kinds of date, and "self-described CBOR".
+_IGNORED_TAGS = (0, 1, 55799)
 
 
-# These are dataclasses, because a NamedTuple would match the sequence patterns meant for CBOR arrays.
-@dataclass(slots=True)
-class Bytes:
-    offset: int
-    size: int
-    joined: bytes | None = None
-    """A joined copy, if the string came in several pieces. `offset` then points into this copy."""
-
-
+# A dataclass, because a NamedTuple would match the sequence patterns meant for CBOR arrays.
 @dataclass(slots=True)
 class Tag:
     number: int
     value: Any
 
 
-class Spot(NamedTuple):
-    """Where a value lies in a message: bytes that can change without changing the message's structure."""
+class _TagDecoders(dict[int, Callable[[Any, bool], Any]]):
+    """Has an entry for every tag, so that cbor2 makes no dates, patterns or shared references of any."""
 
-    path: FieldPath
-    kind: str
-    """unsigned, tiny (an unsigned below 24, held in its head byte), negative, float, text, or length.
-
-    A length is that of a byte string.
-    """
-    offset: int
-    size: int
+    def __missing__(self, tag: int) -> Callable[[Any, bool], Any]:
+        return lambda value, _: value if tag in _IGNORED_TAGS else Tag(tag, value)
 
 
-class CborReader:
-    """Reads the one map that a message holds. After an error, `top` has the entries that came before it."""
+_TAG_DECODERS = _TagDecoders()
 
-    def __init__(self, view: memoryview, start: int, end: int) -> None:
-        self._view = view
-        self._position = start
-        self._end = end
-        self._items = self._text_bytes = 0
-        self.top: dict[Any, Any] = {}
-        self.spots: list[Spot] = []
-        """For templates, which are made of images only. They are left out once the type is another."""
 
-    def read(self) -> dict[Any, Any]:
-        item: object = self._item(())
-        if item is not self.top:
-            raise FormatError("the CBOR message is not a map")
-        if self._position != self._end:
-            raise FormatError(f"{self._end - self._position} bytes follow the CBOR message")
-        return self.top
+def read_cbor(outline: bytes) -> dict[Any, Any]:
+    try:
+        message: dict[Any, Any] = cbor2.loads(
+            outline, semantic_decoders=_TAG_DECODERS, object_hook=_with_text_keys, str_errors="replace"
+        )
+    except cbor2.CBORDecodeError as error:
+        raise FormatError(f"the CBOR message is malformed: {error}") from None
+    return message
 
-    def _step(self, size: int) -> int:
-        start = self._position
-        if size > self._end - start:
-            raise FormatError("the CBOR message is cut short")
-        self._position = start + size
-        return start
 
-    def _head(self) -> tuple[int, int, int]:
-        """An item's major type, its additional information, and its argument."""
-        self._items += 1
-        if self._items > MAX_ITEMS:
-            raise FormatError(f"the CBOR message has more than {MAX_ITEMS} items")
-        initial = self._view[self._step(1)]
-        major, info = initial >> 5, initial & 31
-        if info < 24:
-            return major, info, info
-        if info < 28:
-            start = self._step(1 << (info - 24))
-            return major, info, int.from_bytes(self._view[start : self._position], "big")
-        if info == _INDEFINITE and 2 <= major <= 5:
-            return major, info, -1
-        raise FormatError(f"the CBOR byte {initial:#04x} is out of place")
-
-    def _more(self, count: int, taken: int) -> bool:
-        if count >= 0:
-            return taken < count
-        if self._view[self._step(1)] == _BREAK:
-            return False
-        self._position -= 1
-        return True
-
-    def _item(self, path: FieldPath, depth: int = 0, *, is_key: bool = False) -> Any:
-        if depth > MAX_DEPTH:
-            raise FormatError(f"the CBOR message is nested more than {MAX_DEPTH} deep")
-        head = self._position
-        # Short keys are half of all items, and a step scan's cost is largely that of its start messages.
-        length = self._view[head] - _SHORT_TEXT if is_key and head < self._end else -1
-        if 0 <= length < min(24, self._end - head) and self._items < MAX_ITEMS:
-            self._items, self._position = self._items + 1, head + 1 + length
-            return str(self._view[head + 1 : self._position], "utf-8", "replace")
-        major, info, argument = self._head()
-        width = self._position - head - 1
-        value: Any
-        spot = None
-        if major == 0:
-            value = argument
-            spot = ("tiny", head, 1) if info < 24 else ("unsigned", head + 1, width)
-        elif major == 1:
-            value = -1 - argument
-            spot = None if info < 24 else ("negative", head + 1, width)
-        elif major == 2 and not is_key:
-            value = self._string(major, argument)
-            spot = ("length", head + 1, width) if 1 <= width <= 4 else None
-        elif major in (2, 3):
-            text = self._string(major, argument)
-            self._text_bytes += text.size
-            if self._text_bytes > MAX_JSON_BYTES:
-                raise FormatError("the CBOR message's text is over the limit of 16 MiB")
-            value = str(text.joined or self._view[text.offset : text.offset + text.size], "utf-8", "replace")
-            spot = ("text", text.offset, text.size) if argument > 0 else None
-        elif major == 7 and info in _FLOAT_CODES:
-            value = struct.unpack_from(">" + _FLOAT_CODES[info], self._view, head + 1)[0]
-            spot = ("float", head + 1, width)
-        elif major == 7:
-            value = _SIMPLE_VALUES.get(argument)
-        elif is_key:
-            raise FormatError("a CBOR map has a key that is no text or number")
-        else:
-            value = self._container(major, argument, path, depth + 1)
-        if spot and not is_key and self.top.get("type") not in ("start", "end"):
-            self.spots.append(Spot(path, *spot))
-        return value
-
-    def _container(self, major: int, argument: int, path: FieldPath, depth: int) -> Any:
-        if major == 6:
-            inner = self._item(path, depth)
-            return inner if argument == SELF_DESCRIBED or argument in _DATE_TAGS else Tag(argument, inner)
-        if major == 4:
-            items: list[Any] = []
-            while self._more(argument, len(items)):
-                items.append(self._item((*path, len(items)), depth))
-            return items
-        entries = {} if path else self.top
-        while len(entries) < argument or self._more(argument, len(entries)):
-            key = self._item(path, depth, is_key=True)
-            if key in entries:
-                raise FormatError(f"a CBOR map has the key {key!r:.40} twice")
-            entries[key] = self._item((*path, key), depth)
+def _with_text_keys(entries: Any, _: bool) -> Any:
+    if bytes not in map(type, entries):
         return entries
-
-    def _string(self, major: int, size: int) -> Bytes:
-        if size >= 0:
-            return Bytes(self._step(size), size)
-        pieces: list[Bytes] = []
-        while self._more(size, 0):
-            piece_major, _, piece_size = self._head()
-            if piece_major != major or piece_size < 0:
-                raise FormatError("a CBOR string of indefinite length has a foreign piece")
-            pieces.append(Bytes(self._step(piece_size), piece_size))
-        if len(pieces) == 1:
-            return pieces[0]
-        joined = b"".join(self._view[piece.offset : piece.offset + piece.size] for piece in pieces)
-        return Bytes(0, len(joined), joined)
+    return {
+        key.decode(errors="replace") if type(key) is bytes else key: item for key, item in entries.items()
+    }

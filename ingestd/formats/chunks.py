@@ -5,7 +5,6 @@ import math
 import struct
 
 from ingestd.formats.events import PACKED_BITS, UNNUMBERED, BadFrame, Codec, FormatError, Frames, Layout
-from ingestd.formats.template import gather
 
 HEADER_BYTES = 12
 FRAMED_CODECS = (Codec.BSLZ4, Codec.BSZSTD, Codec.LZ4_BLOCKS)
@@ -88,8 +87,11 @@ def size_without_padding(payload: memoryview, layout: Layout) -> int:
     return min(end + leftover, len(payload))
 
 
-def open_chunks(frames: Frames, view: memoryview) -> list[Frames | BadFrame]:
-    """Apply `open_chunk` to each row, and split the table where the block size changes or a frame is bad."""
+def open_chunks(frames: Frames, view: memoryview, begin_alike: bool) -> list[Frames | BadFrame]:
+    """Apply `open_chunk` to each row, and split the table where the block size changes or a frame is bad.
+
+    `begin_alike` says that all the payloads have the same first HEADER_BYTES.
+    """
     if frames.joined is not None:
         view = memoryview(frames.joined)
 
@@ -102,7 +104,9 @@ def open_chunks(frames: Frames, view: memoryview) -> list[Frames | BadFrame]:
 
     # If the chunks differ only in size and none is too large, checking the smallest checks them all.
     smallest = int(frames.sizes.argmin()) if len(frames) > 1 else 0
-    if _differ_only_in_size(frames, smallest, view) and not isinstance(found := open_row(smallest), str):
+    if _differ_only_in_size(frames, smallest, begin_alike) and not isinstance(
+        found := open_row(smallest), str
+    ):
         frames.layout = found
         return [frames]
 
@@ -119,14 +123,11 @@ def open_chunks(frames: Frames, view: memoryview) -> list[Frames | BadFrame]:
     return opened
 
 
-def _differ_only_in_size(frames: Frames, smallest: int, view: memoryview) -> bool:
+def _differ_only_in_size(frames: Frames, smallest: int, begin_alike: bool) -> bool:
     if len(frames) == 1:
         return True
     if frames.layout.codec not in FRAMED_CODECS:
         return bool(frames.sizes.max() == frames.sizes[smallest])
     if frames.sizes[smallest] <= 8 * frames.layout.element_bytes + HEADER_BYTES:
         return False
-    if frames.sizes.max() > _longest_payload(frames.layout):
-        return False
-    headers = gather(view, frames.offsets, f"V{HEADER_BYTES}").tobytes()
-    return headers == headers[:HEADER_BYTES] * len(frames)
+    return begin_alike and bool(frames.sizes.max() <= _longest_payload(frames.layout))

@@ -5,12 +5,14 @@ from __future__ import annotations
 import enum
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ingestd.receive.table import Headers
 
 MAX_FRAME_BYTES = 512 << 20
 MAX_AXES = 8
@@ -208,17 +210,6 @@ class Kind(NamedTuple):
     """That of the series, in a format that has it in each frame and not in a start message."""
 
 
-class Frame(NamedTuple):
-    """A frame from a parser that reads one message at a time."""
-
-    kind: Kind
-    number: int | None
-    time: float
-    offset: int
-    size: int
-    fields: tuple[float, ...] = ()
-
-
 @functools.cache
 def row_type(field_count: int) -> np.dtype[np.void]:
     return np.dtype(
@@ -248,11 +239,6 @@ class Frames:
         for index, column in enumerate(fields):
             rows["fields"][:, index] = column
         return cls(kind, rows)
-
-    @classmethod
-    def of_frames(cls, frames: list[Frame]) -> Frames:
-        rows = [(UNNUMBERED if frame.number is None else frame.number, *frame[2:]) for frame in frames]
-        return cls(frames[0].kind, np.array(rows, row_type(len(frames[0].fields))))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -301,7 +287,6 @@ class Unreadable:
 
 
 Event = Start | End | Frames | BadFrame | Unreadable
-Parsed = Event | Frame
 
 Offsets = NDArray[np.int64]
 
@@ -316,6 +301,8 @@ class Messages(NamedTuple):
     starts: Offsets
     ends: Offsets
     bounds: Offsets
+    headers: Headers | None = None
+    """What the compiled core has read of them, if it has."""
 
     def parts_of(self, message: int) -> range:
         return range(self.bounds.item(message), self.bounds.item(message + 1))
@@ -328,8 +315,6 @@ class Messages(NamedTuple):
     def part(self, index: int) -> memoryview:
         return self.view[self.starts.item(index) : self.ends.item(index)]
 
-    def count_alike(self, first: int, limit: int) -> int:
-        """How many messages in a row, from `first` on and at most `limit`, have the same number of parts."""
-        bounds = self.bounds[first : first + limit + 1]
-        differs = bounds[1:] - bounds[:-1] != bounds[1] - bounds[0]
-        return int(differs.argmax()) or len(differs)
+    def regrouped(self, bounds: Iterable[int]) -> Messages:
+        """Some of the same parts, as other messages."""
+        return self._replace(bounds=np.fromiter(bounds, np.int64), headers=None)

@@ -1,8 +1,7 @@
-"""JSON headers, and numbers picked out of headers of any format."""
+"""JSON in start messages, end messages and outlines."""
 
 import json
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -11,8 +10,6 @@ from ingestd.formats.events import FormatError
 
 MAX_JSON_BYTES = 16 << 20
 MAX_DEPTH = 64
-
-FieldPath = tuple[str | int, ...]
 
 _TOO_DEEP = f"a header is nested more than {MAX_DEPTH} deep"
 
@@ -83,51 +80,3 @@ def plain(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if isinstance(value, int) and -(2**63) <= value < 2**64 else None
-
-
-class FrameFields:
-    """`input.frame_fields`: dotted paths, looked up in a frame's appendix or user data, then its header."""
-
-    def __init__(self, paths: Mapping[str, str]) -> None:
-        self._paths = [path.split(".") for path in paths.values()]
-
-    def __bool__(self) -> bool:
-        return bool(self._paths)
-
-    def read(self, header: Any, extra: Any = None) -> tuple[float, ...]:
-        """Each field's value, or NaN where it is missing. `extra` is the appendix or user data."""
-        return tuple(as_number(value) for value, _ in self.locate(header, extra))
-
-    def locate(self, header: Any, extra: Any) -> list[tuple[Any, FieldPath | None]]:
-        """Each value with the path at which it was found, starting with `extra` or `header`."""
-        if isinstance(extra, str):
-            extra = read_appendix(memoryview(extra.encode("utf-8", "replace")))
-        roots = {"extra": extra, "header": header}
-        return [self._find(roots, path) for path in self._paths]
-
-    @staticmethod
-    def _find(roots: dict[str, Any], path: list[str]) -> tuple[Any, FieldPath | None]:
-        named_root = {"appendix": "extra", "user_data": "extra", "header": "header"}.get(path[0])
-        candidates = [["extra", *path], ["header", *path]] + ([[named_root, *path[1:]]] if named_root else [])
-        for candidate in candidates:
-            node: Any = roots
-            taken: list[str | int] = []
-            for step in candidate:
-                if isinstance(node, list) and step.isdecimal() and int(step) < len(node):
-                    taken.append(int(step))
-                elif isinstance(node, dict) and step in node:
-                    taken.append(step)
-                else:
-                    break
-                node = node[taken[-1]]  # type: ignore[index,call-overload,unused-ignore]
-            else:
-                return node, tuple(taken)
-        return None, None
-
-
-def as_number(value: Any) -> float:
-    """`value` as a float, or NaN. Text is converted too, since slsReceiver's user header holds only text."""
-    try:
-        return float(value) if isinstance(value, int | float | str) else math.nan
-    except (ValueError, OverflowError):
-        return math.nan

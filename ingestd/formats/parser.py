@@ -1,43 +1,39 @@
-"""Recognises each message's format, and turns one connection's messages into events."""
+"""Turns one connection's messages into events. The compiled core reads the images, and libraries all else."""
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from ingestd.formats import adzmq, array, sls
-from ingestd.formats.chunks import open_chunks
-from ingestd.formats.dectris_v1 import DectrisV1, kind_of
-from ingestd.formats.dectris_v2 import DectrisV2
-from ingestd.formats.events import Event, FormatError, Frame, Frames, Messages, Parsed, Unreadable
-from ingestd.formats.headers import FrameFields, json_object, read_json
+from ingestd.formats import array, dectris_v1, dectris_v2, sls
+from ingestd.formats.events import Event, FormatError, Messages, Unreadable
+from ingestd.formats.headers import json_object, read_json
+from ingestd.formats.runs import Format, Run
+from ingestd.receive.scanner import Scanner
 
-_V1_KINDS = (
-    "dheader",
-    "dimage",
-    "dseries_end",
-    "dimage_d",
-    "dconfig",
-    "dflatfield",
-    "dpixelmask",
-    "dcountrate_table",
-)
+_V1_KINDS = ("dheader", "dseries_end", "dimage_d", "dconfig", "dflatfield", "dpixelmask", "dcountrate_table")
 _CBOR_MAP, _CBOR_TAG = 5, 6
 
 
 class Parser:
-    def __init__(
-        self, wanted_format: str, port: str, field_paths: Mapping[str, str], *, fast: bool = True
-    ) -> None:
-        """`fast=False` switches the fast paths off. Tests use it to compare them with the full parsers."""
+    def __init__(self, wanted_format: str, port: str, field_paths: Mapping[str, str]) -> None:
         self._wanted_format = wanted_format
-        self._fields = FrameFields(field_paths)
-        self._v1 = DectrisV1(self._fields)
-        self._v2 = DectrisV2(self._fields, use_templates=fast)
-        self._sls = sls.ReceiverStream(port, self._fields)
-        self._synchronizer = sls.SynchronizerStream(self._fields)
-        self._fast = fast
-        self._last: DectrisV1 | DectrisV2 | None = None
+        self._scanner = Scanner(field_paths.values())
+        self._field_count = len(field_paths)
+        self._v1 = dectris_v1.SeriesMessages()
+        self._sls = sls.ReceiverStream(port)
+        self._synchronizer = sls.SynchronizerStream()
+        self._run_readers: dict[int, tuple[str, Callable[[Run, list[Event]], None]]] = {
+            Format.DECTRIS_V1: ("dectris-v1", dectris_v1.read_images),
+            Format.DECTRIS_V2: ("dectris-v2", dectris_v2.read),
+            Format.ARRAY: ("array", array.read_images),
+            Format.SLS_RECEIVER: ("sls", self._sls.read_images),
+            Format.SLS_SYNCHRONIZER: ("sls", self._synchronizer.read_images),
+        }
+
+    def with_headers(self, messages: Messages) -> Messages:
+        """Have the core read the headers, unless it did so as the messages came in."""
+        return messages if messages.headers else messages._replace(headers=self._scanner.scan(*messages[:4]))
 
     def parse(
         self, messages: Messages, first: int = 0, deadline: float = math.inf
@@ -46,78 +42,92 @@ class Parser:
 
         Returns the events, and the index of the first message that was not read.
         """
-        events: list[Parsed] = []
-        index, count = first, len(messages.bounds) - 1
+        events: list[Event] = []
+        messages, index, count = self.with_headers(messages), first, len(messages.bounds) - 1
         while index < count:
-            if self._fast and self._last and (known := self._last.read_known(messages, index, events)):
-                index += known
-                continue
-            try:
-                self._read(messages, index, events)
-            except FormatError as error:
-                events.append(Unreadable(str(error)))
-            index += 1
+            index += self._read(messages, index, events)
             if time.monotonic() > deadline:
                 break
-        opened: list[Event] = []
-        for event in _tabulate(events):
-            opened += open_chunks(event, messages.view) if isinstance(event, Frames) else (event,)
-        return opened, index
+        return events, index
 
-    def _read(self, messages: Messages, index: int, events: list[Parsed]) -> None:
-        first_part = messages.part(messages.parts_of(index)[0])
-        if (header := json_object(first_part)) is None:
-            header = adzmq.read_header(first_part)
-        if self._v1.continues_header(header):
-            self._v1.read(messages, index, header, events)
-            return
+    def _read(self, messages: Messages, index: int, events: list[Event]) -> int:
+        """Returns how many messages it has read."""
+        run = self._run_at(messages, index)
+        count = run.length if run else 1
+        try:
+            if run:
+                name, read = self._run_readers[run.scanned.format]
+                self._begin(name, events)
+                read(run, events)
+            else:
+                self._read_other(messages, messages.parts_of(index), events)
+        except FormatError as error:
+            events += [Unreadable(str(error))] * count
+        return count
+
+    def _run_at(self, messages: Messages, index: int) -> Run | None:
+        headers = messages.headers
+        assert headers is not None
+        if (scanned := headers.runs.get(index)) is None:
+            return None
+        # The table of a Stream V1 header may come in a message of its own, and may look like anything.
+        if self._v1.awaits_table and json_object(messages.part(messages.parts_of(index)[0])) is None:
+            if scanned.length > 1:
+                headers.runs[index + 1] = scanned._replace(
+                    first=index + 1, length=scanned.length - 1, first_row=scanned.first_row + scanned.channels
+                )
+            return None
+        return Run.of(scanned, messages, headers, self._field_count)
+
+    def _begin(self, format: str, events: list[Event]) -> None:
         self._v1.end_header(events)
-        found = _format_of(first_part, header)
-        if self._wanted_format not in ("auto", found):
-            raise FormatError(f"it is in the format {found}, and input.format is {self._wanted_format}")
-        self._last = None
-        if header is None:
-            self._last = self._v2
-            self._v2.read(messages, index, events)
-        elif found == "dectris-v1":
-            self._last = self._v1
-            self._v1.read(messages, index, header, events)
-        elif found == "sls":
-            stream = self._sls if "jsonversion" in header else self._synchronizer
-            stream.read(messages, index, header, events)
-        else:
-            array.read(messages, index, header, self._fields, events)
+        if self._wanted_format not in ("auto", format):
+            raise FormatError(f"it is in the format {format}, and input.format is {self._wanted_format}")
 
-
-def _tabulate(parsed: list[Parsed]) -> list[Event]:
-    """Gather frames that were parsed one at a time into tables, so that later steps run once per table."""
-    grouped: list[Event | list[Frame]] = []
-    latest: dict[str, list[Frame]] = {}
-    for item in parsed:
-        if not isinstance(item, Frame):
-            latest.clear()
-            grouped.append(item)
-        elif (group := latest.get(item.kind.channel)) and group[0].kind == item.kind and not item.kind.joined:
-            group.append(item)
+    def _read_other(self, messages: Messages, parts: range, events: list[Event]) -> None:
+        first_part = messages.part(parts[0])
+        header = json_object(first_part)
+        if not self._v1.continues_header(header):
+            self._v1.end_header(events)
+            self._begin(found := _format_of(first_part, header), events)
         else:
-            if any(other[0].kind.key != item.kind.key for other in latest.values()):
-                latest.clear()
-            latest[item.kind.channel] = [item]
-            grouped.append(latest[item.kind.channel])
-    return [Frames.of_frames(item) if isinstance(item, list) else item for item in grouped]
+            found = "dectris-v1"
+        if found == "dectris-v1":
+            if image := self._v1.read(messages, parts, header, events):
+                self._read(self.with_headers(messages.regrouped([image.start, image.stop])), 0, events)
+        elif header is None:
+            # Each part is a CBOR message: some senders put an image behind the start.
+            for part in parts:
+                self._read_cbor_part(messages.regrouped([part, part + 1]), events)
+        elif found == "array":
+            array.read_series_message(messages, parts, header, events)
+        elif "jsonversion" in header:
+            self._sls.end_series(events)
+        else:
+            self._synchronizer.read_series_message(messages, parts, header, events)
+
+    def _read_cbor_part(self, alone: Messages, events: list[Event]) -> None:
+        try:
+            run = self._run_at(self.with_headers(alone), 0)
+            if not run or run.scanned.format != Format.DECTRIS_V2:
+                raise FormatError("a part of a CBOR message is no CBOR map")
+            dectris_v2.read(run, events)
+        except FormatError as error:
+            events.append(Unreadable(str(error)))
 
 
 def _format_of(first_part: memoryview, header: dict[str, Any] | None) -> str:
+    """The format of a message that the scanner has left."""
     if header is None:
         if bytes(first_part[:1]) == b"{":
             read_json(first_part)
         if not first_part or first_part[0] >> 5 not in (_CBOR_MAP, _CBOR_TAG):
             raise FormatError(f"it begins with neither JSON nor CBOR but {bytes(first_part[:16])!r}")
         return "dectris-v2"
-    if kind_of(header) in _V1_KINDS:
+    if dectris_v1.kind_of(header) in _V1_KINDS:
         return "dectris-v1"
-    if "jsonversion" in header or sls.is_from_synchronizer(header):
+    if "jsonversion" in header:
         return "sls"
-    if array.recognises(header):
-        return "array"
+    if header.get("htype") in ("header", "series_end"):
+        return "sls" if "udpPorts" in header else "array"
     raise FormatError(f"its header is of no known format (keys: {', '.join(list(header)[:8])})")

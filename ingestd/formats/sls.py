@@ -8,13 +8,12 @@ from ingestd.formats.events import (
     BadFrame,
     Codec,
     End,
+    Event,
     Family,
     FormatError,
-    Frame,
     Kind,
     Layout,
     Messages,
-    Parsed,
     SeriesKey,
     Start,
     Unreadable,
@@ -22,13 +21,14 @@ from ingestd.formats.events import (
     make_layout,
     whole_number,
 )
-from ingestd.formats.headers import FrameFields, json_object, plain
+from ingestd.formats.headers import json_object, plain, read_json
+from ingestd.formats.runs import Run, cached_by_outline
 
 FAMILY = Family("sls", has_start=False, ends_each_connection=True, counts_from_zero=True)
 SYNCHRONIZED = Family("sls", counts_from_zero=True, names_series_in_start_only=True)
 
-_CLOCK_HZ = 10_000_000
-_JUNGFRAU = 3
+_SYNCHRONIZED_KEY = SeriesKey(SYNCHRONIZED, None)
+_UNNUMBERED = "an sls image has no frameIndex"
 _DEPTHS = {4: ("uint8", Codec.NIBBLES), 12: ("uint16", Codec.TWELVE_BITS)}
 _SERIES_KEYS = ("fname", "fileIndex", "addJsonHeader", "detType", "detshape", "bitmode", "quad")
 
@@ -40,19 +40,21 @@ class _Progress:
     """
 
     def __init__(self) -> None:
-        self._before: tuple[int, Any] = (-1, None)
-        self._last = self._before
+        self._last_two: list[tuple[int, float]] = []
 
-    def note(self, number: int, per_cent: Any) -> None:
-        if number != self._last[0]:
-            self._before, self._last = self._last, (number, per_cent)
+    def note_run(self, run: Run) -> None:
+        per_cent = run.scanned.progress_before_last, run.scanned.last_progress
+        numbers = run.numbers()[-2:].tolist()
+        self._last_two = [*self._last_two, *zip(numbers, per_cent[-len(numbers) :], strict=True)][-2:]
 
     @property
     def least_frames(self) -> int:
         """0 unless the last two frames agree."""
+        if len({number for number, _ in self._last_two}) < 2:
+            return 0
         lowest, highest = 0.0, math.inf
-        for number, per_cent in (self._before, self._last):
-            if not isinstance(per_cent, int | float) or not 0.001 <= per_cent <= 100:
+        for number, per_cent in self._last_two:
+            if not 0.001 <= per_cent <= 100:
                 return 0
             # It is printed with six digits.
             rounding = 5e-5 + 5e-6 * per_cent
@@ -64,53 +66,31 @@ class _Progress:
 class ReceiverStream:
     """One PUB socket for each port, no start message, and an end message on every port."""
 
-    def __init__(self, channel: str, fields: FrameFields) -> None:
+    def __init__(self, channel: str) -> None:
         self._channel = channel
-        self._fields = fields
         self._key: SeriesKey | None = None
         self._metadata: dict[str, Any] = {}
         self._progress = _Progress()
         self._last_index = self._last_counter = 0
 
-    def read(self, messages: Messages, index: int, header: dict[str, Any], events: list[Parsed]) -> None:
-        if not header.get("data", 1):
-            # slsReceiver can repeat its end message on request, so only the first one counts.
-            self._end_series(events, inferred=False)
-            return
-        number = _frame_number(header)
-        key = SeriesKey(FAMILY, whole_number(header.get("fileIndex")))
-        counter = whole_number(header.get("frameNumber")) or 0
+    def read_images(self, run: Run, events: list[Event]) -> None:
+        kind, numbers = _read_receivers_outline(run.outline, self._channel), run.numbers()
         # A PUB socket may drop the end message. A new series then shows in frameIndex starting again while
-        # the detector's own counter, frameNumber, runs on.
-        began_again = number <= self._last_index and counter > self._last_counter
-        if key != self._key or began_again:
-            self._end_series(events, inferred=True)
+        # the detector's own counter, frameNumber, runs on. A run ends before such a frame.
+        began_again = numbers.item(0) <= self._last_index and run.scanned.first_counter > self._last_counter
+        if kind.key != self._key or began_again:
+            self.end_series(events, inferred=True)
+            header = read_json(run.messages.part(run.first_parts[0]))
             self._metadata = plain({name: header[name] for name in _SERIES_KEYS if name in header})
-        self._key, self._last_index, self._last_counter = key, number, counter
-        self._progress.note(number, header.get("progress"))
+        self._key, self._last_index, self._last_counter = kind.key, numbers.item(-1), run.scanned.last_counter
+        self._progress.note_run(run)
+        run.give(kind._replace(metadata=self._metadata) if isinstance(kind, Kind) else kind, events)
 
-        parts = messages.parts_of(index)
-        try:
-            layout = _layout(header.get("shape"), header.get("bitmode"))
-            if len(parts) < 2:
-                raise FormatError("the message has no pixels")
-        except FormatError as error:
-            events.append(BadFrame(key, self._channel, number, str(error)))
-            return
-        kind = Kind(key, self._channel, layout, False, None, *_marks(header), self._metadata)
-        events.append(_frame(kind, number, header, messages.place(parts[1]), self._fields))
-
-    def _end_series(self, events: list[Parsed], *, inferred: bool) -> None:
+    def end_series(self, events: list[Event], *, inferred: bool = False) -> None:
+        # slsReceiver can repeat its end message on request, so only the first one counts.
         if self._key is not None:
             events.append(End(self._key, inferred, self._progress.least_frames))
         self._key, self._progress = None, _Progress()
-
-
-def is_from_synchronizer(header: dict[str, Any]) -> bool:
-    htype = header.get("htype")
-    return (htype == "module" and "port" in header) or (
-        htype in ("header", "series_end") and "udpPorts" in header
-    )
 
 
 class SynchronizerStream:
@@ -119,45 +99,69 @@ class SynchronizerStream:
     A start or end message has a part for each receiver. An image has a header and pixels for each port.
     """
 
-    _KEY = SeriesKey(SYNCHRONIZED, None)
-
-    def __init__(self, fields: FrameFields) -> None:
-        self._fields = fields
+    def __init__(self) -> None:
         self._progress = _Progress()
 
-    def read(self, messages: Messages, index: int, header: dict[str, Any], events: list[Parsed]) -> None:
-        parts = messages.parts_of(index)
-        if header["htype"] == "module":
-            for part in parts[::2]:
-                own = header if part == parts.start else json_object(messages.part(part))
-                place = messages.place(part + 1) if part + 1 in parts else (0, 0)
-                try:
-                    events.append(self._read_module(own or {}, place))
-                except FormatError as error:
-                    events.append(Unreadable(str(error)))
-            return
+    def read_images(self, run: Run, events: list[Event]) -> None:
+        self._progress.note_run(run)
+        for channel, kind in enumerate(_read_synchronizers_outline(run.outline)):
+            if isinstance(kind, Unreadable):
+                events += [kind] * run.length
+            else:
+                run.give(kind, events, channel)
+
+    def read_series_message(
+        self, messages: Messages, parts: range, header: dict[str, Any], events: list[Event]
+    ) -> None:
         if header["htype"] == "header":
             events.append(_read_start([json_object(messages.part(part)) or {} for part in parts]))
         else:
-            events.append(End(self._KEY, least_frames=self._progress.least_frames))
+            events.append(End(_SYNCHRONIZED_KEY, least_frames=self._progress.least_frames))
         self._progress = _Progress()
 
-    def _read_module(self, header: dict[str, Any], place: tuple[int, int]) -> Frame | BadFrame:
-        if (port := whole_number(header.get("port"))) is None:
-            raise FormatError("a module in slsFrameSynchronizer's message has no header with its port")
-        number = _frame_number(header)
-        self._progress.note(number, header.get("progress"))
-        try:
-            # Only the start message has the depth, and that may have gone to another connection.
-            pixels = math.prod(_layout(header.get("shape"), 8).shape)
-            bits, remainder = divmod(8 * place[1], pixels)
-            if remainder or bits not in (4, 8, 12, 16, 32):
-                raise FormatError(f"{place[1]} bytes are not {pixels} pixels of 4, 8, 12, 16 or 32 bits")
-            layout = _layout(header["shape"], bits)
-        except FormatError as error:
-            return BadFrame(self._KEY, str(port), number, str(error))
-        kind = Kind(self._KEY, str(port), layout, False, None, *_marks(header))
-        return _frame(kind, number, header, place, self._fields)
+
+@cached_by_outline
+def _read_receivers_outline(text: bytes, channel: str) -> Kind | BadFrame:
+    outline = read_json(memoryview(text))
+    if "unnumbered" in outline:
+        raise FormatError(_UNNUMBERED)
+    key = SeriesKey(FAMILY, whole_number(outline.get("fileIndex")))
+    try:
+        layout = _layout(outline.get("shape"), outline.get("bitmode"))
+        if "no_pixels" in outline:
+            raise FormatError("the message has no pixels")
+    except FormatError as error:
+        return BadFrame(key, channel, None, str(error))
+    return _marked(Kind(key, channel, layout), outline)
+
+
+@cached_by_outline
+def _read_synchronizers_outline(text: bytes) -> list[Kind | BadFrame | Unreadable]:
+    outline = read_json(memoryview(text))
+    if "too_many" in outline:
+        raise FormatError(f"slsFrameSynchronizer's message has more than {MAX_CHANNELS} modules")
+    return list(map(_read_module, outline["modules"]))
+
+
+def _read_module(outline: dict[str, Any]) -> Kind | BadFrame | Unreadable:
+    if (port := whole_number(outline.get("port"))) is None:
+        return Unreadable("a module in slsFrameSynchronizer's message has no header with its port")
+    if "unnumbered" in outline:
+        return Unreadable(_UNNUMBERED)
+    try:
+        # Only the start message has the depth, and that may have gone to another connection.
+        pixels = math.prod(_layout(outline.get("shape"), 8).shape)
+        bits, remainder = divmod(8 * outline["size"], pixels)
+        if remainder or bits not in (4, 8, 12, 16, 32):
+            raise FormatError(f"{outline['size']} bytes are not {pixels} pixels of 4, 8, 12, 16 or 32 bits")
+        layout = _layout(outline["shape"], bits)
+    except FormatError as error:
+        return BadFrame(_SYNCHRONIZED_KEY, str(port), None, str(error))
+    return _marked(Kind(_SYNCHRONIZED_KEY, str(port), layout), outline)
+
+
+def _marked(kind: Kind, outline: dict[str, Any]) -> Kind:
+    return kind._replace(damaged="damaged" in outline, high_gain=outline.get("high_gain"))
 
 
 def _read_start(receivers: list[dict[str, Any]]) -> Start:
@@ -169,28 +173,6 @@ def _read_start(receivers: list[dict[str, Any]]) -> Start:
     return start
 
 
-def _frame_number(header: dict[str, Any]) -> int:
-    if (number := whole_number(header.get("frameIndex"))) is None:
-        raise FormatError("an sls image has no frameIndex")
-    return number
-
-
 def _layout(shape: Any, bits: Any) -> Layout:
     name, codec = _DEPTHS.get(whole_number(bits) or 0, (f"uint{bits}", Codec.RAW))
     return make_layout(shape[::-1] if isinstance(shape, list) else shape, dtype_named(name), codec)
-
-
-def _marks(header: dict[str, Any]) -> tuple[bool, bool | None]:
-    """Whether the frame has lost packets, and whether it is a JUNGFRAU's in high gain."""
-    # Before release 7 of the package, the word with the gain bit was called `debug`.
-    word = header.get("detSpec3", header.get("debug")) if header.get("detType") == _JUNGFRAU else None
-    return header.get("completeImage") == 0, bool(word & 1) if type(word) is int else None
-
-
-def _frame(
-    kind: Kind, number: int, header: dict[str, Any], place: tuple[int, int], fields: FrameFields
-) -> Frame:
-    ticks = whole_number(header.get("timestamp"))
-    seconds = math.nan if ticks is None else ticks / _CLOCK_HZ
-    values = fields.read(header, header.get("addJsonHeader")) if fields else ()
-    return Frame(kind, number, seconds, *place, values)

@@ -23,6 +23,7 @@ from ingestd.pipeline.outcomes import Origin
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.receive.direct import DirectTransport
 from ingestd.receive.intake import Intake
+from ingestd.receive.library import library
 from ingestd.receive.libzmq import LibzmqTransport
 from ingestd.receive.ring import Ring
 from ingestd.receive.span import Span
@@ -50,6 +51,7 @@ class DataPath:
         all_endpoints: list[Endpoint] | None = None,
     ) -> None:
         """A cluster's worker is told `all_endpoints`, of which its own may be a part."""
+        library()
         self._config = config
         self._is_worker = all_endpoints is not None
         self._memory_kind = assembly.memory.kind
@@ -60,9 +62,7 @@ class DataPath:
         self._ring = Ring(assembly.memory.arrays)
         self._forwarder = Forwarder(config.output.forward)
         self._intake = Intake(config, self._ring, self._deliver, all_endpoints or config.input.endpoints)
-        self.engine = Engine(
-            config.input, self._ring, self._intake.connections, assembly.processor, accounting
-        )
+        self.engine = Engine(self._intake, assembly.processor, accounting)
         transport = DirectTransport if config.input.transport == "direct" else LibzmqTransport
         self._transport = transport(self._intake)
         self._stuck_s = 0.0

@@ -12,21 +12,19 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-from ingestd.config.schema import Input
 from ingestd.device.frame_group import DEVICE
 from ingestd.live.accounting import Accounting, InputReport
 from ingestd.live.inbox import PARSER, Inbox
-from ingestd.live.pacing import MAX_POLL_S, MIN_POLL_S, Pacing, WaitMode
+from ingestd.live.pacing import LIBZMQ_ROUND_S, MAX_POLL_S, MIN_POLL_S, ROUND_S, Pacing, WaitMode
 from ingestd.live.series_progress import SeriesProgress
 from ingestd.pipeline.processor import Processor
 from ingestd.pipeline.tables import TRACKER, PendingTables
-from ingestd.receive.intake import RECEIVE
-from ingestd.receive.ring import Ring
-from ingestd.receive.span import Connection, Span
+from ingestd.receive.intake import RECEIVE, Intake
+from ingestd.receive.span import Span
 from ingestd.series.decisions import Event
 from ingestd.util.clock import Stopwatch
 from ingestd.util.logs import RateLimitedLog
-from ingestd.util.threads import Wakeup, fulfil, spin_while
+from ingestd.util.threads import fulfil, spin_while
 
 T = TypeVar("T")
 
@@ -57,23 +55,18 @@ class Statistics(NamedTuple):
 class Engine:
     """`deliver`, `call`, `wake`, `finish` and `statistics` are for any thread, and `run` is the engine's."""
 
-    def __init__(
-        self,
-        settings: Input,
-        ring: Ring,
-        connections: list[Connection],
-        processor: Processor,
-        accounting: Accounting,
-    ) -> None:
-        self._drops = settings.when_full == "drop"
+    def __init__(self, intake: Intake, processor: Processor, accounting: Accounting) -> None:
+        ring = intake.ring
+        self._drops = intake.config.input.when_full == "drop"
         self._ring = ring
         self._processor = processor
         self._accounting = accounting
         self._tables = PendingTables(processor)
-        self._inbox = Inbox(settings, connections, self._tables, accounting.counters)
-        self._wakeup = Wakeup()
+        self._inbox = Inbox(intake, self._tables, accounting.counters)
+        self._wakeup = intake.wakeup
         self._calls: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        self._pacing = Pacing(ring, may_spin=processor.device_queues.device.is_gpu)
+        round_s = ROUND_S if intake.config.input.transport == "direct" else LIBZMQ_ROUND_S
+        self._pacing = Pacing(ring, round_s, may_spin=processor.device_queues.device.is_gpu)
         self._clock = Stopwatch(IDLE_WAIT_S + TICK_S)
         self._busy_s = self._active_at = 0.0
         self._finish_by = math.inf
@@ -83,8 +76,6 @@ class Engine:
 
     def deliver(self, span: Span) -> None:
         self._inbox.put(span)
-        if not span.more_follows:
-            self.wake()
 
     def call(self, work: Callable[[], T]) -> Future[T]:
         """Have the engine's thread do something between two rounds."""
@@ -130,9 +121,7 @@ class Engine:
         self._busy_s += time.monotonic() - began
         if parsed and parsed.messages:
             is_behind = self._accounting.is_behind or bool(self._inbox.left_over)
-            self._pacing.note_intake(
-                parsed.messages, parsed.size_bytes, began, self._busy_s, is_behind=is_behind
-            )
+            self._pacing.note_intake(parsed.messages, parsed.size_bytes, began, is_behind=is_behind)
 
     def _place(self, events: list[tuple[int, list[Event]]], held_back: bool, is_finishing: bool) -> None:
         """Report the input, and carry out the commands that come back."""

@@ -12,7 +12,8 @@ from ingestd.config.schema import Input
 from ingestd.formats.events import Frames, Messages, Unreadable
 from ingestd.formats.parser import Parser
 from ingestd.pipeline.tables import PendingTables
-from ingestd.receive.intake import MAX_UNPARSED_MESSAGES
+from ingestd.receive.intake import Intake
+from ingestd.receive.receiver import MAX_UNPARSED_MESSAGES
 from ingestd.receive.ring import Lease
 from ingestd.receive.span import Connection, Span, merge_spans
 from ingestd.series.decisions import ConnectionState, Event
@@ -24,6 +25,8 @@ PARSER = "parser"
 # Both bound a round of the engine. The time is shared among the connections.
 MESSAGES_A_ROUND = 16384
 PARSE_S = 0.02
+# The headers of this many messages from libzmq are read in one call.
+_JOINED = 4096
 
 log = RateLimitedLog(logging.getLogger(__name__))
 
@@ -50,10 +53,10 @@ class _Unparsed:
         return bool(self.current or self.spans)
 
     def begin_next(self) -> tuple[Span, Messages, Lease]:
-        """Join the spans that follow each other in one slot, so that they are parsed as one table."""
+        """Spans from libzmq are often small, so those that follow each other in one slot are joined."""
         first, lease = self.spans.popleft()
         spans, count = [first], len(first.message_ends)
-        while self.spans and self.spans[0][0].slot is first.slot and count < MESSAGES_A_ROUND:
+        while not first.headers and self.spans and self.spans[0][0].slot is first.slot and count < _JOINED:
             span, further_lease = self.spans.popleft()
             further_lease.release()
             spans.append(span)
@@ -61,19 +64,20 @@ class _Unparsed:
         span = merge_spans(spans)
         bounds = np.zeros(count + 1, np.int64)
         bounds[1:] = span.message_ends
-        messages = Messages(span.slot.view, np.asarray(span.starts), np.asarray(span.ends), bounds)
-        self.current, self.position = (span, messages, lease), 0
+        messages = Messages(
+            span.slot.view, np.asarray(span.starts), np.asarray(span.ends), bounds, span.headers
+        )
+        self.current, self.position = (span, self.parser.with_headers(messages), lease), 0
         return self.current
 
 
 class Inbox:
-    """`put` is for the receiving threads, and all else for the engine's."""
+    """`put` is for any thread, and all else for the engine's."""
 
-    def __init__(
-        self, settings: Input, connections: list[Connection], tables: PendingTables, counters: Counters
-    ) -> None:
-        self._settings = settings
-        self._connections = connections
+    def __init__(self, intake: Intake, tables: PendingTables, counters: Counters) -> None:
+        self._intake = intake
+        self._settings = intake.config.input
+        self._connections = intake.connections
         self._tables = tables
         self._counters = counters
         self._arrivals: deque[tuple[Span, Lease]] = deque()
@@ -85,7 +89,7 @@ class Inbox:
     @property
     def has_arrivals(self) -> bool:
         """Whether anything has come since the last `parse`."""
-        return bool(self._arrivals)
+        return self._intake.has_uncollected or bool(self._arrivals)
 
     @property
     def left_over(self) -> list[int]:
@@ -101,6 +105,7 @@ class Inbox:
 
     def parse(self, is_wanted: Callable[[int], bool]) -> Parsed:
         """Parse some of each connection's messages, unless its earlier events still wait to be placed."""
+        self._intake.collect()
         while self._arrivals:
             connection = (entry := self._arrivals.popleft())[0].connection
             if connection.number not in self._unparsed:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from ingestd.receive.ring import Ring
 
 FAST_MESSAGES_PER_S, FAST_BYTES_PER_S = 2000, 1e9
-# Receiving threads need the GIL between reads. On a fast stream the engine therefore lets spans gather
-# for a few times as long as it has just worked, which is also what makes batches grow with the rate.
-GATHER_FACTOR = 4
-MAX_GATHER_S = 0.018
+# A round costs much the same for one frame as for ten. On a fast stream, rounds therefore begin at least
+# this far apart. Without that, the engine would take a whole core at any rate.
+ROUND_S = 0.002
+# The threads of `transport: libzmq` need the GIL for each message, so the engine leaves them more of it.
+LIBZMQ_ROUND_S = 0.012
 # On a slow stream the engine spins this long for a batch, since a GPU is done before a sleeping thread wakes.
 SPIN_S = 0.001
 # A core that has idled processes the next frame more slowly, so the engine spins between frames that are this
@@ -32,37 +33,33 @@ class Wait(NamedTuple):
 
 
 class Pacing:
-    def __init__(self, ring: Ring, *, may_spin: bool) -> None:
+    def __init__(self, ring: Ring, round_s: float, *, may_spin: bool) -> None:
         """`may_spin` is false for a CPU device, which needs the core that spinning would take."""
         self.next_intake_at = 0.0
         self._ring = ring
+        self._round_s = round_s
         self._may_spin = may_spin
         self._is_fast = False
         self._last_intake_at = self._awake_until = -math.inf
-        self._busy_s_at_intake = 0.0
 
-    def note_intake(self, messages: int, size: int, now: float, busy_s: float, *, is_behind: bool) -> None:
-        """Record a round that parsed `messages` and `size` bytes.
-
-        `busy_s` is the engine's total working time.
-        """
-        ring = self._ring
-        interval_s, worked_s = now - self._last_intake_at, busy_s - self._busy_s_at_intake
-        self._last_intake_at, self._busy_s_at_intake = now, busy_s
+    def note_intake(self, messages: int, size: int, now: float, *, is_behind: bool) -> None:
+        """Record a round that parsed `messages` and `size` bytes."""
+        ring, interval_s = self._ring, now - self._last_intake_at
+        self._last_intake_at = now
         self._is_fast = messages > 2 and (
             messages > FAST_MESSAGES_PER_S * interval_s or size > FAST_BYTES_PER_S * interval_s
         )
         if self._may_spin and not self._is_fast and interval_s < AWAKE_S:
             self._awake_until = now + AWAKE_S
         if self._is_fast and not is_behind and 4 * ring.slots_in_use <= 3 * ring.slot_count:
-            self.next_intake_at = now + min(MAX_GATHER_S, GATHER_FACTOR * worked_s)
+            self.next_intake_at = now + self._round_s
 
     def for_batch(self, now: float, submitted_at: float) -> Wait:
         """How to wait for the batch that was submitted at `submitted_at`."""
         age_s = now - submitted_at
         if self._may_spin and not self._is_fast and age_s < SPIN_S:
             return Wait(WaitMode.SPIN, SPIN_S - age_s)
-        shortest_s = MAX_POLL_S / 2 if self._is_fast else MIN_POLL_S
+        shortest_s = 2 * MIN_POLL_S if self._is_fast else MIN_POLL_S
         return self.for_at_most(now, min(MAX_POLL_S, max(shortest_s, age_s / 4)))
 
     def for_input(self, now: float, timeout_s: float) -> Wait:
@@ -72,7 +69,7 @@ class Pacing:
         return self.for_at_most(now, timeout_s)
 
     def for_at_most(self, now: float, timeout_s: float) -> Wait:
-        """How to wait without spinning. While spans are being left to gather, they do not end the wait."""
+        """How to wait without spinning. Until the next round is due, new spans do not end the wait."""
         if now < self.next_intake_at:
             return Wait(WaitMode.SLEEP, min(timeout_s, MAX_POLL_S, self.next_intake_at - now))
         return Wait(WaitMode.SLEEP_UNTIL_WOKEN, timeout_s)

@@ -13,6 +13,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import select
 import socket
 import threading
 from abc import ABC, abstractmethod
@@ -244,13 +245,19 @@ class Outlet(ABC):
         return is_whole
 
     def _keep_listening(self, reader: Reader) -> None:
+        # A thread that sleeps in a read is woken whenever the socket has room to write. One in poll is not.
+        readable = select.poll()
+        readable.register(reader.socket, select.POLLIN)
+
+        def read(count: int) -> bytes:
+            return reader.socket.recv(count, socket.MSG_WAITALL) if count else b""
+
         try:
-            with reader.socket.makefile("rb") as stream:
-                while head := stream.read(1):
-                    size = int.from_bytes(stream.read(8 if head[0] & zmtp.LONG else 1), "big")
-                    if size > zmtp.MAX_COMMAND_BYTES:
-                        raise zmtp.ProtocolError(f"it sent a part of {size} bytes")
-                    self._handle_part(reader, head[0], stream.read(size))
+            while readable.poll() and (head := read(1)):
+                size = int.from_bytes(read(8 if head[0] & zmtp.LONG else 1), "big")
+                if size > zmtp.MAX_COMMAND_BYTES:
+                    raise zmtp.ProtocolError(f"it sent a part of {size} bytes")
+                self._handle_part(reader, head[0], read(size))
         except zmtp.ProtocolError as error:
             self._log.warn("reader", f"{self._key}: hung up on a reader: {error}")
         except OSError:

@@ -39,6 +39,7 @@ class BatchWork:
         tasks = [
             # It is bound to the failures and not to this object, whose buffers a cycle would keep alive.
             Task(
+                step.name,
                 partial(_enqueue, step, setup, self._failures),
                 step.buffers,
                 step.downloads,
@@ -46,7 +47,8 @@ class BatchWork:
             )
             for step in setup.steps
         ]
-        self.job = Job(setup.chain.feed, setup.validity, groups, frames, tasks, setup.chain.limit.note)
+        chain = setup.chain
+        self.job = Job(chain.feed, setup.validity, groups, frames, tasks, chain.lone_buffer, chain.limit.note)
 
     def gather_columns(self) -> None:
         """Collect the arrays that name the frames. Call it while the device works, when it delays nothing."""

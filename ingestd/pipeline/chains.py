@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from ingestd.calibration.corrections import Shape, check_shape
 from ingestd.calibration.validity import SenderFlags, validity_rule
 from ingestd.device.context import BuildError, Device
 from ingestd.device.feed import RULE_BYTES, Feed, frame_stride
+from ingestd.device.lone_buffer import LoneBuffer
 from ingestd.device.queues import MAX_BATCH_FRAMES, RESULT_ALIGNMENT
 from ingestd.errors import ConfigError, DeviceError, UserError
 from ingestd.formats.announced import sender_flags
@@ -32,6 +33,8 @@ from ingestd.util.limits import BUFFER_SETS, RESULT_BYTES
 CACHED_CHAINS = 8
 _CACHED_MASKS = 4
 _CACHED_RULES = 16
+# A larger row takes longer to copy than a call of its own.
+_LONE_ROW_BYTES = 256 << 10
 # Kernels are compiled for a pixel type and not for a shape, so any shape will do to compile them early.
 _TRIAL_SHAPE = (64, 64)
 
@@ -69,6 +72,8 @@ class Step:
             1, min(plan.max_frames or feed.max_frames, feed.max_frames, RESULT_BYTES // (row_bytes or 1))
         )
         self.result_bytes = self.max_rows * row_bytes + len(plan.outputs) * RESULT_ALIGNMENT
+        # A plug-in may rely on buffers of the usual size.
+        self.joins_lone_buffer = not (self.is_plug_in or plan.selects) and row_bytes <= _LONE_ROW_BYTES
         sizes = {name: output.row_bytes for name, output in plan.outputs.items()}
         sizes |= {"selection": 4} if plan.selects else {}
         self.buffers = [
@@ -88,6 +93,7 @@ class Chain:
     limit: BatchLimit
     validities: LRUCache[tuple[Any, ...], cl.Buffer]
     """The buffers that tell kernels which pixels are valid. Series differ in them by their masks."""
+    lone_buffer: LoneBuffer = field(init=False)
 
 
 class ChainCache:
@@ -212,7 +218,10 @@ class ChainCache:
             else:
                 self._steps[step_key] = step
                 chain.steps.append(step)
-        self._reserve(feed.stride_bytes, [step.result_bytes for step in chain.steps])
+        chain.lone_buffer = lone = LoneBuffer(
+            device, {step.name: step.downloads for step in chain.steps if step.joins_lone_buffer}
+        )
+        self._reserve(feed.stride_bytes, [lone.size_bytes, *(step.result_bytes for step in chain.steps)])
         return chain
 
     def _feed(self, channel: str, shape: Shape, dtype: np.dtype[Any], flag_values: int) -> Feed:

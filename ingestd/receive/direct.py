@@ -1,81 +1,33 @@
 """`transport: direct`: from the socket straight into the ring.
 
-The event loop connects, accepts and shakes hands. Each connection is then read by a thread of its own,
-because the kernel's copy out of the socket limits the rate, and the event loop could use only one core.
+The event loop connects, accepts and shakes hands. Each connection is then read by compiled threads, and
+a Python thread looks after what is rare: a full ring, heartbeats and the end.
 """
 
 import asyncio
 import contextlib
 import logging
+import os
 import socket
 import time
 
 from ingestd.config.endpoint import Endpoint
 from ingestd.receive import sockets, zmtp
+from ingestd.receive.copy_threads import copy_thread_count, open_pipes
 from ingestd.receive.intake import RECEIVE, RECONNECT_AFTER_REFUSAL_S, TICK_S, Intake, RingSink, Stopped
-from ingestd.receive.reader import MessageReader
+from ingestd.receive.receiver import Pipe, Receiver, State
 from ingestd.receive.ring import Claim
 from ingestd.receive.span import Connection
 from ingestd.util.limits import SLOTS_PER_CONNECTION
 from ingestd.util.threads import in_thread
 
 RECONNECT_S = 0.1
-_WAIT_FOR_ALL_BYTES = 64 << 10
 
 logger = logging.getLogger(__name__)
 
 
-class _ReadCoalescer:
-    """Decides when to read several large messages in one call.
-
-    Each return from a read has to win the GIL back, which on a fast stream costs a third of the rate.
-    Such a coalesced read delays its first frames, so slower streams are read message by message.
-    """
-
-    FAST_BYTES_PER_S = 1e9
-    BACKLOG_BYTES = 2 << 20
-    COALESCE_S = 0.004
-    # SO_RCVLOWAT during coalesced reads: the kernel wakes the thread for this much, not for each packet.
-    LOW_WATER_BYTES = 256 << 10
-    # The rate is measured each time this much has been read.
-    WINDOW_BYTES = 12 << 20
-
-    def __init__(self, sock: socket.socket) -> None:
-        self._socket = sock
-        self._window_bytes = 0
-        self._window_began = 0.0
-        self.coalesce_bytes = 0
-
-    def note(self, count: int, now: float) -> None:
-        """Count `count` received bytes. After each window, switch coalescing on or off to suit the rate."""
-        self._window_bytes += count
-        if self._window_bytes < self.WINDOW_BYTES:
-            return
-        rate = self._window_bytes / max(1e-6, now - self._window_began)
-        self._window_bytes, self._window_began = 0, now
-        # A thread that is starved of the GIL also measures a low rate. The backlog in its socket shows that
-        # the stream is fast all the same.
-        if rate < self.FAST_BYTES_PER_S and sockets.unread_bytes(self._socket) < self.BACKLOG_BYTES:
-            self.stop_coalescing()
-            return
-        if not self.coalesce_bytes:
-            # At the end of a series too few bytes come to fill a coalesced read, so the read needs a short
-            # timeout.
-            sockets.set_receive_timeout(self._socket, self.COALESCE_S)
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, self.LOW_WATER_BYTES)
-        self.coalesce_bytes = int(4 * max(rate, self.FAST_BYTES_PER_S) * self.COALESCE_S)
-
-    def stop_coalescing(self) -> bool:
-        """Go back to reading message by message. Returns whether reads were being coalesced."""
-        was_on, self.coalesce_bytes = self.coalesce_bytes > 0, 0
-        if was_on:
-            sockets.set_receive_timeout(self._socket, TICK_S)
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
-        return was_on
-
-
-class _Receiver(RingSink):
-    """Reads one established connection until it ends."""
+class _Link(RingSink):
+    """Looks after one established connection until it ends."""
 
     def __init__(
         self, intake: Intake, connection: Connection, claim: Claim, sock: socket.socket, knows_ping: bool
@@ -85,55 +37,101 @@ class _Receiver(RingSink):
         self._knows_ping = knows_ping
         self._unsent = b""
         self._last_pong = 0.0
+        self._seen = State()
         settings = intake.config.input
         self._silent_ticks_allowed = round(settings.heartbeat_timeout / TICK_S)
-        self._reader = MessageReader(connection, self, intake.ring.slot_bytes, settings.max_message_size)
+        self._receiver = Receiver(
+            sock,
+            connection,
+            claim,
+            intake.deliver,
+            wakeup=intake.wakeup.descriptor,
+            field_paths=list(settings.frame_fields.values()),
+            slot_bytes=intake.ring.slot_bytes,
+            max_message_bytes=settings.max_message_size,
+            pipes=self._open_pipes(),
+            is_automatic=settings.copy_threads == "auto",
+        )
 
     def run(self) -> str:
-        """Read on the calling thread until the connection ends, and return the reason for the log."""
-        self.pin_thread()
+        """Returns the reason for the end, for the log."""
+        cause = None
+        self._intake.receivers.append(self._receiver)
         try:
-            self._socket.setblocking(True)
-            sockets.set_receive_timeout(self._socket, TICK_S)
             if self._intake.config.input.socket == "sub":
                 self._socket.sendall(zmtp.SUBSCRIBE_TO_ALL)
-            self._read()
-            cause = "closed by the peer"
+            self._receiver.start(self.pin_thread)
+            self._look_after()
         except Stopped:
             cause = "stopping"
         except (OSError, zmtp.ProtocolError) as error:
             cause = str(error)
         finally:
-            self._reader.close()
-        return f"{cause}, in the middle of a message" if self._reader.mid_message else cause
+            state = self._receiver.close()
+            self._intake.receivers.remove(self._receiver)
+            self._note(state)
+        if cause is None:
+            failure = os.strerror(state.error_number) if state.error_number else "closed by the peer"
+            cause = state.fault.decode() if state.fault else failure
+        return f"{cause}, in the middle of a message" if state.is_mid_message else cause
 
-    def _read(self) -> None:
-        reader, connection, intake = self._reader, self._connection, self._intake
-        receive_into = self._socket.recv_into
-        silent_ticks = 0
-        coalescer = _ReadCoalescer(self._socket)
+    def _open_pipes(self) -> list[Pipe]:
+        count = copy_thread_count(self._intake.config, len(os.sched_getaffinity(0)))
+        try:
+            return open_pipes(count if count > 1 else 0)
+        except OSError as error:
+            self._intake.log.warn(
+                "pipes",
+                f"{self._connection.endpoint}: one thread copies alone, since copy threads got no pipes "
+                f"({error.strerror}); raise fs.pipe-user-pages-soft, or set input.copy_threads: 0",
+            )
+            return []
+
+    def _look_after(self) -> None:
+        receiver, intake = self._receiver, self._intake
+        silent_ticks, tick_at = 0, time.monotonic() + TICK_S
         while True:
-            buffer = reader.buffer(coalescer.coalesce_bytes)
-            try:
-                if reader.bytes_due >= _WAIT_FOR_ALL_BYTES:
-                    count = receive_into(buffer, reader.bytes_due, socket.MSG_WAITALL)
-                else:
-                    count = receive_into(buffer)
-            except BlockingIOError:
-                if coalescer.stop_coalescing():
+            receiver.wait(max(0.0, min(tick_at, intake.stop_at) - time.monotonic()))
+            before, state = self._seen, self._collect()
+            if state.has_ended:
+                return
+            if state.needed_bytes or state.is_ahead_of_parser:
+                self._wait_for_room(state)
+            elif state.bytes_received == before.bytes_received and not sockets.unread_bytes(self._socket):
+                if time.monotonic() < min(tick_at, intake.stop_at):
                     continue
                 silent_ticks += 1
                 self._on_silence(silent_ticks)
+                tick_at = time.monotonic() + TICK_S
                 continue
-            if count == 0:
-                return
-            silent_ticks = 0
-            connection.bytes_received += count
-            now = time.monotonic()
-            coalescer.note(count, now)
-            reader.advance(count)
-            if now >= intake.stop_at:
+            silent_ticks, tick_at = 0, time.monotonic() + TICK_S
+            if time.monotonic() >= intake.stop_at:
                 raise Stopped
+
+    def _collect(self) -> State:
+        """The engine collects too, and more often. This keeps forwarding going while the engine is busy."""
+        messages = self._connection.messages
+        self._note(state := self._receiver.collect())
+        if self._connection.messages > messages:
+            self._intake.wakeup.wake()
+        return state
+
+    def _wait_for_room(self, state: State) -> None:
+        if not state.needed_bytes:
+            self.wait_for_parser()
+            self._collect()
+        elif state.needed_bytes > self._intake.ring.slot_bytes:
+            self._receiver.give(self.take_overflow(state.needed_bytes))
+        else:
+            self._receiver.give(self.take_slot())
+
+    def _note(self, state: State) -> None:
+        before, self._seen = self._seen, state
+        if state.oversized > before.oversized:
+            self.on_oversized(state.oversized - before.oversized)
+        if state.pings > before.pings:
+            self._knows_ping = True
+            self._send(zmtp.pong(bytes(state.ping[: state.ping_bytes])))
 
     def _on_silence(self, ticks: int) -> None:
         if self._intake.stopping:
@@ -141,15 +139,10 @@ class _Receiver(RingSink):
         allowed = self._silent_ticks_allowed
         if not allowed:
             return
-        if ticks >= allowed and (self._knows_ping or self._reader.mid_message):
+        if ticks >= allowed and (self._knows_ping or self._seen.is_mid_message):
             raise zmtp.ProtocolError(f"silent for {ticks * TICK_S:.1f} s (input.heartbeat_timeout)")
         if self._knows_ping and ticks % max(1, allowed // 4) == 0:
             self._send(zmtp.PING)
-
-    def on_command(self, name: bytes, data: bytes) -> None:
-        if name == b"PING":
-            self._knows_ping = True
-            self._send(zmtp.pong(data))
 
     def while_held_back(self) -> None:
         # The sender's PING is stuck behind the data that we are not reading. Send a PONG unasked, or the
@@ -260,8 +253,8 @@ class DirectTransport:
         logger.info("%s: connection %d is up", connection.endpoint, connection.number)
         self._reading += 1
         try:
-            receiver = _Receiver(self._intake, connection, claim, sock, knows_ping)
-            cause = await in_thread(f"receive-{connection.number}", receiver.run)
+            link = _Link(self._intake, connection, claim, sock, knows_ping)
+            cause = await in_thread(f"link-{connection.number}", link.run)
         finally:
             self._reading -= 1
             connection.peers = 0

@@ -11,19 +11,18 @@ from dataclasses import dataclass, field
 
 from ingestd.config.endpoint import Endpoint, channel_names
 from ingestd.config.schema import Config
-from ingestd.receive.reader import MAX_PARTS
+from ingestd.receive.receiver import MAX_UNPARSED_MESSAGES, Receiver
 from ingestd.receive.ring import Claim, Lease, Ring
 from ingestd.receive.span import Connection, Span
+from ingestd.receive.zmtp import MAX_PARTS
 from ingestd.util.logs import RateLimitedLog
+from ingestd.util.threads import Wakeup
 
 RECEIVE = "receive"
 """The holder of the lease on a slot that a connection is filling."""
 # How often a waiting thread wakes, to send heartbeats and to notice the signal to stop.
 TICK_S = 0.1
 RECONNECT_AFTER_REFUSAL_S = 1.0
-# A connection is held back when it is this many messages ahead of the parser. Otherwise the ring could hold
-# millions of tiny messages, too many to enter in the ledgers when the daemon has to stop.
-MAX_UNPARSED_MESSAGES = 24576
 
 logger = logging.getLogger("ingestd.receive")
 
@@ -39,13 +38,17 @@ class Intake:
     config: Config
     ring: Ring
     deliver: Callable[[Span], None]
-    """Receives each span, on the connection's thread. To keep the bytes after the call, take a lease."""
+    """Gets each connection's spans in order, on any thread. To keep the bytes, take a lease."""
     all_endpoints: list[Endpoint]
     """The input endpoints of all workers of a cluster.
 
     The channels' names depend on the whole list, so it must be the same on every worker.
     """
     connections: list[Connection] = field(default_factory=list)
+    receivers: list[Receiver] = field(default_factory=list)
+    """Those of the direct transport. Their messages are delivered when someone calls `collect`."""
+    wakeup: Wakeup = field(default_factory=Wakeup)
+    """Woken when there is something to collect."""
     stop_at: float = math.inf
     """Infinite until `stop`. From then on a connection ends when it falls silent, or at this time."""
     log: RateLimitedLog = field(default_factory=lambda: RateLimitedLog(logger))
@@ -60,6 +63,15 @@ class Intake:
     def stopping(self) -> bool:
         return self.stop_at != math.inf
 
+    @property
+    def has_uncollected(self) -> bool:
+        return any(receiver.has_tables for receiver in self.receivers[:])
+
+    def collect(self) -> None:
+        for receiver in self.receivers[:]:
+            if receiver.has_tables:
+                receiver.collect()
+
     def add_connection(self, endpoint: Endpoint, first: Connection | None = None) -> Connection:
         """For a further sender on a bound endpoint, `first` is that endpoint's first connection."""
         channel = channel_names(self.all_endpoints)[self.all_endpoints.index(endpoint)]
@@ -71,16 +83,17 @@ class Intake:
 
 
 class RingSink:
-    """Takes slots for one connection, waiting while the ring is full, and passes its spans on."""
+    """Takes slots for one connection, waiting while the ring is full or the parser is behind."""
 
     def __init__(self, intake: Intake, connection: Connection, claim: Claim) -> None:
         self._intake = intake
         self._connection = connection
         self._claim = claim
 
-    def pin_thread(self) -> None:
-        if cpus := self._intake.config.input.cpus:
-            cpu = cpus[self._connection.number % len(cpus)]
+    def pin_thread(self, copy_thread: int = 0) -> None:
+        config = self._intake.config
+        if cpus := config.input.cpus:
+            cpu = cpus[(self._connection.number + copy_thread * config.connection_count) % len(cpus)]
             try:
                 os.sched_setaffinity(0, {cpu})
             except OSError as error:
@@ -92,12 +105,7 @@ class RingSink:
     def take_overflow(self, size_bytes: int) -> Lease:
         return self._wait_for(lambda timeout_s: self._claim.take_overflow(size_bytes, timeout_s))
 
-    def has_spare_slot(self) -> bool:
-        return self._claim.has_spare
-
-    def deliver(self, span: Span) -> None:
-        self._connection.messages += len(span.message_ends)
-        self._intake.deliver(span)
+    def wait_for_parser(self) -> None:
         connection = self._connection
         while connection.messages - connection.messages_parsed > MAX_UNPARSED_MESSAGES:
             self.while_held_back()
@@ -106,8 +114,8 @@ class RingSink:
             time.sleep(0.002)
             connection.held_back_s += time.monotonic() - began
 
-    def on_oversized(self) -> None:
-        self._connection.oversized += 1
+    def on_oversized(self, count: int = 1) -> None:
+        self._connection.oversized += count
         self._intake.log.warn(
             "oversized",
             f"{self._connection.endpoint}: skipped a message over input.max_message_size "

@@ -15,13 +15,15 @@ from ingestd.errors import UserError
 from ingestd.receive import sockets, zmtp
 from ingestd.receive.intake import RECEIVE, RECONNECT_AFTER_REFUSAL_S, TICK_S, Intake, RingSink, Stopped
 from ingestd.receive.libzmq_senders import Senders, descriptor_of
-from ingestd.receive.reader import MAX_PARTS, READ_AHEAD_BYTES, WARM_BYTES
 from ingestd.receive.ring import Lease
 from ingestd.receive.span import Span
 from ingestd.util.limits import LIBZMQ_QUEUED_MESSAGES
 from ingestd.util.threads import in_thread
 
 _COPY_WITHOUT_GIL_BYTES = 64 << 10
+_SPAN_BYTES = 4 << 20
+# As in core/reader.h: with a spare slot at hand, move on to memory that the CPU may still have cached.
+_WARM_BYTES = 32 << 20
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -107,7 +109,10 @@ class _Receiver(RingSink):
         # The tracker must know of every sender before it gets that sender's messages.
         if self._senders:
             self._note_events()
-        super().deliver(span)
+        self._connection.messages += len(span.message_ends)
+        self._intake.deliver(span)
+        self._intake.wakeup.wake()
+        self.wait_for_parser()
 
     def _note_events(self) -> None:
         while int(self._monitor.get(zmq.EVENTS)) & zmq.POLLIN:
@@ -148,7 +153,7 @@ class _Receiver(RingSink):
         self._socket.connect(self._connection.endpoint)
 
     def _receive_queued(self) -> None:
-        receive, budget, senders = self._socket.recv, READ_AHEAD_BYTES, self._senders
+        receive, budget, senders = self._socket.recv, _SPAN_BYTES, self._senders
         while budget > 0:
             try:
                 parts = [receive(zmq.NOBLOCK, copy=False)]
@@ -162,7 +167,7 @@ class _Receiver(RingSink):
             wire_bytes = size + len(parts) * zmtp.LONG_HEADER_BYTES
             self._connection.bytes_received += size
             budget -= wire_bytes
-            if size > self._intake.config.input.max_message_size or len(parts) > MAX_PARTS:
+            if size > self._intake.config.input.max_message_size or len(parts) > zmtp.MAX_PARTS:
                 self.on_oversized()
             else:
                 self._store(parts, wire_bytes)
@@ -184,16 +189,15 @@ class _Receiver(RingSink):
 
     def _store(self, parts: list[zmq.Frame], wire_bytes: int) -> None:
         slot = self._lease.slot if self._lease else None
-        if (
-            slot is None
-            or self._filled + wire_bytes > len(slot.view)
-            or (self._filled >= WARM_BYTES and self.has_spare_slot())
-        ):
+        fits = wire_bytes <= self._intake.ring.slot_bytes
+        if slot is None or self._filled + wire_bytes > len(slot.view):
             self._leave_slot()
-            fits = wire_bytes <= self._intake.ring.slot_bytes
             self._lease = self.take_slot() if fits else self.take_overflow(wire_bytes)
-            slot = self._lease.slot
-        end = self._filled
+        elif self._filled >= _WARM_BYTES and (spare := self._claim.take_spare()):
+            self._leave_slot()
+            self._lease = spare
+        assert self._lease is not None
+        slot, end = self._lease.slot, self._filled
         for part in parts:
             header = zmtp.part_header(len(part), 0 if part is parts[-1] else zmtp.MORE)
             start = end + len(header)

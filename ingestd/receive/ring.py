@@ -79,11 +79,7 @@ class Claim:
         After a timeout the claim still counts as waiting, until a later call succeeds or `stop_waiting`.
         """
         with self._ring._lock:
-            if not self._wait(self._may_take, timeout_s):
-                return None
-            self._slots_held += 1
-            # The slot freed last is the one most likely to be in the processor's cache.
-            return self._lease(self._ring._free.pop())
+            return self._take_free() if self._wait(self._may_take, timeout_s) else None
 
     def take_overflow(self, size_bytes: int, timeout_s: float) -> Lease | None:
         """Lease ordinary memory for a message larger than a slot, or return None after `timeout_s`.
@@ -102,11 +98,11 @@ class Claim:
         with self._ring._lock:
             self._waits_for = None
 
-    @property
-    def has_spare(self) -> bool:
-        """Whether the connection's consumers keep up, so that it can afford to leave a slot early."""
+    def take_spare(self) -> Lease | None:
+        """Lease a slot if the connection's consumers keep up, so that it can leave its own early."""
         with self._ring._lock:
-            return self._slots_held < 2 * SLOTS_PER_CONNECTION and self._may_take()
+            is_keeping_up = self._slots_held < 2 * SLOTS_PER_CONNECTION and self._may_take()
+            return self._take_free() if is_keeping_up else None
 
     def leave(self) -> None:
         with self._ring._lock:
@@ -133,6 +129,11 @@ class Claim:
             return free > 0
         # Take more than the guaranteed slots only if enough stay free for every other claim's guarantee.
         return free > sum(max(0, SLOTS_PER_CONNECTION - claim._slots_held) for claim in self._ring._claims)
+
+    def _take_free(self) -> Lease:
+        self._slots_held += 1
+        # The slot freed last is the one most likely to be in the processor's cache.
+        return self._lease(self._ring._free.pop())
 
     def _lease(self, slot: Slot) -> Lease:
         self._ring._taken_by[slot] = self

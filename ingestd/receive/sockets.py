@@ -42,12 +42,6 @@ def _tune(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 4)
 
 
-def set_receive_timeout(sock: socket.socket, timeout_s: float) -> None:
-    """Set the timeout in the kernel, because Python's `settimeout` would add a poll to every read."""
-    seconds, microseconds = divmod(int(timeout_s * 1e6), 1_000_000)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, microseconds))
-
-
 def limit_unsent_bytes(sock: socket.socket, size_bytes: int) -> None:
     if sock.family != socket.AF_UNIX:
         sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, size_bytes)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ingestd.receive import zmtp
 from ingestd.receive.ring import Slot
+from ingestd.receive.table import Headers, Table
 
 # A list for a few positions, since a list is quicker to make, and an array for many.
 Positions = list[int] | NDArray[np.int64]
@@ -30,6 +31,8 @@ class Connection:
     """0 or 1, except while libzmq cannot tell a new sender from one that has just left."""
     connects: int = 0
     bytes_received: int = 0
+    bytes_spliced: int = 0
+    """Those of them that copy threads took."""
     messages: int = 0
     messages_parsed: int = 0
     oversized: int = 0
@@ -40,7 +43,7 @@ class Connection:
         self.connects += 1
 
     def describe(self) -> dict[str, object]:
-        shown = ("endpoint", "connects", "messages", "bytes_received", "held_back_s")
+        shown = ("endpoint", "connects", "messages", "bytes_received", "bytes_spliced", "held_back_s")
         return {name: getattr(self, name) for name in shown} | {"connected": self.peers > 0}
 
 
@@ -64,12 +67,22 @@ class Span:
 
     The rest came straight from the socket.
     """
-    more_follows: bool = False
-    """The connection is about to deliver another span.
-
-    The engine should not be woken yet, since it would take the GIL from the receiving thread.
-    """
     arrived_at: float = field(default_factory=time.monotonic)
+    headers: Headers | None = None
+    """None if libzmq has framed the messages. Their headers are then still to be read."""
+
+    @classmethod
+    def of_table(cls, connection: Connection, slot: Slot, table: Table) -> Span:
+        places = table.begin, table.starts, table.ends, table.bounds[1:]
+        return cls(
+            connection,
+            slot,
+            *places,
+            not table.has_commands,
+            table.copied_end,
+            table.arrived_at,
+            table.headers,
+        )
 
     def wire_messages(self) -> list[list[bytes | memoryview]]:
         view = self.slot.view
@@ -82,7 +95,7 @@ class Span:
 
 
 def merge_spans(spans: list[Span]) -> Span:
-    """Merge spans that follow each other in one slot, so that they can be parsed together."""
+    """Merge spans that follow each other in one slot, so that their headers can be read together."""
     first = spans[0]
     if len(spans) == 1:
         return first

@@ -7,7 +7,9 @@ MORE = 0x01
 LONG = 0x02
 COMMAND = 0x04
 LONG_HEADER_BYTES = 9
+# core/reader.h has the same limits.
 MAX_COMMAND_BYTES = 16384
+MAX_PARTS = 1024
 
 # We announce ZMTP 3.0, not 3.1. In 3.0 a subscription is an ordinary message, which every implementation
 # understands.

@@ -1,11 +1,14 @@
 """Threads for blocking work, so that it stays off the event loop."""
 
 import asyncio
-import contextlib
 import ctypes
+import os
 import queue
+import select
+import struct
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -59,20 +62,24 @@ def spin_while(condition: Callable[[], bool], timeout_s: float) -> None:
 class Wakeup:
     """Lets any thread wake one waiting thread, like an event that resets itself.
 
-    It is built on a bare lock, because `SimpleQueue.get` can miss a short timeout and then wait for ever.
+    `descriptor` is an eventfd, so compiled code can wake the thread too.
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self.descriptor = os.eventfd(0)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self._timeout = (ctypes.c_long * 2)()
+        self._polled = ctypes.create_string_buffer(struct.pack("ihh", self.descriptor, select.POLLIN, 0))
 
     def wake(self) -> None:
-        if self._lock.locked():
-            with contextlib.suppress(RuntimeError):
-                self._lock.release()
+        os.eventfd_write(self.descriptor, 1)
 
     def wait(self, timeout_s: float) -> None:
         """Sleep until `wake` or the timeout. Returns at once if `wake` was called since the last wait."""
-        self._lock.acquire(timeout=timeout_s)
+        # Python's poll counts in milliseconds, and its select fails for descriptors from 1024 on.
+        self._timeout[0], self._timeout[1] = divmod(int(timeout_s * 1e9), 10**9)
+        if _libc.ppoll(self._polled, 1, self._timeout, None) > 0:
+            os.eventfd_read(self.descriptor)
 
 
 class Worker:

@@ -21,7 +21,7 @@ def tune_interpreter() -> None:
     """
     gc.freeze()
     collect_garbage_seldom()
-    # A receiving thread that waits for the GIL is not reading, and by default it would wait up to 5 ms.
+    # The outputs' and libzmq's threads move no bytes while they wait for the GIL, by default for up to 5 ms.
     sys.setswitchinterval(1e-4)
     libc = ctypes.CDLL(None)
     # By default Linux may add 50 us to every sleep, which is much for the short sleeps between polls of the

@@ -8,11 +8,14 @@ from collections.abc import Mapping
 import cbor2
 import numpy as np
 
-from ingestd.formats.cbor import Bytes, CborReader, Tag
-from ingestd.formats.events import BadFrame, FormatError, Frames, Messages, Start
+from ingestd.formats import cbor, dectris_v2
+from ingestd.formats.events import BadFrame, FormatError, Frames, Messages, Start, Unreadable
 from ingestd.formats.host_decode import decode_into
 from ingestd.formats.parser import Parser
+from ingestd.formats.runs import Run
+from ingestd.receive.scanner import Scanner
 from ingestd.results.encoding import encode_message
+from tests.formats.reference.images import UNREADABLE, Bad, Image, NotJudged, floats_as_text, read_message
 
 SELF_DESCRIBED = b"\xd9\xd9\xf7"
 FIELDS = {
@@ -34,12 +37,12 @@ def lay_out(messages, margin=0):
     return Messages(memory.data, ends - sizes, ends, np.cumsum([0, *map(len, messages)]))
 
 
-def read_all(groups, *, fast, fields=FIELDS, margin=0, decode=False):
+def read_all(groups, *, fields=FIELDS, margin=0, decode=False):
     """What a parser makes of groups of messages, in a form that can be compared.
 
     Channels may interleave in any way, so there is a list for each, and one for all other events.
     """
-    parser, found = Parser("auto", "0", fields, fast=fast), defaultdict(list)
+    parser, found = Parser("auto", "0", fields), defaultdict(list)
     for group in groups:
         messages = lay_out(group, margin)
         for event in parser.parse(messages)[0]:
@@ -65,7 +68,57 @@ def _rows(frames, view, decode, events_before):
             with contextlib.suppress(FormatError):
                 decode_into(np.empty(frames.layout.frame_bytes, np.uint8), payload, frames.layout)
         floats = repr([time, *fields.tolist()])
-        yield events_before, frames.key, frames.layout, frames.clock_doubtful, number, floats, bytes(payload)
+        yield events_before, frames.kind._replace(joined=None, metadata=None), number, floats, bytes(payload)
+
+
+def assert_as_the_reference(message, fields=FIELDS):
+    """Returns the reference's answer, or None if the message is no image."""
+    try:
+        expected = read_message(message, fields.values())
+    except NotJudged:
+        return None
+    messages, found = lay_out([message]), []
+    for event in Parser("auto", "0", fields).parse(messages)[0]:
+        if isinstance(event, Frames):
+            [(number, time, offset, size, values)] = event.rows.tolist()
+            payload = bytes((event.joined or messages.view)[offset : offset + size])
+            kind, floats = (
+                event.kind._replace(joined=None, metadata=None),
+                floats_as_text(time, *values.tolist()),
+            )
+            found.append(Image(kind, None if number < 0 else number, floats, payload))
+        elif isinstance(event, BadFrame | Unreadable):
+            found.append(
+                UNREADABLE if isinstance(event, Unreadable) else Bad(event.key, event.channel, event.number)
+            )
+    if expected is not None:
+        assert found == expected, [part[:400] for part in message]
+    elif len(message) == 1:
+        assert set(found) <= {UNREADABLE}, message
+    return expected
+
+
+def read_cbor(data):
+    """The outline of a message that is no image, with its byte strings put back, in cbor2's types."""
+
+    def convert(item):
+        match item:
+            case bytes():
+                return bytes(dectris_v2._byte_string(messages.view, *dectris_v2._unpack_place(item)))
+            case cbor.Tag(number, value):
+                return cbor2.CBORTag(number, convert(value))
+            case list():
+                return list(map(convert, item))
+            case dict():
+                return {key: convert(value) for key, value in item.items()}
+        return item
+
+    messages = lay_out([[data]])
+    headers = Scanner([]).scan(*messages[:4])
+    run = Run.of(headers.runs[0], messages, headers, 0) if headers.runs else None
+    if run is None or run.channels:
+        raise FormatError((run and run.fault) or "an image, not a map, or cut short")
+    return convert(cbor.read_cbor(run.outline))
 
 
 def regroup(messages, random):
@@ -100,24 +153,6 @@ def mutate(message, random):
         case _:
             parts[at] = mutate_bytes(parts[at], random)
     return parts
-
-
-def read_cbor(data):
-    """Our reader's answer, in cbor2's types."""
-
-    def convert(item):
-        match item:
-            case Bytes(offset, size, joined):
-                return (data if joined is None else joined)[offset : offset + size]
-            case Tag(number, value):
-                return cbor2.CBORTag(number, convert(value))
-            case list():
-                return list(map(convert, item))
-            case dict():
-                return {key: convert(value) for key, value in item.items()}
-        return item
-
-    return convert(CborReader(memoryview(b"\xa0" + data + b"\xa0")[1:], 0, len(data)).read())
 
 
 def thaw(item):

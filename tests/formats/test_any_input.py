@@ -1,4 +1,4 @@
-"""No message makes a parser raise, or yields what a result header cannot hold."""
+"""No message makes the parser raise, differ from the reference, or yield what a header cannot hold."""
 
 import json
 from random import Random
@@ -10,7 +10,7 @@ import pytest
 from ingestd.formats.events import BadFrame, Unreadable
 from ingestd.simulator.streams import FORMATS, make_stream
 from tests.formats.senders import adzmq_message, synchronizer_series
-from tests.formats.support import mutate, read_all, unpack_v2
+from tests.formats.support import assert_as_the_reference, mutate, read_all, unpack_v2
 
 PIXELS = np.arange(2 * 6 * 11, dtype="u2").reshape(2, 6, 11)
 ODD_VALUES = [
@@ -42,7 +42,8 @@ def variants(item, values):
 
 
 def outcome(messages):
-    return [event for events in read_all([messages], fast=True, decode=True).values() for event in events]
+    assert_as_the_reference(messages[0])
+    return [event for events in read_all([messages], decode=True).values() for event in events]
 
 
 @pytest.mark.parametrize("format", ["dectris-v1", "array", "sls"])
@@ -82,10 +83,10 @@ def test_odd_values_anywhere_in_cbor():
 )
 def test_a_sound_image_is_read_whatever_came_before(format, encoding):
     random, sound = Random(format + encoding), series(format, encoding)
-    [(channel, [expected])] = read_all([[sound[1]]], fast=True).items()
+    [(channel, [expected])] = read_all([[sound[1]]]).items()
     for _ in range(100):
         messages = [mutate(message, random) for message in sound]
-        assert read_all([[*messages, sound[1]]], fast=True, decode=True)[channel][-1][1:] == expected[1:]
+        assert read_all([[*messages, sound[1]]], decode=True)[channel][-1][1:] == expected[1:]
 
 
 @pytest.mark.parametrize("key", ["shape", "frame", "compression", "endianness"])

@@ -86,7 +86,7 @@ CORRUPT = [
     ("dectris-v1", lambda m: [m[0], m[1][:-5], *m[2:]], "not JSON"),
     ("dectris-v1", lambda m: [m[0], b"[" * 100_000, *m[2:]], "nested more than 64 deep"),
     ("dectris-v2", lambda m: [m[0][:-100]], "cut short"),
-    ("dectris-v2", lambda m: [m[0] + b"\0"], "1 bytes follow"),
+    ("dectris-v2", lambda m: [m[0] + b"\0"], "bytes follow"),
     ("dectris-v2", lambda m: [m[0][: m[0].index(b"ddata") + 5] + b"\x81" * 100_000], "nested more than 64"),
     ("dectris-v2", lambda m: [v2_image()(m)[0].replace(b"pseries_unique_id", b"\x63uid")[:-9]], "cut short"),
     ("dectris-v2", v2_image(data={}), "has no `data`"),

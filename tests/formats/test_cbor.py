@@ -1,4 +1,4 @@
-"""The CBOR reader against cbor2, and at its limits."""
+"""CBOR through the scanner and its outline, against cbor2 alone, and at the limits."""
 
 import math
 from random import Random
@@ -6,10 +6,11 @@ from random import Random
 import cbor2
 import pytest
 
-from ingestd.formats.cbor import MAX_ITEMS
 from ingestd.formats.events import FormatError
 from ingestd.formats.headers import MAX_DEPTH
 from tests.formats.support import SELF_DESCRIBED, encode_loosely, mutate_bytes, read_cbor, thaw
+
+MAX_ITEMS = 200_000
 
 
 def random_map(random, depth=0):
@@ -84,14 +85,15 @@ def test_the_limit_on_depth():
     [
         ("not a map", b"\x81\xa0"),
         ("not a map", b"\xd8\x28\xa0"),
-        ("1 bytes follow", b"\xa0\x00"),
-        ("twice", b"\xa2\x61a\x00\x41a\x01"),
+        ("bytes follow", b"\xa0\x00"),
+        ("twice", b"\xa2\x64type\x00\x44type\x01"),
         ("no text or number", b"\xa1\x80\x00"),
         ("out of place", b"\xa1\x00\xff"),
         ("foreign piece", b"\xa1\x00\x5f\x61a\xff"),
         ("cut short", b"\xa1\x00\x5b" + b"\xff" * 8),
         ("cut short", b"\xa1\x00\x9b" + b"\xff" * 8),
-        ("nested", b"\xc6" * 5000),
+        ("nested", b"\xc0" * 5000),
+        ("nested", b"\xa1\x00" + b"\xc6" * 5000),
         ("items", cbor2.dumps({0: [0] * MAX_ITEMS})),
         ("16 MiB", cbor2.dumps({0: ["x" * (1 << 20)] * 17})),
     ],

@@ -112,7 +112,7 @@ def test_progress_never_proves_more_frames_than_there_were(total):
             sls_message(ONES, index, progress=float(f"{100 * (index + 1) / total:.6g}"))
             for index in (last - 1, last)
         ]
-        [end] = read_all([[*messages, SLS_END]], fast=True)[None]
+        [end] = read_all([[*messages, SLS_END]])[None]
         assert end.least_frames <= total
         assert end.least_frames >= total * (1 - 1e-5) or last < total // 3
 

@@ -63,7 +63,7 @@ def test_peers_that_are_not_ours_cost_only_their_connection(listening):
     for greeting, cause in [
         (b"GET / HTTP/1.1\r\n\r\n", "does not speak ZeroMQ"),
         (zmtp.GREETING[:10] + b"\x01", "ZMTP 2.0"),
-        (zmtp.GREETING + zmtp.ready("PUSH") + b"\xf0\x00", "the flags 0xf0"),
+        (zmtp.GREETING + zmtp.ready("PUSH") + b"\xf0\x00", "a part has unknown flags"),
     ]:
         with dial(daemon.address) as stranger:
             stranger.sendall(greeting)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ingestd.live.pacing import AWAKE_S, MAX_GATHER_S, SPIN_S, Pacing, WaitMode
+from ingestd.live.pacing import AWAKE_S, ROUND_S, SPIN_S, Pacing, WaitMode
 from ingestd.receive.ring import Ring
 
 WORK_S = 0.001
@@ -14,11 +14,9 @@ def after_a_stream(interval_s, messages, *, may_spin=True, slots_held=0, is_behi
     ring = Ring([np.zeros(1, np.uint8)] * 8)
     claim = ring.join("receive")
     assert all(claim.take(0) for _ in range(slots_held))
-    pacing = Pacing(ring, may_spin=may_spin)
+    pacing = Pacing(ring, ROUND_S, may_spin=may_spin)
     for turn in range(1, 5):
-        pacing.note_intake(
-            messages, messages, now := 100 + turn * interval_s, turn * WORK_S, is_behind=is_behind
-        )
+        pacing.note_intake(messages, messages, now := 100 + turn * interval_s, is_behind=is_behind)
     return pacing, now
 
 
@@ -40,13 +38,13 @@ def test_nothing_spins_beside_a_device_that_needs_the_cores():
     assert pacing.for_input(now, 1).mode is pacing.for_batch(now, now).mode is WaitMode.SLEEP_UNTIL_WOKEN
 
 
-def test_a_fast_stream_gathers_while_the_engine_sleeps():
+def test_on_a_fast_stream_the_engine_sleeps_until_its_next_round():
     pacing, now = after_a_stream(0.002, 100)
-    assert now + WORK_S < pacing.next_intake_at <= now + MAX_GATHER_S
+    assert pacing.next_intake_at == now + ROUND_S
     assert pacing.for_input(now, 1).mode is pacing.for_batch(now, now).mode is WaitMode.SLEEP
 
 
 @pytest.mark.parametrize("pressure", [{"slots_held": 7}, {"is_behind": True}])
-def test_nothing_gathers_under_pressure(pressure):
+def test_no_round_is_put_off_under_pressure(pressure):
     pacing, now = after_a_stream(0.002, 100, **pressure)
     assert pacing.next_intake_at <= now

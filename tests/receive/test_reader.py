@@ -1,48 +1,56 @@
-"""The sans-IO ZMTP reader and handshake, fed the same bytes in many ways."""
+"""The compiled ZMTP reader, over a real socket, and the handshake: the same bytes, split in many ways."""
 
 import random
+import socket
 import struct
+import threading
+import time
 
 import numpy as np
 import pytest
 
-from ingestd.receive import zmtp
-from ingestd.receive.reader import MAX_PARTS, MessageReader
+from ingestd.receive import sockets, zmtp
+from ingestd.receive.copy_threads import open_pipes
+from ingestd.receive.receiver import Receiver
 from ingestd.receive.ring import Ring
 from ingestd.receive.span import Connection
+from ingestd.receive.zmtp import MAX_PARTS
+from ingestd.util.threads import Wakeup
 
 KIB = 1024
 
 
+def tcp_pair():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        sender = socket.create_connection(listener.getsockname())
+        sender.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return sender, listener.accept()[0]
+
+
 class Collector:
-    """Takes what a reader delivers, and frees it at once."""
+    """Takes what a receiver delivers, and frees it at once."""
 
-    def __init__(self, slot_bytes, max_message_bytes=1 << 24):
+    def __init__(self, slot_bytes, max_message_bytes=1 << 24, threads=0, pair=socket.socketpair, **options):
         self.ring = Ring([np.zeros(slot_bytes, np.uint8) for _ in range(2)])
-        self.claim = self.ring.join("receive")
-        self.reader = MessageReader(Connection(0, "", ""), self, slot_bytes, max_message_bytes)
-        self.messages, self.commands, self.forwarded = [], [], []
-        self.oversized = self.copied = 0
-        self.promises = []
-
-    def take_slot(self):
-        return self.claim.take(0)
-
-    def take_overflow(self, size_bytes):
-        return self.claim.take_overflow(size_bytes, 0)
-
-    def has_spare_slot(self):
-        return True
-
-    def on_command(self, name, data):
-        self.commands.append((name, data))
-
-    def on_oversized(self):
-        self.oversized += 1
+        self.claim, self.connection, self.wakeup = self.ring.join("receive"), Connection(0, "", ""), Wakeup()
+        self.sender, self.socket = pair()
+        self.receiver = Receiver(
+            self.socket,
+            self.connection,
+            self.claim,
+            self.deliver,
+            wakeup=self.wakeup.descriptor,
+            field_paths=[],
+            slot_bytes=slot_bytes,
+            max_message_bytes=max_message_bytes,
+            pipes=open_pipes(threads),
+            **options,
+        )
+        self.messages, self.forwarded, self.slot_ends = [], [], []
+        self.copied = 0
 
     def deliver(self, span):
         view = span.slot.view
-        self.promises.append(span.more_follows)
         parts = [bytes(view[start:end]) for start, end in zip(span.starts, span.ends, strict=True)]
         self.messages += [
             parts[a:b] for a, b in zip([0, *span.message_ends], span.message_ends, strict=False)
@@ -51,16 +59,34 @@ class Collector:
         self.forwarded += map(bytes, whole)
         for start, end in zip(span.starts, span.ends, strict=True):
             self.copied += max(0, min(end, span.copied_end) - start) if end - start > KIB else 0
+        self.slot_ends.append(span.ends[-1])
+        self.connection.messages_parsed = self.connection.messages
 
-    def feed(self, wire, piece_size, coalesce_bytes=0):
+    def send(self, wire, piece_size):
+        """Each piece is read before the next is sent, so that reads end where pieces do."""
         wire, position = memoryview(wire), 0
-        while position < len(wire):
-            buffer = self.reader.buffer(coalesce_bytes)
-            assert len(buffer) >= max(1, self.reader.bytes_due)
-            count = min(len(buffer), piece_size(), len(wire) - position)
-            buffer[:count] = wire[position : position + count]
-            position += count
-            self.reader.advance(count)
+        with self.sender:
+            while position < len(wire) and not self.state.has_ended:
+                self.sender.sendall(wire[position : (position := position + piece_size())])
+                while sockets.unread_bytes(self.socket) and not self.state.has_ended:
+                    time.sleep(1e-5)
+
+    def feed(self, wire, piece_size=lambda: 1 << 30):
+        self.receiver.start(lambda index: None)
+        self.state = self.receiver.collect()
+        sending = threading.Thread(target=self.send, args=(wire, piece_size))
+        sending.start()
+        while not self.state.has_ended:
+            self.receiver.wait(0.001)
+            self.state = self.receiver.collect()
+            if (size := self.state.needed_bytes) > self.ring.slot_bytes:
+                self.receiver.give(self.claim.take_overflow(size, 0))
+            elif size:
+                self.receiver.give(self.claim.take(0))
+        sending.join()
+        self.state = self.receiver.close()
+        self.socket.close()
+        assert self.ring.slots_in_use == 0
         return self
 
 
@@ -79,7 +105,7 @@ def test_the_result_is_the_same_however_the_bytes_are_split(seed):
     chance = random.Random(seed)
     limit = chance.choice([3 * KIB, 100 * KIB, 1024 * KIB])
     heartbeat_rate = chance.choice([0, 0.001, 0.1])
-    wire, kept, commands, skipped = [], [], [], 0
+    wire, kept, pings, skipped = [], [], [], 0
     for _ in range(12):
         sizes = chance.choice(
             [[0, 1, 6, 7, 255, 256], [90, 3000], [100, 30_000, 65_527, 65_528, 140_000, 300_000]]
@@ -88,8 +114,8 @@ def test_the_result_is_the_same_however_the_bytes_are_split(seed):
             parts = [chance.randbytes(chance.choice(sizes)) for _ in range(chance.randint(1, 4))]
             for index, body in enumerate(parts):
                 if chance.random() < heartbeat_rate:
-                    commands.append((b"PING", chance.randbytes(chance.randint(2, 18))))
-                    wire.append(part(b"\x04PING" + commands[-1][1], 4, long=chance.random() < 0.2))
+                    pings.append(chance.randbytes(chance.randint(2, 18)))
+                    wire.append(part(b"\x04PING" + pings[-1], 4, long=chance.random() < 0.2))
                 wire.append(part(body, int(index < len(parts) - 1), long=chance.random() < 0.1))
             skipped += sum(map(len, parts)) > limit
             kept += [parts] if sum(map(len, parts)) <= limit else []
@@ -100,38 +126,58 @@ def test_the_result_is_the_same_however_the_bytes_are_split(seed):
     ]
     for piece_size in splits:
         slot_bytes = chance.choice([64, 256, 4096]) * KIB
-        got = Collector(slot_bytes, limit).feed(b"".join(wire), piece_size, chance.choice([0, 1 << 20]))
-        assert (got.messages, got.commands, got.oversized) == (kept, commands, skipped)
-        assert not got.reader.mid_message
-        again = Collector(4096 * KIB).feed(b"".join(got.forwarded), splits[0])
-        assert (again.messages, again.commands) == (kept, [])
-        got.reader.close()
-        assert got.ring.slots_in_use == 0
+        threads, pair = chance.choice([0, 2, 4]), chance.choice([socket.socketpair, tcp_pair])
+        # TCP does not wake the reader for a few bytes of a large part, which would make `send` slow.
+        pair = pair if piece_size is splits[0] else socket.socketpair
+        got = Collector(slot_bytes, limit, threads, pair).feed(b"".join(wire), piece_size)
+        assert (got.messages, got.state.pings, got.state.oversized) == (kept, len(pings), skipped)
+        assert bytes(got.state.ping[: got.state.ping_bytes]) == (pings[-1] if pings else b"")
+        assert (got.state.is_mid_message, got.state.fault) == (False, None)
+        assert got.connection.bytes_spliced == (got.connection.bytes_received if threads else 0)
+        again = Collector(4096 * KIB).feed(b"".join(got.forwarded))
+        assert (again.messages, again.state.pings) == (kept, 0)
 
 
 def test_one_byte_at_a_time():
-    messages = [[b""], [b"a", b"", b"b" * 300], [b"c" * 70_000], [b"d"] * 5]
-    assert Collector(64 * KIB).feed(on_the_wire(messages), lambda: 1).messages == messages
+    messages = [[b""], [b"a", b"", b"b" * 300], [b"c" * 3000], [b"d"] * 5] * 3
+    assert Collector(2 * KIB).feed(on_the_wire(messages), lambda: 1).messages == messages
 
 
-@pytest.mark.parametrize(("slot_kib", "coalesce_bytes"), [(1024, 0), (2048, 1 << 22), (16384, 1 << 22)])
-def test_large_payloads_are_never_moved(slot_kib, coalesce_bytes):
+@pytest.mark.parametrize("threads", [0, 3])
+@pytest.mark.parametrize("slot_kib", [1024, 2048, 16384])
+def test_large_payloads_are_never_moved(slot_kib, threads):
     chance = random.Random(0)
-    messages = [[b"h" * 90, b"d" * 90, bytes(chance.randint(257, 950) * KIB), b"t" * 90] for _ in range(100)]
-    got = Collector(slot_kib * KIB).feed(on_the_wire(messages), lambda: 1 << 30, coalesce_bytes)
-    assert (len(got.messages), got.copied) == (100, 0)
+    messages = [
+        [b"h" * 90, b"d" * 90, chance.randbytes(chance.randint(500, 950) * KIB), b"t" * 90] for _ in range(60)
+    ]
+    got = Collector(slot_kib * KIB, threads=threads, pair=tcp_pair).feed(on_the_wire(messages))
+    assert got.messages == messages
+    assert got.copied == 0
 
 
-@pytest.mark.parametrize("size", [200 * KIB, 256 * KIB - 9])
-def test_more_is_promised_only_inside_a_message_that_a_coalesced_read_has_cut(size):
-    seen = set()
-    for count in range(1, 20):
-        got = Collector(4096 * KIB).feed(on_the_wire([[bytes(size)]] * count), lambda: 1 << 30, 1 << 24)
-        assert len(got.messages) == count
-        assert not got.promises[-1]
-        seen.update(got.promises)
-    reads_end_between_messages = (2048 * KIB) % (size + 9) == 0
-    assert (True in seen) != reads_end_between_messages
+def test_a_slot_is_left_half_full_only_for_a_spare_one():
+    wire, mib = on_the_wire([[bytes(1000 * KIB)]] * 70), 1024 * KIB
+    keeping_up, behind = Collector(64 * mib), Collector(64 * mib)
+    behind.claim.take_spare = lambda: None
+    # Pieces of one message leave time to hand over the spare slot.
+    assert 32 * mib <= max(keeping_up.feed(wire, lambda: mib).slot_ends) < 60 * mib
+    assert max(behind.feed(wire).slot_ends) > 63 * mib
+
+
+def test_copy_threads_join_in_by_themselves_when_one_thread_cannot_keep_up():
+    # A long JSON header takes the receiver far longer to read than the sender to send.
+    message = [b'{"spots": [%s0]}' % (b"1," * 100_000)]
+    got, sent = Collector(8192 * KIB, threads=2, pair=tcp_pair, is_automatic=True), []
+
+    def send_until_spliced(wire, piece_size):
+        with got.sender:
+            while not got.connection.bytes_spliced:
+                got.sender.sendall(wire)
+                sent.append(message)
+
+    got.send = send_until_spliced
+    assert got.feed(on_the_wire([message])).messages == sent
+    assert got.connection.bytes_spliced < got.connection.bytes_received
 
 
 @pytest.mark.parametrize(
@@ -141,29 +187,40 @@ def test_few_bytes_of_small_payloads_are_moved(slot_kib, largest):
     chance = random.Random(0)
     messages = [[bytes(chance.randint(largest // 2, largest))] for _ in range(500)]
     wire = on_the_wire(messages)
-    assert Collector(slot_kib * KIB).feed(wire, lambda: 1 << 30).copied < len(wire) / 100
+    assert Collector(slot_kib * KIB).feed(wire).copied < len(wire) / 100
 
 
-@pytest.mark.parametrize("piece", [1, 1 << 30])
+@pytest.mark.parametrize("piece", [33, 1 << 30])
 def test_the_limit_on_parts(piece):
     messages = [[b"x"]] * 10 + [[b"p" * 99] * MAX_PARTS, [b"q" * 99] * (MAX_PARTS + 1), [b"last"]]
     got = Collector(4096 * KIB).feed(on_the_wire(messages), lambda: piece)
-    assert (got.messages, got.oversized) == ([*messages[:11], [b"last"]], 1)
+    assert (got.messages, got.state.oversized) == ([*messages[:11], [b"last"]], 1)
 
 
 def test_an_absurd_length_is_skipped_at_once_and_takes_no_memory():
-    got = Collector(64 * KIB).feed(struct.pack(">BQ", 2, 2**64 - 1) + bytes(5 << 20), lambda: 1 << 30)
-    assert (got.messages, got.oversized, got.reader.mid_message) == ([], 1, True)
+    got = Collector(64 * KIB).feed(struct.pack(">BQ", 2, 2**64 - 1) + bytes(5 << 20))
+    assert (got.messages, got.state.oversized, got.state.is_mid_message) == ([], 1, True)
 
 
 @pytest.mark.parametrize(
-    "wire", [b"\x08\x00", b"\x05\x05\x04PING", b"\x04\x02\x09P", struct.pack(">BQ", 6, 1 << 40)]
+    ("wire", "fault"),
+    [
+        (b"\x08\x00", b"unknown flags"),
+        (b"\x05\x05\x04PING", b"unknown flags"),
+        (b"\x04\x02\x09P", b"shorter than its name"),
+        (struct.pack(">BQ", 6, 1 << 40), b"too long"),
+    ],
 )
-def test_broken_framing_costs_the_connection_but_not_what_came_before(wire):
-    collector = Collector(64 * KIB)
-    with pytest.raises(zmtp.ProtocolError):
-        collector.feed(part(b"good") + wire, lambda: 1 << 30)
-    assert collector.messages == [[b"good"]]
+def test_broken_framing_costs_the_connection_but_not_what_came_before(wire, fault):
+    got = Collector(64 * KIB).feed(part(b"good") + wire)
+    assert got.messages == [[b"good"]]
+    assert fault in got.state.fault
+
+
+def test_endless_commands_inside_a_message_cost_the_connection():
+    command = part(b"\x01X" + bytes(16_000), 4)
+    got = Collector(64 * KIB, KIB).feed(part(b"begun", 1) + command * 67)
+    assert b"drowned" in got.state.fault
 
 
 def shake_hands(socket_type, wire):

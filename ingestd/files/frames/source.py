@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ingestd.config.corrections import Corrections
 from ingestd.errors import UserError
-from ingestd.formats.chunks import open_chunks
+from ingestd.formats.chunks import HEADER_BYTES, open_chunks
 from ingestd.formats.events import BadFrame, Codec, FormatError, Frames, Layout, make_layout
 
 # Plain pixels that follow compressed chunks in a buffer must be aligned for their type.
@@ -149,7 +149,8 @@ class FrameSource(ABC):
 
     def open_payloads(self, frames: Frames, buffer: memoryview) -> list[Frames | BadFrame]:
         """Check the sizes and headers of payloads that `read` gave, as is done for those of a stream."""
-        return open_chunks(frames, buffer)
+        heads = {bytes(buffer[offset : offset + HEADER_BYTES]) for offset in frames.offsets.tolist()}
+        return open_chunks(frames, buffer, len(heads) == 1)
 
     def close(self) -> None:  # noqa: B027
         """Let go of files and threads."""
