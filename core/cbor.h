@@ -61,6 +61,8 @@ static ALWAYS_INLINE bool cbor_head(Cbor *cbor, Head *head)
         memcpy(&word, cbor->at, (size_t)width);
     head->argument = be64toh(word) >> (64 - 8 * width);
     cbor->at += width;
+    if (head->major == SIMPLE && width == 1 && head->argument < 32)
+        return cbor_fail(cbor, "a CBOR byte is out of place");
     return true;
 }
 

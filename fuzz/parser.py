@@ -17,6 +17,7 @@ def seeds():
 
 def check(data):
     messages = [message.split(_BETWEEN_PARTS) for message in data.split(_BETWEEN_MESSAGES, 5)]
-    assert read_all([messages]) == read_all([[message] for message in messages], decode=True)
+    together = read_all([messages], unreadable_apart=True)
+    assert together == read_all([[message] for message in messages], decode=True, unreadable_apart=True)
     for message in messages:
         assert_as_the_reference(message)

@@ -1,5 +1,6 @@
 """Messages through a parser in this process, and ways to change them. The fuzzers use these too."""
 
+import bisect
 import contextlib
 import itertools
 from collections import defaultdict
@@ -37,10 +38,11 @@ def lay_out(messages, margin=0):
     return Messages(memory.data, ends - sizes, ends, np.cumsum([0, *map(len, messages)]))
 
 
-def read_all(groups, *, fields=FIELDS, margin=0, decode=False):
+def read_all(groups, *, fields=FIELDS, margin=0, decode=False, unreadable_apart=False):
     """What a parser makes of groups of messages, in a form that can be compared.
 
     Channels may interleave in any way, so there is a list for each, and one for all other events.
+    So may the unreadable modules of one message: `unreadable_apart` gives their causes a sorted list.
     """
     parser, found = Parser("auto", "0", fields), defaultdict(list)
     for group in groups:
@@ -50,6 +52,8 @@ def read_all(groups, *, fields=FIELDS, margin=0, decode=False):
                 found[event.channel] += _rows(event, messages.view, decode, len(found[None]))
             elif isinstance(event, BadFrame) and event.channel is not None:
                 found[event.channel].append(event)
+            elif isinstance(event, Unreadable) and unreadable_apart:
+                bisect.insort(found[()], event.cause)
             else:
                 found[None].append(event)
                 if isinstance(event, Start):

@@ -189,6 +189,12 @@ def test_images_whose_headers_vary_still_make_one_table(format):
     assert table.rows["fields"][:, 0].tolist() == list(range(0, 21000, 7))
 
 
+def test_an_ill_formed_simple_value_in_the_data_leaves_the_frame_its_number():
+    [image] = make_stream("dectris-v2", np.ones((1, 3, 7), "u2")).image(5)
+    [bad] = assert_as_the_reference([image.replace(b"bslz4\x02", b"bslz4\xf8\x02")])
+    assert bad.number == 5
+
+
 def test_many_images_of_many_channels():
     stream = make_stream("dectris-v2", np.ones((1, 1, 1), "u1"), "none", channels=200)
     found = read_all([[stream.image(number) for number in range(100)]], fields={})

@@ -67,6 +67,8 @@ class CborReader:
             return major, info, info
         if info < 28:
             start = self._step(1 << (info - 24))
+            if initial == 0xF8 and self._view[start] < 32:
+                raise FormatError("a simple value below 32 has no form of two bytes")
             return major, info, int.from_bytes(self._view[start : self._position], "big")
         if info == _INDEFINITE and 2 <= major <= 5:
             return major, info, -1
