@@ -135,15 +135,17 @@ def split_dataset(path: Path) -> tuple[Path, str | None]:
     return Path(file), dataset if separator else None
 
 
-def _folder(info: ValidationInfo) -> Path:
+def folder_of(info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", ".")).absolute()
 
 
 def _existing_file(value: object, info: ValidationInfo) -> Path:
     if not isinstance(value, str | Path) or not str(value).strip():
         raise ValueError(f"expected the name of a file, not {value!r}")
-    path = _folder(info) / expand_home(str(value).strip())
+    path = folder_of(info) / expand_home(str(value).strip())
     file, _ = split_dataset(path)
+    if check_allowed := (info.context or {}).get("check_allowed"):
+        check_allowed(file)
     try:
         if file.is_dir():
             raise ValueError(f"{file} is a folder; name a file")
@@ -165,7 +167,7 @@ def _missing_file_hint(written: str, file: Path) -> str:
 
 
 def _endpoint(value: object, info: ValidationInfo) -> Endpoint:
-    return value if isinstance(value, Endpoint) else Endpoint.parse(str(value), _folder(info))
+    return value if isinstance(value, Endpoint) else Endpoint.parse(str(value), folder_of(info))
 
 
 _PER_CHANNEL = Tag("<per channel>")

@@ -2,15 +2,17 @@
 
 HDF5 changes its structures in place, in many writes. If it is killed among them, the file may never open
 again (under SWMR, only after repair). So HDF5 writes to a hidden twin of the file. `publish` renames the twin
-over the visible file, which is atomic. The old visible file becomes the twin, and is brought up to date.
+over the visible file, which is atomic. The old visible file becomes the twin, and is brought up to date,
+unless a reader still has it open.
 """
 
-import bisect
 import contextlib
+import fcntl
 import os
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
+
+from ingestd.files.new_files import claim_name, free_name, hidden_beside
 
 _COPY_BYTES = 8 << 20
 _CLOSED = -1
@@ -21,7 +23,8 @@ class SnapshotFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._twin_path = path.with_name(f".{path.name}.{secrets.token_hex(4)}.twin")
+        self.is_visible = False
+        self._twin_path = hidden_beside(path, "twin")
         self._spare_path = self._twin_path.with_suffix(".spare")
         self._twin = self._new_twin()
         self._published: tuple[int, ...] | None = None
@@ -38,8 +41,9 @@ class SnapshotFile:
         """Show what has been written. HDF5 must have flushed or closed the file."""
         self.check()
         reuse_visible = not last and self._keep_visible()
-        if self._published is None:
-            self._claim_name()
+        if not self.is_visible:
+            wanted = self.path
+            self.path, self.is_visible = claim_name(self._twin_path, wanted, lambda: free_name(wanted)), True
         else:
             self._twin_path.replace(self.path)
         if last:
@@ -47,10 +51,11 @@ class SnapshotFile:
         visible, status = self._twin, os.fstat(self._twin)
         self._published, self._twin = _fingerprint(status), _CLOSED
         try:
-            if reuse_visible:
+            if reuse_visible and _is_unread(self._spare_path):
                 self._spare_path.replace(self._twin_path)
                 self.resume()
             else:
+                self._spare_path.unlink(missing_ok=True)
                 self._twin, self._changed = self._new_twin(), [(0, status.st_size)]
             for start, stop in _merged(self._changed):
                 for offset in range(start, min(stop, status.st_size), _COPY_BYTES):
@@ -75,8 +80,9 @@ class SnapshotFile:
 
     def close(self) -> None:
         """Forget whatever has not been published."""
-        self._twin_path.unlink(missing_ok=True)
-        self._spare_path.unlink(missing_ok=True)
+        for hidden in (self._twin_path, self._spare_path):
+            with contextlib.suppress(OSError):  # the folder may have become read-only
+                hidden.unlink()
         self.suspend()
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
@@ -128,38 +134,19 @@ class SnapshotFile:
                 return True
         return False
 
-    def _claim_name(self) -> None:
-        wanted = self.path
-        while True:
-            try:
-                os.link(self._twin_path, self.path)  # unlike a rename, this fails if the name is taken
-            except OSError:
-                if not os.path.lexists(self.path):  # no hard links here
-                    self._twin_path.rename(self.path)
-                    return
-                self.path = _free_name(wanted)
-            else:
-                self._twin_path.unlink()
-                return
-
 
 def _fingerprint(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _free_name(taken: Path) -> Path:
-    """Add a number to a name. It is found by bisection, since a step scan can use up many thousands."""
-
-    def numbered(number: int) -> Path:
-        return taken.with_stem(f"{taken.stem}-{number}")
-
-    def is_free(number: int) -> bool:
-        return not os.path.lexists(numbered(number))
-
-    free = 2
-    while not is_free(free):
-        free *= 2
-    return numbered(bisect.bisect_left(range(free), True, lo=free // 2 + 1, key=is_free))
+def _is_unread(path: Path) -> bool:
+    """HDF5 locks a file while it has it open, unless a reader has turned that off."""
+    with path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)  # any other is from a file system without locks
+    return True
 
 
 def _write_all(descriptor: int, content: bytes | memoryview, offset: int) -> None:

@@ -1,0 +1,1 @@
+"""The format of kept frames: NXmx master files, their data files, and what CrystFEL needs."""
