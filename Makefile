@@ -5,6 +5,7 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= $(PYTHON)
 VENV ?= .venv
 TICKIT_VENV ?= .venv-tickit
+DIALS_PREFIX ?= .venv-dials
 # A third worker keeps two cores busy while a test waits for a timer.
 PYTEST_ARGS ?= -n 3 --dist worksteal
 FUZZ_SECONDS ?= 60
@@ -22,13 +23,14 @@ HAS_DEVICE := $(BIN)/python -c 'from ingestd.device.choice import *; \
 	raise SystemExit(all(probe_device(device) for device in list_devices()))'
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: fuzz soak benchmark help demo test test-packages lint device tickit clean
+.PHONY: fuzz soak benchmark help demo test-dials test test-packages lint device tickit clean
 .NOTPARALLEL:
 
 help:
-	@echo "make demo    run the daemon against a simulated detector"
+	@echo "make demo    run the daemon against a simulated detector, and save a series in build/demo"
 	@echo "make test    run the tests"
 	@echo "make test-packages   run the demo from a wheel, an sdist and a git URL, at the lowest and newest versions"
+	@echo "make test-dials   have DIALS index kept hits; needs micromamba, and installs 3.3 GB"
 	@echo "make soak    send ten million frames with faults mixed in, and a step scan of 100,000 series"
 	@echo "make benchmark  measure the daemon, the sender's limit and the alternatives"
 	@echo "make fuzz    fuzz the parsers and the receiving threads, FUZZ_SECONDS each; needs clang"
@@ -36,7 +38,7 @@ help:
 	@echo "make clean   remove the virtual environments and caches"
 
 demo: device
-	$(BIN)/ingestd demo
+	$(BIN)/ingestd demo --output build/demo
 
 # The EIGER simulator pins old libraries. Where they do not install, only its own tests are lost.
 test: $(VENV)/.has-test $(VENV)/.has-cluster device
@@ -46,6 +48,12 @@ test: $(VENV)/.has-test $(VENV)/.has-cluster device
 
 test-packages:
 	UV=$(UV) tests/packages.sh $(PYTHON) $(NEWEST_PYTHON)
+
+test-dials: $(VENV)/.has-test device $(DIALS_PREFIX)/bin/dials.import
+	INGESTD_DIALS="$(abspath $(DIALS_PREFIX))" $(BIN)/python -m pytest -s tests/files/test_dials.py
+
+$(DIALS_PREFIX)/bin/dials.import:
+	micromamba create --quiet --yes --prefix "$(abspath $(DIALS_PREFIX))" --override-channels -c conda-forge dials
 
 soak: $(VENV)/.has-test device
 	$(BIN)/python -m tests.soak
@@ -85,7 +93,7 @@ device: $(VENV)/.installed
 tickit: $(TICKIT_VENV)/.installed
 
 clean:
-	rm -rf $(VENV) $(TICKIT_VENV) .venv-newest .mypy_cache .pytest_cache .ruff_cache build dist ingestd/receive/libcore.so
+	rm -rf $(VENV) $(TICKIT_VENV) .venv-dials .venv-newest .mypy_cache .pytest_cache .ruff_cache build dist ingestd/receive/libcore.so
 
 $(VENV)/.installed: pyproject.toml $(wildcard core/*.[ch])
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \

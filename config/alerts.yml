@@ -17,7 +17,19 @@ groups:
       - alert: IngestdUnhealthy
         expr: ingestd_healthy == 0
         labels: {severity: critical}
-        annotations: {summary: "The pipeline on {{ $labels.instance }} has failed or hangs."}
+        annotations: {summary: "The pipeline on {{ $labels.instance }} has failed, hangs, or cannot write."}
+
+      - alert: IngestdNotWriting
+        expr: ingestd_files_failing == 1
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} cannot write its files; see its log."}
+
+      # Under 50 GB, or full within half an hour at the rate of the last ten minutes.
+      - alert: IngestdDiskFillingUp
+        expr: ingestd_files_free_bytes < 50e9 or predict_linear(ingestd_files_free_bytes[10m], 1800) < 0
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "The folder that {{ $labels.instance }} writes in is running out of space."}
 
       - alert: IngestdRestarting
         expr: changes(process_start_time_seconds{job="ingestd"}[15m]) > 2

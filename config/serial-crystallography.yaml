@@ -18,3 +18,4 @@ analyses:
     min_peaks: 20  # this many spots make a hit
 output:
   publish: tcp://127.0.0.1:5560
+  files: {folder: data, name: "crystal_{series:04}", frames: spots.hit}  # with the peaks, and a .geom file

@@ -7,16 +7,20 @@ if TYPE_CHECKING:
     from ingestd.files.nexus.reader import open as open
     from ingestd.files.processing.api import process
     from ingestd.results.client import Client
-    from ingestd.results.messages import End, Message, MessageError, Result, Start, Status, Summary
+    from ingestd.results.control import Control, ControlError
+    from ingestd.results.messages import End, Message, MessageError, Result, Saved, Start, Status, Summary
     from ingestd.results.series_data import SeriesData
 
 # `open` is left out, so that `from ingestd import *` does not hide the built-in function.
 __all__ = [
     "Client",
+    "Control",
+    "ControlError",
     "End",
     "Message",
     "MessageError",
     "Result",
+    "Saved",
     "SeriesData",
     "Start",
     "Status",
@@ -29,11 +33,14 @@ __version__: str
 
 _MODULES = {
     "Client": "results.client",
+    "Control": "results.control",
+    "ControlError": "results.control",
     "SeriesData": "results.series_data",
     "open": "files.nexus.reader",
     "process": "files.processing.api",
     **dict.fromkeys(
-        ("End", "Message", "MessageError", "Result", "Start", "Status", "Summary"), "results.messages"
+        ("End", "Message", "MessageError", "Result", "Saved", "Start", "Status", "Summary"),
+        "results.messages",
     ),
 }
 

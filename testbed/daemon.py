@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -129,6 +129,7 @@ class Daemon:
         self._status = self.subscriber("status")
         self.reader = self.connect(zmq.PULL, self.output["push"]) if read_results else None
         self._open = {}
+        self._ended, self._saved = deque(), {}
         self._next_seq = defaultdict(int)
         if wait:
             try:
@@ -195,24 +196,37 @@ class Daemon:
 
     def next_outcome(self):
         """Read until a series ends."""
-        while True:
-            topic, header, arrays = self.receive(self.reader)
-            if topic == "status":
-                continue
-            assert header["seq"] == self._next_seq[topic]
-            self._next_seq[topic] += 1
-            kind, _, name = topic.rstrip("/").partition("/")
-            if kind == "start":
-                self._open[header["series_uid"]] = Outcome(header)
-            elif kind == "end":
-                outcome = self._open.pop(header["series_uid"])
-                outcome.ledger = header
-                handled = outcome.counts("processed", "dropped", "corrupt", "duplicate")
-                assert header["received"] == sum(handled)
-                return outcome
-            else:
-                outcome = self._open[header["series_uid"]]
-                (outcome.results if kind == "result" else outcome.summaries)[name].append((header, arrays))
+        while not self._ended:
+            self._read_message()
+        return self._ended.popleft()
+
+    def saved(self, outcome):
+        """Read until this series' files are on disk, and return the header that says so."""
+        while outcome.ledger["series_uid"] not in self._saved:
+            self._read_message()
+        saved = self._saved.pop(outcome.ledger["series_uid"])
+        assert saved["sent"] >= outcome.ledger["sent"]
+        return saved
+
+    def _read_message(self):
+        topic, header, arrays = self.receive(self.reader)
+        if topic == "status":
+            return
+        assert header["seq"] == self._next_seq[topic]
+        self._next_seq[topic] += 1
+        kind, _, name = topic.rstrip("/").partition("/")
+        if kind == "start":
+            self._open[header["series_uid"]] = Outcome(header)
+        elif kind == "end":
+            outcome = self._open.pop(header["series_uid"])
+            outcome.ledger = header
+            assert header["received"] == sum(outcome.counts("processed", "dropped", "corrupt", "duplicate"))
+            self._ended.append(outcome)
+        elif kind == "saved":
+            self._saved[header["series_uid"]] = header
+        else:
+            outcome = self._open[header["series_uid"]]
+            (outcome.results if kind == "result" else outcome.summaries)[name].append((header, arrays))
 
     def run(self, messages):
         self.send(messages)

@@ -1,8 +1,9 @@
 """A seeded soak: `python -m tests.soak [FRAMES [SERIES [SEED [STEPS]]]]`.
 
 One daemon takes many series with faults mixed in. The sender knows what each ledger must say, what each
-frame must sum to, and which bytes the writer must get. Another then takes a step scan of STEPS one-frame
-series over four connections.
+frame must sum to, and which bytes the writer must get. A second takes the same and writes files, which are
+read back. A third takes a step scan of STEPS one-frame series over four connections. Last come the disk
+faults and kills of `soak_disk`.
 """
 
 import hashlib
@@ -20,10 +21,13 @@ from pathlib import Path
 import numpy as np
 import zmq
 
+from ingestd.files.capture import CaptureReader
 from ingestd.receive import zmtp
 from ingestd.simulator.streams import make_stream
+from tests.files.kept import assert_kept, counts, master_of
 from tests.harness import TIMEOUT_S, Daemon, free_address, random_frames, valid_pixels
 from tests.peers import InBackground, raw_peer, receive_exactly, wire
+from tests.soak_disk import soak_disk
 from tests.step_scan import StepScan
 
 STAGES = 10
@@ -51,6 +55,7 @@ class Plan:
     faults: set
     number: int
     stream: object
+    frames: np.ndarray
     sums: np.ndarray
     sent: list
     corrupt: set = field(default_factory=set)
@@ -95,7 +100,7 @@ def plan_series(chance, index, count, previous, is_last):
     if "gaps" in faults:
         lost = set(chance.sample(sent, min(len(sent) // 4, 200)))
         sent = [frame for frame in sent if frame not in lost]
-    plan = Plan(faults, number, stream, frames.sum(axis=(1, 2), dtype=np.int64, where=valid), sent)
+    plan = Plan(faults, number, stream, frames, frames.sum(axis=(1, 2), dtype=np.int64, where=valid), sent)
     if "corrupt" in faults:
         plan.corrupt = set(chance.sample(sent, 3))
     for _ in range(5 if "duplicates" in faults else 0):
@@ -184,6 +189,21 @@ def check(daemon, plans):
         stats = outcome.result("stats")
         assert stats["frame"].tolist() == sorted(set(plan.sent) - plan.corrupt)
         np.testing.assert_array_equal(stats["sum"], plan.sums[stats["frame"] % len(plan.sums)])
+        if "files" in daemon.output:
+            check_files(daemon.saved(outcome), plan)
+
+
+def check_files(saved, plan):
+    """Every frame that came is on disk, or is corrupt and in the capture."""
+    sound, ledger = set(plan.sent) - plan.corrupt, plan.ledger()
+    assert (*counts(saved), saved["error"], saved["complete"]) == (len(sound), 0, 0, None, ledger["complete"])
+    rows = range(plan.stream.count) if ledger["started"] else range(min(plan.sent), max(plan.sent) + 1)
+    assert_kept(master_of(saved), plan.frames, rows, absent=set(rows) - sound)
+    if plan.corrupt:
+        with CaptureReader(master_of(saved, ".zmqcap")) as capture:
+            assert len(list(capture)) == len(plan.corrupt)
+    for name in saved["files"]:
+        Path(name).unlink()
 
 
 def read_forwarded(writer, digest):
@@ -205,7 +225,7 @@ def resident_mib(daemon, key="VmRSS"):
     )
 
 
-def soak(folder, frames, series, seed, report=print):
+def soak(folder, frames, series, seed, report=print, *, with_files=False):
     chance = random.Random(seed)
     detector, forward, forwarded = Detector(chance), free_address(), Digest()
     sections = {
@@ -214,6 +234,8 @@ def soak(folder, frames, series, seed, report=print):
         "analyses": {"stats": {"type": "stats"}},
         "output": {"forward": forward, "queue_size": "1 MiB"},
     }
+    if with_files:
+        sections["output"]["files"] = {"folder": "kept", "frames_per_file": 700}
     resident, faults, per_stage = [], Counter(), series // STAGES
     with Daemon(folder, **sections) as daemon:
         daemon.subscriber("", rcvhwm=1)  # and never reads
@@ -245,8 +267,10 @@ def soak(folder, frames, series, seed, report=print):
     assert {name: counters[name] for name in detector.counters} == detector.counters
     assert counters["series"] == series
     assert counters["received"] >= frames
-    growth = max(resident) / resident[0] - 1
-    report(f"memory grew by {growth:.1%} after the first tenth; faults: {dict(faults)}")
+    # HDF5's memory follows the most files that have been open at once, and takes longer to level off.
+    settled = STAGES // 2 if with_files else 1
+    growth = max(resident) / resident[settled - 1] - 1
+    report(f"memory grew by {growth:.1%} after stage {settled} of {STAGES}; faults: {dict(faults)}")
     assert growth < 0.05
     return faults
 
@@ -278,5 +302,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         *mixed, steps = *given, *(10_000_000, 1000, 0, 100_000)[len(given) :]
         soak(Path(scratch), *mixed)
+        soak(Path(scratch), *mixed, with_files=True)
         soak_step_scan(Path(scratch), steps)
+        soak_disk(Path(scratch), rounds=20, seed=mixed[2])
     print(f"The soak passed, in {time.monotonic() - began:.0f} s.")

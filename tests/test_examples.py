@@ -13,6 +13,7 @@ from ingestd.simulator.frames import bragg_spots, make_frames
 from ingestd.simulator.geometry import RING_Q
 from tests.analyses.peaks_reference import distances, peak_lists
 from tests.commands import Command
+from tests.files.kept import master_of, read_master
 from tests.harness import DEVICE, Daemon, assert_stats, free_address, valid_pixels
 
 EXAMPLES = Path(__file__).parent.parent / "config"
@@ -84,7 +85,7 @@ def test_example(tmp_path, file):
     sections = yaml.safe_load(text)
     assert run == ["run", f"config/{file.name}"]
     assert watch[0] == "watch"
-    assert sections.pop("output") == {"publish": RESULTS_ENDPOINT}, "where watch listens"
+    assert sections["output"].pop("publish") == RESULTS_ENDPOINT, "where watch listens"
     written = feed.pop(1) if "://" in feed[1] else DETECTOR_ENDPOINT
     assert sections["input"]["endpoints"] == written
     sections["input"]["endpoints"] = address = free_address()
@@ -96,6 +97,9 @@ def test_example(tmp_path, file):
     with ExampleDaemon(tmp_path / "config", **sections) as daemon, Command(*feed, address) as simulator:
         outcome = daemon.next_outcome()
         simulator.finish()
+        if files := sections["output"].get("files"):
+            kept = read_master(master_of(daemon.saved(outcome)))
+            assert kept.complete and kept.frame == list(range(0, COUNT, 2 if "frames" in files else 1))
     assert outcome.ledger["complete"], outcome.ledger
     assert "WARNING" not in re.sub(".*no working GPU.*", "", daemon.log)
     CHECKS[file.stem](outcome)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ingestd.results.messages import AnalysisMessage, End, Message, Result, Start, Status
+from ingestd.results.messages import AnalysisMessage, End, Message, Result, Saved, Start, Status
 
 _MOST_JSON_VALUES = 65_536
 _MOST_RANGES = 5
@@ -50,6 +50,9 @@ def _details(message: Message) -> list[str]:
     elif isinstance(message, End):
         details += _ledger_in_brief(message.ledger)
         details += [f"WARNING: {warning}" for warning in message.warnings]
+    elif isinstance(message, Saved):
+        details += [f"{name} {header[name]}" for name in ("written", "vetoed", "unwritten")]
+        details += message.files[:1] + [f"ERROR: {header['error']}"] * bool(header["error"])
     elif isinstance(message, Status):
         details += [str(header.get("state")), f"connections {len(header.get('connections', ()))}"]
         counters = header.get("counters", {})

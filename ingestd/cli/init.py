@@ -9,6 +9,8 @@ import typer
 
 from ingestd.errors import UserError
 
+_SERVICE_FOLDER = Path("/etc/ingestd")
+
 
 def init(
     file: Annotated[Path, typer.Argument(help="Where to write it; - prints it.")] = Path("ingestd.yaml"),
@@ -18,6 +20,9 @@ def init(
     if str(file) == "-":
         print(text, end="")
         return
+    if file.absolute().parent == _SERVICE_FOLDER:
+        # The one lasting folder that the hardened unit may write in.
+        text = text.replace("folder: data", f"folder: /var/lib/ingestd/{file.stem}")
     try:
         if file.is_dir():
             raise UserError(f"{file} is a folder; name a file, as in {file / 'ingestd.yaml'}")

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ingestd.cli.check import check
+from ingestd.cli.control import prepare, reload, wait
 from ingestd.cli.demo.command import demo
 from ingestd.cli.doctor import doctor
 from ingestd.cli.init import init, schema
@@ -56,6 +57,9 @@ app.command()(doctor)
 app.command()(simulate)
 app.command()(watch)
 app.command()(status)
+app.command()(prepare)
+app.command()(wait)
+app.command()(reload)
 app.command()(record)
 app.command()(replay)
 app.command()(save)

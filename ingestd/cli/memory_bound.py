@@ -45,6 +45,8 @@ def output_bound(config: Config, channels: int) -> dict[str, int]:
         terms["output.publish"] = output.queue_size + RESULT_BYTES
     if output.push:
         terms["output.push"] = output.queue_size + max(output.queue_size, PUSH_SPARE_BYTES)
+    if output.files:
+        terms["results that wait for the disk"] = 2 * output.queue_size + PIPELINE_DEPTH * batch_results
     if config.http:
         terms["the dashboard"] = DASHBOARD_BYTES + batch_results + channels * PREVIEW_BYTES
     terms["ledgers"] = (

@@ -29,7 +29,7 @@ def record(
     import zmq
 
     from ingestd.cli.progress import say, show_progress
-    from ingestd.simulator.capture import CaptureWriter
+    from ingestd.files.capture import CaptureWriter
     from ingestd.util.zmq_sockets import attach
 
     stop = stop_on_signal()

@@ -73,7 +73,7 @@ def replay(
 def _is_hdf5(path: Path) -> bool:
     import h5py
 
-    from ingestd.simulator.capture import MAGIC
+    from ingestd.files.capture import MAGIC
 
     try:
         if path.exists() and not path.is_file():
@@ -86,7 +86,7 @@ def _is_hdf5(path: Path) -> bool:
 
 def _replay_capture(path: Path, rate: float, open_sender: _OpenSender) -> None:
     from ingestd.cli.progress import show_progress
-    from ingestd.simulator.capture import CaptureReader
+    from ingestd.files.capture import CaptureReader
     from ingestd.simulator.playback import Pacer
     from ingestd.simulator.sender import StoppedError
 

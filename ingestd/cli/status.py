@@ -26,7 +26,8 @@ def status(
         raise UserError(f"{address} is not an ingestd daemon; give the address of its `http` key") from error
     print(body.decode() if json else "\n".join(f"{label:<12} {text}" for label, text in rows))
     if not document["healthy"]:
-        raise UserError("the daemon's pipeline has failed or hangs; see its log")
+        cause = (document.get("files") or {}).get("error")
+        raise UserError(cause or "the daemon's pipeline has failed or hangs; see its log")
 
 
 def _fetch(address: str) -> bytes:
@@ -77,7 +78,15 @@ def _rows(document: dict[str, Any]) -> list[tuple[str, str]]:
         traffic = f"{one['bytes_received'] / 1e6:,.1f} MB, held back for {one['held_back_s']:.1f} s"
         whose = f", worker {one['worker']}" if "worker" in one else ""
         rows.append(("Input", f"{one['endpoint']} {link}, {traffic}{whose}"))
-    rows.append(("Readers", ", ".join(f"{count} on {name}" for name, count in document["readers"].items())))
+    if readers := document["readers"]:
+        rows.append(("Readers", ", ".join(f"{count} on {name}" for name, count in readers.items())))
+    if files := document.get("files"):
+        counts = ", ".join(f"{files[name]:,} {name}" for name in ("written", "vetoed", "unwritten"))
+        room = files["error"] or f"{files['free_bytes'] / 1e9:,.1f} GB free in {files['folder']}"
+        rows.append(("Files", f"{counts}; {room}"))
+    if (prepared := document.get("prepared")) and (prepared["waiting"] or prepared["kept"]):
+        kept = [f"{prepared['kept']} (kept)"] if prepared["kept"] else []
+        rows.append(("Prepared", ", ".join(kept + prepared["waiting"])))
     return rows + _series_rows(document)
 
 

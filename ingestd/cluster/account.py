@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from ingestd.cluster.gathering import Gathering
 from ingestd.cluster.member import Member
 from ingestd.pipeline.series_work import SummaryKey
+from ingestd.series.decisions import Opened
 from ingestd.series.series import Series
 
 _BATCHES_BETWEEN_UPDATES = 64
@@ -41,8 +42,9 @@ class Outstanding:
 
 
 class Account:
-    def __init__(self, series: Series, config: int) -> None:
+    def __init__(self, series: Series, opened: Opened, config: int) -> None:
         self.series = series
+        self.opened = opened
         self.retired_before = config
         """Every worker is done with the configurations before this one."""
         self.outstanding: dict[Member, defaultdict[str, Outstanding]] = {}

@@ -16,11 +16,13 @@ from ingestd.cluster import protocol
 from ingestd.cluster.account import Account
 from ingestd.cluster.gathering import Gathering
 from ingestd.cluster.member import Member
+from ingestd.cluster.shared_files import SharedFiles
 from ingestd.config.schema import Input
+from ingestd.files.keeping.outcomes import FileOutcome
 from ingestd.live.accounting import InputReport, new_accounts
 from ingestd.live.series_progress import ProgressSnapshots, SeriesProgress
 from ingestd.output.publisher import Publisher
-from ingestd.pipeline.accounts import Command
+from ingestd.pipeline.accounts import Command, Named
 from ingestd.pipeline.outcomes import (
     AnalysisFailed,
     Dropped,
@@ -87,6 +89,7 @@ class ClusterTracker:
         self._progress = ProgressSnapshots(self._tracker)
         self._publisher = publisher
         self._wake = wake
+        self._files = publisher.keeper and SharedFiles(publisher.keeper, wake)
         # Where each endpoint has one worker, frames go unread while any worker is down.
         self._workers_needed = workers if settings.is_dealt_out else 0
         self._workers: dict[Member, _WorkerState] = {}
@@ -124,6 +127,8 @@ class ClusterTracker:
         self._to_review |= dict.fromkeys(self._by_uid.values())
         self._lost_by[member.index] += count
         self._lost_in_backlog.add(member.index)
+        if self._files:
+            self._files.lose(member)
         for series in self._tracker.open:
             series.may_lack_frames = True
             self._by_uid[series.uid].end_may_be_with.add(member.index)
@@ -142,6 +147,9 @@ class ClusterTracker:
             worker.is_drained = True
             if self._is_closed:
                 self.accounts.close_all()
+        elif isinstance(message, FileOutcome):
+            assert self._files
+            self._files.record(member, message)
         else:
             self._record(member, message)
 
@@ -156,6 +164,8 @@ class ClusterTracker:
         self._elapsed_s, self._flushed_at = 0.0, now
         # First, since each series that finishes makes room for another.
         self._conclude()
+        if self._files:
+            self._files.give_notices(accounts)
         may_place = self._publisher.has_room_for_series or any(report.is_abandoned for report in reports)
         accounts.advance(elapsed_s, may_place=may_place, may_shed=any(report.may_shed for report in reports))
         for series in self._tracker.open[:]:
@@ -168,6 +178,8 @@ class ClusterTracker:
         self._conclude()
         self.statistics = self._take_statistics()
         self._publisher.publish_reports(accounts.take_reports())
+        if self._files:
+            self._files.flush()
         self._send_orders()
 
     def _number(self, member: Member, own_number: int) -> int:
@@ -192,15 +204,19 @@ class ClusterTracker:
             self._tracker.put(self._number(worker.member, number), tagged)
 
     def _involve(self, worker: _WorkerState, account: Account) -> None:
-        account.involve(worker.member, self.accounts.config.serial)
-        worker.commands.append(Opened(account.series.info))
+        account.involve(worker.member, account.opened.config or self.accounts.config.serial)
+        worker.commands.append(account.opened)
+        if self._files:
+            worker.commands += self._files.involve(worker.member, account.series.uid)
 
     def _pass_on(self, command: Command) -> None:
         match command:
             case Opened(info):
                 account = self._by_uid[info.uid] = Account(
-                    self._tracker.series[info.uid], self.accounts.config.serial
+                    self._tracker.series[info.uid], command, command.config or self.accounts.config.serial
                 )
+                if self._files:
+                    self._files.open(info.uid)
                 account.end_may_be_with |= self._lost_in_backlog
                 account.series.may_lack_frames = (
                     bool(self._lost_in_backlog) or len(self._workers) < self._workers_needed
@@ -223,6 +239,8 @@ class ClusterTracker:
                 if isinstance(command, Closed):
                     account = self._by_uid[command.series_uid]
                     self._closing[account] = self._to_review[account] = None
+                if self._files and isinstance(command, Closed | Named):
+                    self._files.note(command)
                 for worker in self._workers.values():
                     worker.commands.append(command)
 
@@ -319,7 +337,13 @@ class ClusterTracker:
                 number: max(0, count - self._tracker.queued(self._number(member, number)))
                 for number, count in worker.events_reported.items()
             }
-            orders = protocol.Orders([], placed, is_full or is_ahead, self._is_closed and worker.is_drained)
+            # A worker that is dismissed gets no more names for its files.
+            is_dismissed = (
+                self._is_closed and worker.is_drained and not (self._files and self._files.lacks_names)
+            )
+            orders = protocol.Orders(
+                [], placed, is_full or is_ahead, is_dismissed, self._publisher.is_disk_behind
+            )
             if worker.commands or orders != worker.last_orders:
                 member.send(orders._replace(commands=worker.commands))
                 worker.commands, worker.last_orders = [], orders

@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,12 +22,15 @@ from ingestd.config.schema import Config
 from ingestd.errors import UserError
 from ingestd.live.load import Reading
 from ingestd.output.publisher import Publisher
+from ingestd.pipeline.accounts import Accounts
 from ingestd.pipeline.outcomes import Origin
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.util.clock import wait_while_progressing
-from ingestd.util.limits import ACCOUNTING_GRACE_S, LEDGER_GRACE_S
+from ingestd.util.limits import ACCOUNTING_GRACE_S, DISK_GRACE_S, LEDGER_GRACE_S
 from ingestd.util.supervisor import Supervisor
 from ingestd.util.threads import Wakeup, in_thread
+
+T = TypeVar("T")
 
 _SLOW_START_S = 30.0
 _IDLE_WAIT_S, _HOLDING_WAIT_S = 0.2, 0.002
@@ -116,6 +119,12 @@ class Coordinator:
                 is_done, lambda: tracker.statistics.counters, deadline, patience_s
             )
 
+        async def until_saved() -> bool:
+            keeper = self._publisher.keeper
+            return keeper is None or await wait_while_progressing(
+                lambda: keeper.is_settled, lambda: keeper.jobs_done, deadline, DISK_GRACE_S
+            )
+
         def is_input_reported() -> bool:
             # Do not wait for a worker that has fallen silent, or it would use up the time that the others
             # need to finish.
@@ -127,6 +136,7 @@ class Coordinator:
         await until(is_input_reported, 2 * LEDGER_GRACE_S)
         with self._working():
             tracker.close_all()
+        await until_saved()
         await until(lambda: not roster.ready, ACCOUNTING_GRACE_S / 2)
         for member in list(roster.ready.values()):
             logger.error("%s did not stop in time", member)
@@ -137,6 +147,8 @@ class Coordinator:
             self._supervisor.fail(
                 UserError("the summaries were not merged in time, so the last ledgers are missing")
             )
+        elif not await until_saved():
+            self._supervisor.fail(UserError("the disk has stalled, so the last files are left incomplete"))
 
     def status(self) -> dict[str, Any]:
         return cluster_status(self._workers, self._tracker.statistics)
@@ -153,7 +165,7 @@ class Coordinator:
             latency_s=self._tracker.statistics.latency_s,
             busy_s={"coordinator": self._busy_s} | status["busy_s"],
             ring_share=status["ring"]["slots_in_use"] / status["ring"]["slots"],
-            push_share=self._publisher.fullness,
+            push_share=self._publisher.push_fullness,
             workers=[worker.load for worker in self._workers],
         )
 
@@ -166,18 +178,28 @@ class Coordinator:
         If one refuses, none switches.
         """
         assert isinstance(processing, PackedConfig)
-        roster = self._roster
-        async with roster.changing:
-            if not (members := list(roster.ready.values())):
-                raise UserError("no worker is running that could try it out")
-            asked = [member.ask(protocol.Prepare(processing.bundle)) for member in members]
-            for refusal in filter(None, await asyncio.gather(*asked, return_exceptions=True)):
-                for member in members:
-                    member.send(protocol.Discard(processing.serial))
-                raise refusal
-            roster.processing = processing
+        async with self._roster.changing:
+            await self._prepare_workers(processing, is_reload=True)
+            self._roster.processing = processing
             with self._working():
                 self._tracker.accounts.reconfigure(processing)
+
+    async def get_ready_for(self, processing: ProcessingConfig) -> None:
+        assert isinstance(processing, PackedConfig)
+        async with self._roster.changing:
+            if processing is not self.processing:
+                await self._prepare_workers(processing, is_reload=False)
+            self._roster.prepared[processing.serial] = processing
+            await self.on_accounts(lambda accounts: accounts.hold(processing))
+
+    async def discard_settings(self, processing: ProcessingConfig) -> None:
+        async with self._roster.changing:
+            del self._roster.prepared[processing.serial]
+            await self.on_accounts(lambda accounts: accounts.release(processing))
+
+    async def on_accounts(self, work: Callable[[Accounts], T]) -> T:
+        with self._working():
+            return work(self._tracker.accounts)
 
     def want_previews(self, count: int) -> None:
         for worker in self._workers:
@@ -207,6 +229,15 @@ class Coordinator:
             count = self._tracker.lose(member)
         if count or not self._roster.is_closed:
             logger.error("%s, on %s, has gone; frames that it held: %d", member, member.host, count)
+
+    async def _prepare_workers(self, processing: PackedConfig, *, is_reload: bool) -> None:
+        if not (members := list(self._roster.ready.values())):
+            raise UserError("no worker is running that could try it out")
+        asked = [member.ask(protocol.Prepare(processing.bundle, is_reload)) for member in members]
+        for refusal in filter(None, await asyncio.gather(*asked, return_exceptions=True)):
+            for member in members:
+                member.send(protocol.Discard(processing.serial))
+            raise refusal
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from ingestd.pipeline.outcomes import Origin
 HEARTBEAT_S = 0.25
 
 
-# From a worker, which also sends its `InputReport`s and its Processor's outcomes as they are.
+# From a worker, which also sends its `InputReport`s and the outcomes of its Processor and writer as they are.
 
 
 class Hello(NamedTuple):
@@ -55,6 +55,7 @@ class Orders(NamedTuple):
     """The worker must start no batch for now."""
     is_dismissed: bool = False
     """The tracker has taken all this worker's events and will open no more series, so the worker may stop."""
+    is_disk_behind: bool = False
 
 
 # To a worker's event loop.
@@ -67,9 +68,11 @@ class Assemble(NamedTuple):
 
 
 class Prepare(NamedTuple):
-    """Compile and allocate for reloaded settings, without switching to them yet."""
+    """Compile and allocate for new settings, without switching to them yet."""
 
     bundle: Bundle
+    is_reload: bool = True
+    """Otherwise they are for a prepared series, and need not fit those that are open."""
 
 
 class Recall(NamedTuple):

@@ -15,7 +15,7 @@ from ingestd.cluster.link import TOKEN_BYTES, Link, LinkClosedError
 from ingestd.cluster.member import Member
 from ingestd.config.endpoint import Endpoint
 from ingestd.errors import UserError
-from ingestd.pipeline.accounts import Reconfigured
+from ingestd.pipeline.accounts import Discarded, Reconfigured
 from ingestd.receive.sockets import Listener
 from ingestd.util.logs import RateLimitedLog
 from ingestd.util.supervisor import Supervisor
@@ -41,6 +41,8 @@ class MembershipListener(Protocol):
 class Roster:
     def __init__(self, host: str, processing: PackedConfig, supervisor: Supervisor) -> None:
         self.processing = processing
+        self.prepared: dict[int, PackedConfig] = {}
+        """The settings of prepared series, by their serial numbers. A new worker needs them too."""
         self.changing = asyncio.Lock()
         """Held while the settings change, and while a worker catches up with them."""
         self.ready: dict[int, Member] = {}
@@ -121,7 +123,11 @@ class Roster:
         async with self.changing:
             if self.processing is not assigned:
                 await member.ask(protocol.Prepare(self.processing.bundle))
-                member.send(protocol.Orders([Reconfigured(self.processing.serial)], {}))
+                unused = [] if assigned.serial in self.prepared else [Discarded(assigned.serial)]
+                member.send(protocol.Orders([Reconfigured(self.processing.serial), *unused], {}))
+            for prepared in self.prepared.values():
+                if prepared not in (assigned, self.processing):
+                    await member.ask(protocol.Prepare(prepared.bundle, is_reload=False))
             if self.is_closed:
                 member.send(protocol.Stop(0))
                 return

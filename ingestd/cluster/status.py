@@ -21,6 +21,7 @@ _COUNTED_BY_WORKERS = (
     "payload_bytes_copied",
     "uploaded_bytes",
 )
+_EMPTY_RING = {"slots_in_use": 0, "slots_for_files": 0, "holding_back": False}
 
 
 class WorkerStatus:
@@ -73,7 +74,7 @@ class WorkerStatus:
             "forward": self._forward,
             "frames_per_s": self.load.frames_per_s,
             "limit": self.load.limit,
-            "ring": status["ring"] | ({"slots_in_use": 0, "holding_back": False} if member.is_gone else {}),
+            "ring": status["ring"] | (_EMPTY_RING if member.is_gone else {}),
             "counters": counted | self.counters,
         }
 
@@ -101,6 +102,7 @@ def cluster_status(lines: list[WorkerStatus], statistics: ClusterStatistics) -> 
             "memory": rings[0]["memory"],
             "slots": sum(ring["slots"] for ring in rings),
             "slots_in_use": sum(ring["slots_in_use"] for ring in rings),
+            "slots_for_files": sum(ring["slots_for_files"] for ring in rings),
             "holding_back": any(ring["holding_back"] for ring in rings),
         },
         "busy_s": {stage: sum(line.busy_s[stage] for line in lines) for stage in lines[0].busy_s},

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from ingestd.cluster import protocol
 from ingestd.cluster.bundle import with_original_paths
 from ingestd.cluster.link import Link
+from ingestd.files.keeping.outcomes import FileOutcome
 from ingestd.live.accounting import InputReport
 from ingestd.pipeline.accounts import Command
 from ingestd.pipeline.outcomes import Outcome, Warned
@@ -31,12 +32,16 @@ class Uplink:
         self._reported: Counter[int] = Counter()
         self._last_state: InputReport | None = None
         self._unreported_s = 0.0
-        self._outcomes: list[Outcome] = []
+        self._outcomes: list[Outcome | FileOutcome] = []
         self._is_drained = False
 
     @property
     def fullness(self) -> float:
         return max(self._latest.is_full, self._link.queued_bytes / UPLINK_BYTES)
+
+    @property
+    def is_disk_behind(self) -> bool:
+        return self._latest.is_disk_behind
 
     @property
     def has_timers(self) -> bool:
@@ -81,6 +86,9 @@ class Uplink:
             one._replace(text=with_original_paths(one.text)) if isinstance(one, Warned) else one
             for one in outcomes
         ]
+
+    def record_files(self, outcomes: list[FileOutcome]) -> None:
+        self._outcomes += outcomes
 
     def flush(self) -> None:
         if self._outcomes:

@@ -19,7 +19,7 @@ from ingestd.pipeline.failures import is_fatal, refusal_cause
 from ingestd.util.limits import ACCOUNTING_GRACE_S
 from ingestd.util.supervisor import Supervisor
 from ingestd.util.threads import in_thread
-from ingestd.util.tuning import tune_interpreter
+from ingestd.util.tuning import allow_many_files, tune_interpreter
 
 # A worker that cannot start waits this long before it exits, so that Ray does not restart it in a tight loop.
 _RETRY_S = 5.0
@@ -100,8 +100,8 @@ class _Worker:
             match request:
                 case protocol.Assemble(bundle):
                     value = await self._assemble(bundle)
-                case protocol.Prepare(bundle):
-                    await self._prepare(bundle)
+                case protocol.Prepare(bundle, is_reload):
+                    await self._prepare(bundle, is_reload)
                 case protocol.Recall(origin, position):
                     value = await self._path.recall(origin, position)
         except Exception as error:
@@ -121,15 +121,17 @@ class _Worker:
         processing = await in_thread("start", lambda: UnpackedConfig(bundle))
         assembly = await in_thread("start", lambda: assemble(config, processing))
         tune_interpreter()
+        if config.output.files:
+            allow_many_files()
         self._path = DataPath(config, assembly, self._uplink, self._supervisor, bundle.config.input.endpoints)
         self._meter = LoadMeter(self._path.reading)
         self._supervisor.watch(self._meter.keep_measuring())
         self._supervisor.watch(self._keep_reporting())
         return self._heartbeat()
 
-    async def _prepare(self, bundle: Bundle) -> None:
+    async def _prepare(self, bundle: Bundle, is_reload: bool) -> None:
         processing = await in_thread("reload", lambda: UnpackedConfig(bundle))
-        await self._path.prepare(processing, is_running=self._is_running)
+        await self._path.prepare(processing, fits_open_series=is_reload and self._is_running)
 
     def _heartbeat(self) -> protocol.Heartbeat:
         return protocol.Heartbeat(self._path.status(), self._meter.load, self._path.forward_queued_bytes)

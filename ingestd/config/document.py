@@ -137,6 +137,8 @@ def _explain_syntax(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int,
         return index + 1, "YAML does not allow a tab here; replace it with spaces"
     if "://[" in lines[index]:
         return index + 1, 'an IPv6 address in a list needs quotes, as in ["tcp://[::1]:31001"]'
+    if re.match(r"\s*\w+: +\{[\w.:]+\}[^\s#]", lines[index]):
+        return index + 1, 'a value that starts with a brace needs quotes, as in name: "{sample}/run"'
     if "double-quoted" in context and "escape" in problem:
         return index + 1, "a backslash in double quotes starts an escape; use / or single quotes"
     if "quoted scalar" in context:

@@ -1,7 +1,7 @@
 """A configuration as it was given, before it is checked."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,17 @@ class Given:
         """Maps, lists and scalars."""
         self.lines: dict[Key, int] = {}
         """Every key in `value` with its line, which is 0 where there is no file."""
+        self.check_allowed: Callable[[Path], None] | None = None
+        """Raises ValueError for a file that these settings may not name."""
 
 
 class GivenDict(Given):
     """A Python program's dict, converted to the values that the same settings in YAML would give."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        super().__init__("the configuration", Path.cwd())
+    def __init__(
+        self, settings: Mapping[str, Any], name: str = "the configuration", folder: Path | None = None
+    ) -> None:
+        super().__init__(name, folder or Path.cwd())
         self.value = self._convert(settings, ())
 
     def _convert(self, value: Any, key: Key) -> Any:

@@ -10,6 +10,7 @@ from pydantic.json_schema import models_json_schema
 
 from ingestd.config.document import Document
 from ingestd.config.fields import AnalysisSettings, Section, SettingError, suggest
+from ingestd.config.files import flag_of
 from ingestd.config.given import Given, GivenDict
 from ingestd.config.messages import Mistake, mistakes_in, report
 from ingestd.config.schema import DEFAULT_ANALYSIS, BaseConfig, Config
@@ -27,20 +28,27 @@ class SettingsByType(Mapping[str, type[AnalysisSettings]]):
 
 
 def load_config(
-    path: Path, settings_by_type: SettingsByType, fields_in_force: Collection[str] = ()
+    source: Path | Given, settings_by_type: SettingsByType, fields_in_force: Collection[str] = ()
 ) -> Config:
     """Read and check the file. A ConfigError has one line for each mistake.
 
     `fields_in_force` are the frame fields of a running daemon, which a reload does not change.
     """
-    document = Document(path)
+    document = source if isinstance(source, Given) else Document(source)
     if not isinstance(document.value, dict):
         raise ConfigError(
-            f"{path}: holds no settings; the least that works is\n"
+            f"{document.name}: holds no settings; the least that works is\n"
             "  input: {endpoints: tcp://127.0.0.1:31001}\n"
             "  output: {publish: tcp://127.0.0.1:5560}"
         )
     return _check(Config, document, settings_by_type, fields_in_force)
+
+
+def load_changes(
+    document: Given, settings_by_type: SettingsByType, fields_in_force: Collection[str]
+) -> BaseConfig:
+    """Check some sections of a running daemon's configuration by themselves."""
+    return _check(BaseConfig, document, settings_by_type, fields_in_force)
 
 
 def load_base_config(source: Path | Mapping[str, Any], settings_by_type: SettingsByType) -> BaseConfig:
@@ -58,15 +66,41 @@ def load_base_config(source: Path | Mapping[str, Any], settings_by_type: Setting
 def _check(
     model: type[C], document: Given, settings_by_type: SettingsByType, fields_in_force: Collection[str] = ()
 ) -> C:
-    context = {"folder": document.folder}
+    context = {"folder": document.folder, "check_allowed": document.check_allowed}
     analyses, mistakes = _load_analyses(document, settings_by_type, context)
     try:
         config = model.model_validate(document.value | {"analyses": analyses}, context=context)
     except ValidationError as error:
         raise ConfigError(report(mistakes + mistakes_in(error, document), document)) from None
+    mistakes = mistakes or _flag_mistakes(config, settings_by_type, fields_in_force)
     if mistakes := mistakes + _name_clashes(config, settings_by_type, fields_in_force):
         raise ConfigError(report(mistakes, document))
     return config
+
+
+def _flag_mistakes(
+    config: BaseConfig, settings_by_type: SettingsByType, fields_in_force: Collection[str]
+) -> list[Mistake]:
+    files = config.output.files
+    cause = files and flag_mistake(files.frames, config, settings_by_type, fields_in_force)
+    return [Mistake(("output", "files", "frames"), cause)] if cause else []
+
+
+def flag_mistake(
+    frames: str, config: BaseConfig, settings_by_type: SettingsByType, fields_in_force: Collection[str] = ()
+) -> str | None:
+    """Why `frames` names no array of these analyses, if it does not. Only its code knows a plug-in's."""
+    if not (flag := flag_of(frames)):
+        return None
+    name, array = flag
+    if name not in config.analyses:
+        return f"there is no analysis {name!r}; {suggest(name, config.analyses)}"
+    arrays = sorted(settings_by_type.reserved_names(config.analyses[name]))
+    fields = [*fields_in_force, *(config.input.frame_fields if config.input else ())]
+    # `saturated` is an array of `stats` whose name is not reserved.
+    if arrays and array not in (*arrays, *fields, "saturated"):
+        return f"analyses.{name} has no array {array!r}; {suggest(array, arrays)}"
+    return None
 
 
 def _name_clashes(
@@ -92,7 +126,7 @@ def _name_clashes(
 
 
 def _load_analyses(
-    document: Given, settings_by_type: SettingsByType, context: dict[str, Path]
+    document: Given, settings_by_type: SettingsByType, context: dict[str, Any]
 ) -> tuple[dict[str, AnalysisSettings], list[Mistake]]:
     given = document.value.get("analyses") or {DEFAULT_ANALYSIS: {"type": DEFAULT_ANALYSIS}}
     if not isinstance(given, dict):
@@ -143,4 +177,5 @@ def json_schema(settings_by_type: SettingsByType) -> dict[str, Any]:
     # A lone value may stand for these lists.
     for section, key in (("Input", "endpoints"), ("Output", "forward")):
         definitions[section]["properties"][key]["type"] = ["array", "string"]
+    root["properties"]["control"]["anyOf"].append({"type": ["string", "integer"]})
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root, "$defs": definitions}

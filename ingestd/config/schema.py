@@ -21,6 +21,7 @@ from ingestd.config.fields import (
     AnalysisSettings,
     Count,
     Duration,
+    FilePath,
     Key,
     Section,
     SettingError,
@@ -28,6 +29,8 @@ from ingestd.config.fields import (
     as_list,
     size_between,
 )
+from ingestd.config.files import Files
+from ingestd.config.given import dotted
 from ingestd.config.http_address import HttpAddress
 from ingestd.config.quantities import GIB, KIB, MIB
 from ingestd.util.limits import SLOTS_PER_CONNECTION
@@ -163,7 +166,7 @@ class Ring(Section):
 
 
 class Output(Section):
-    """The sockets that the daemon binds."""
+    """The sockets that the daemon binds, and the files that it writes."""
 
     publish: Address | None = None
     """PUB: results for any number of readers; never holds the daemon up."""
@@ -171,8 +174,31 @@ class Output(Section):
     """PUSH: results without loss for one reader; holds the input back."""
     forward: Addresses = Field(default_factory=list)
     """PUSH: every input message. One address, or one for each input connection."""
+    files: Files | None = None
     queue_size: Annotated[Size, size_between(KIB)] = 256 * MIB
-    """The bound on what waits for a reader."""
+    """The bound on what waits for a reader, and on the results that wait for the disk."""
+
+
+class ControlSettings(Section):
+    """Where macros prepare series, wait for their files, and reload."""
+
+    address: HttpAddress
+    """HOST:PORT; a lone port is on loopback."""
+    token_file: FilePath | None = None
+    """A file with the secret that every request must then carry."""
+
+    @model_validator(mode="after")
+    def _check_token(self) -> Self:
+        if not (self.token_file or self.address.endpoint.is_loopback):
+            raise SettingError(
+                f"anyone who reaches {self.address} could control the daemon; use 127.0.0.1, "
+                "or write {address: ..., token_file: ...}"
+            )
+        return self
+
+
+def _as_control(given: Any) -> Any:
+    return {"address": given} if isinstance(given, str | int) else given
 
 
 class Cluster(Section):
@@ -214,6 +240,8 @@ class BaseConfig(Section):
     output: Output = Output()
     http: HttpAddress | None = None
     """HOST:PORT of the dashboard, /metrics, /status and /healthz; a lone port is on loopback."""
+    control: Annotated[ControlSettings | None, BeforeValidator(_as_control)] = None
+    """HOST:PORT, or a map with address and token_file."""
     reload: Literal["signal", "watch"] = "signal"
     """Read the configuration again on SIGHUP, or also when it or a file that it names changes."""
     shutdown_timeout: Duration = 4.0
@@ -314,9 +342,9 @@ class Config(BaseConfig):
     def _check_combination(self) -> Self:
         largest = self.for_worker(0)
         output, connections = self.output, largest.connection_count
-        if not (output.publish or output.push or output.forward):
+        if not (output.publish or output.push or output.forward or output.files):
             raise SettingError(
-                "needs at least one of publish, push and forward, as in publish: tcp://127.0.0.1:5560",
+                "needs at least one of publish, push and forward, or files, as in publish: tcp://127.0.0.1:5560",
                 "output",
             )
         if largest.slot_count < SLOTS_PER_CONNECTION * connections:
@@ -368,6 +396,8 @@ class Config(BaseConfig):
             yield ("output", "forward", index), endpoint, True
         if self.http:
             yield ("http",), self.http.endpoint, True
+        if self.control:
+            yield ("control",), self.control.address.endpoint, True
 
     def _check_addresses_differ(self) -> None:
         for (first_key, first, first_bound), (key, second, _) in itertools.combinations(self._addresses(), 2):
@@ -379,4 +409,4 @@ class Config(BaseConfig):
                 remedy = "give each socket its own"
                 if key[0] == "input" and not first_bound:
                     remedy = "for several connections to one sender, set input.connections"
-                raise SettingError(f"{first} is already in {first_key[0]}.{first_key[1]}; {remedy}", *key)
+                raise SettingError(f"{first} is already in {dotted(first_key[:2])}; {remedy}", *key)

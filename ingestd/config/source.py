@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from ingestd.config.document import Document
 from ingestd.config.endpoint import expand_home
@@ -26,21 +27,26 @@ class ConfigSource:
         self._settings_by_type = settings_by_type
         self._fields_in_force: list[str] | None = None
         self.stamps_when_read: Stamps = {}
+        self.given: dict[str, Any] = {}
+        """The last configuration that was loaded without a mistake, as it was written."""
 
     def load(self) -> Config:
         """Each file is stamped before it is read, so that no change can fall between the two."""
-        stamps = _stamps([self.path])
+        stamps = stamps_of([self.path])
         try:
-            config = load_config(self.path, self._settings_by_type, self._fields_in_force or ())
+            config = load_config(
+                document := Document(self.path), self._settings_by_type, self._fields_in_force or ()
+            )
         except ConfigError:
             # The mistake may be a file that is still to be copied into place.
-            self.stamps_when_read = _stamps(self._possible_files()) | stamps
+            self.stamps_when_read = stamps_of(self._possible_files()) | stamps
             raise
+        self.given = document.value
         if self._fields_in_force is None:
             self._fields_in_force = list(config.input.frame_fields)
         sections = [config.corrections.model_dump(), *(one.model_dump() for one in config.analyses.values())]
         named = [leaf for leaf in _leaves(sections) if isinstance(leaf, Path)]
-        self.stamps_when_read = _stamps(named) | stamps
+        self.stamps_when_read = stamps_of(named) | stamps
         return config
 
     def stamps_now(self) -> Stamps:
@@ -64,7 +70,7 @@ def _leaves(value: object) -> Iterator[object]:
         yield value
 
 
-def _stamps(paths: Iterable[Path]) -> Stamps:
+def stamps_of(paths: Iterable[Path]) -> Stamps:
     return {file: _stamp(file) for file, _ in map(split_dataset, paths)}
 
 

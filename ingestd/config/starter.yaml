@@ -35,6 +35,11 @@ output:
   publish: tcp://127.0.0.1:5560     # results for any number of readers, such as `ingestd watch`
   # push: tcp://127.0.0.1:5561      # results without loss for one reader, who holds the input back
   # forward: tcp://127.0.0.1:5562   # every input message, for the facility's file writer
+  files:                            # each series' frames as NXmx, with its results beside them
+    folder: data
+    # name: "{sample}/run_{series:04}"
+    # frames: all                   # or none, or a flag such as spots.hit
 
+control: 127.0.0.1:8561   # for `ingestd prepare`, `wait` and `reload`
 http: 127.0.0.1:8560      # the dashboard, /metrics, /status and /healthz
 reload: signal            # on SIGHUP; watch also reloads when this file, or one that it names, changes

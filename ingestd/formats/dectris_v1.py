@@ -1,9 +1,11 @@
 """DECTRIS Stream V1: multipart messages of JSON and pixels."""
 
+import contextlib
 import re
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ingestd.formats.events import (
     DEFAULT_CHANNEL,
@@ -17,6 +19,7 @@ from ingestd.formats.events import (
     Layout,
     Mask,
     Messages,
+    SentTable,
     SeriesKey,
     Start,
     announced_layout,
@@ -53,7 +56,8 @@ def _series_key(first: dict[str, Any]) -> SeriesKey:
 class _Header:
     """Builds a `Start` from a series header, part by part, since a sender may split it over messages."""
 
-    def __init__(self, first: dict[str, Any]) -> None:
+    def __init__(self, first: dict[str, Any], keeps_tables: bool) -> None:
+        self._keeps_tables = keeps_tables
         self.start = Start(_series_key(first))
         self.announced = False
         self._detail = first.get("header_detail")
@@ -79,6 +83,9 @@ class _Header:
             if kind_of(table) == "dpixelmask":
                 self._has_mask = True
                 self._read_mask(table, part)
+            elif kind_of(table) == "dflatfield":
+                with contextlib.suppress(FormatError):
+                    self._read_table("flatfield", {"type": "float32"} | table, part)
             return
         content = json_object(part)
         if kind_of(content) in _TABLES:
@@ -112,22 +119,26 @@ class _Header:
 
     def _read_mask(self, table: dict[str, Any], part: memoryview) -> None:
         try:
-            shape = table.get("shape")
-            dtype = dtype_named(table.get("type", "uint32"))
-            layout = make_layout(shape[::-1] if isinstance(shape, list) else shape, dtype, Codec.RAW)
-            if len(part) != layout.frame_bytes:
-                raise FormatError(
-                    f"it has {len(part)} bytes where its shape and type need {layout.frame_bytes}"
-                )
-            self.start.masks[DEFAULT_CHANNEL] = Mask.of(np.frombuffer(part, dtype).reshape(layout.shape))
+            values = self._read_table("pixel_mask", {"type": "uint32"} | table, part)
+            self.start.masks[DEFAULT_CHANNEL] = Mask.of(values)
         except FormatError as error:
             self.start.mask_fault = str(error)
+
+    def _read_table(self, name: str, table: dict[str, Any], part: memoryview) -> NDArray[Any]:
+        shape, dtype = table.get("shape"), dtype_named(table["type"])
+        layout = make_layout(shape[::-1] if isinstance(shape, list) else shape, dtype, Codec.RAW)
+        if len(part) != layout.frame_bytes:
+            raise FormatError(f"it has {len(part)} bytes where its shape and type need {layout.frame_bytes}")
+        if self._keeps_tables and not self.announced:
+            self.start.tables[name] = {DEFAULT_CHANNEL: SentTable(layout, bytes(part))}
+        return np.frombuffer(part, dtype).reshape(layout.shape)
 
 
 class SeriesMessages:
     """Reads one connection's start and end messages."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_tables: bool = False) -> None:
+        self._keeps_tables = keeps_tables
         self._header: _Header | None = None
 
     @property
@@ -152,7 +163,7 @@ class SeriesMessages:
     ) -> range:
         """Returns the parts that are left: some senders put the first image into the header's message."""
         if first is not None and kind_of(first) == "dheader":
-            self._header, parts = _Header(first), parts[1:]
+            self._header, parts = _Header(first, self._keeps_tables), parts[1:]
         if (header := self._header) is not None:
             while parts and (
                 header.awaits_table or kind_of(json_object(messages.part(parts[0]))) != "dimage"

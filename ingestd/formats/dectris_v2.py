@@ -1,5 +1,6 @@
 """DECTRIS Stream V2: one CBOR map a message."""
 
+import contextlib
 import struct
 from typing import Any
 
@@ -22,6 +23,7 @@ from ingestd.formats.events import (
     Kind,
     Layout,
     Mask,
+    SentTable,
     SeriesKey,
     Start,
     announced_layout,
@@ -48,7 +50,7 @@ _BULKY_KEYS = ("flatfield", "pixel_mask", "countrate_correction_lookup_table")
 _unpack_place = struct.Struct("=qq").unpack
 
 
-def read(run: Run, events: list[Event]) -> None:
+def read(run: Run, events: list[Event], *, keeps_tables: bool = False) -> None:
     if run.fault:
         outline = read_cbor(run.outline)
         key = _series_key(outline)
@@ -66,7 +68,9 @@ def read(run: Run, events: list[Event]) -> None:
     else:
         message = read_cbor(run.outline)
         if (name := message.get("type")) == "start":
-            events.append(_read_start(message, run.messages.view))
+            events.append(start := _read_start(message, run.messages.view))
+            for table in ("pixel_mask", "flatfield") if keeps_tables else ():
+                start.tables[table] = _copy_tables(start, message.get(table), run.messages.view)
         elif name == "end":
             events.append(End(_series_key(message)))
         elif not isinstance(name, str):
@@ -143,6 +147,20 @@ def _read_start(message: dict[Any, Any], view: memoryview) -> Start:
     _read_masks(start, message.get("pixel_mask"), view)
     start.announced = announced_layout(*map(message.get, ("image_size_y", "image_size_x", "image_dtype")))
     return start
+
+
+def _copy_tables(start: Start, items: Any, view: memoryview) -> dict[str, SentTable]:
+    if not isinstance(items, dict):
+        table = _copy_tables(start, {"": items}, view).get("")
+        return dict.fromkeys(start.channels, table) if table else {}
+    tables = {}
+    for channel, item in items.items():
+        with contextlib.suppress(FormatError):
+            layout, place = _read_array(item)
+            tables[_channel_name(channel)] = SentTable(
+                layout, bytes(_byte_string(view, *_unpack_place(place)))
+            )
+    return tables
 
 
 def _read_masks(start: Start, masks: Any, view: memoryview) -> None:

@@ -162,6 +162,17 @@ class Mask(NamedTuple):
         return np.unpackbits(np.frombuffer(self.bits, np.uint8), count=self.shape[0] * self.shape[1])
 
 
+class SentTable(NamedTuple):
+    """A mask or a flat field, as a start message had it."""
+
+    layout: Layout
+    payload: bytes
+
+
+SentTables = dict[str, dict[str, SentTable]]
+"""`pixel_mask` and `flatfield`, by channel."""
+
+
 @dataclass(slots=True)
 class Start:
     key: SeriesKey
@@ -175,6 +186,8 @@ class Start:
     """Whether the unit of the frames' timestamps is known. None if the start message does not say."""
     announced: Layout | None = None
     """The shape and type that frames are likely to have."""
+    tables: SentTables = field(default_factory=dict, compare=False)
+    """Only for `output.files`, and only until the series opens."""
 
     def mask_for(self, channel: str) -> Mask | None:
         if len(self.channels) == 1 and len(self.masks) == 1 and channel not in self.channels:
@@ -277,6 +290,8 @@ class BadFrame:
     channel: str | None
     number: int | None
     cause: str
+    messages: tuple[list[bytes], ...] = field(default=(), compare=False)
+    """Copies of what it came in, for `output.files`."""
 
 
 @dataclass(slots=True)

@@ -3,10 +3,11 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from ingestd.formats import array, dectris_v1, dectris_v2, sls
-from ingestd.formats.events import Event, FormatError, Messages, Unreadable
+from ingestd.formats.events import BadFrame, Event, FormatError, Messages, Unreadable
 from ingestd.formats.headers import json_object, read_json
 from ingestd.formats.runs import Format, Run
 from ingestd.receive.scanner import Scanner
@@ -16,16 +17,21 @@ _CBOR_MAP, _CBOR_TAG = 5, 6
 
 
 class Parser:
-    def __init__(self, wanted_format: str, port: str, field_paths: Mapping[str, str]) -> None:
+    def __init__(
+        self, wanted_format: str, port: str, field_paths: Mapping[str, str], *, for_files: bool = False
+    ) -> None:
+        """`for_files` copies what only `output.files` needs: masks, flat fields and undecodable messages."""
+        self._for_files = for_files
+        self._read_v2 = partial(dectris_v2.read, keeps_tables=for_files)
         self._wanted_format = wanted_format
         self._scanner = Scanner(field_paths.values())
         self._field_count = len(field_paths)
-        self._v1 = dectris_v1.SeriesMessages()
+        self._v1 = dectris_v1.SeriesMessages(keeps_tables=for_files)
         self._sls = sls.ReceiverStream(port)
         self._synchronizer = sls.SynchronizerStream()
         self._run_readers: dict[int, tuple[str, Callable[[Run, list[Event]], None]]] = {
             Format.DECTRIS_V1: ("dectris-v1", dectris_v1.read_images),
-            Format.DECTRIS_V2: ("dectris-v2", dectris_v2.read),
+            Format.DECTRIS_V2: ("dectris-v2", self._read_v2),
             Format.ARRAY: ("array", array.read_images),
             Format.SLS_RECEIVER: ("sls", self._sls.read_images),
             Format.SLS_SYNCHRONIZER: ("sls", self._synchronizer.read_images),
@@ -58,12 +64,18 @@ class Parser:
             if run:
                 name, read = self._run_readers[run.scanned.format]
                 self._begin(name, events)
-                read(run, events)
+                self._read_run(read, run, events)
             else:
                 self._read_other(messages, messages.parts_of(index), events)
         except FormatError as error:
             events += [Unreadable(str(error))] * count
         return count
+
+    def _read_run(self, read: Callable[[Run, list[Event]], None], run: Run, events: list[Event]) -> None:
+        first = len(events)
+        read(run, events)
+        if self._for_files and (bad := [event for event in events[first:] if isinstance(event, BadFrame)]):
+            run.attach_messages(bad)
 
     def _run_at(self, messages: Messages, index: int) -> Run | None:
         headers = messages.headers
@@ -111,7 +123,7 @@ class Parser:
             run = self._run_at(self.with_headers(alone), 0)
             if not run or run.scanned.format != Format.DECTRIS_V2:
                 raise FormatError("a part of a CBOR message is no CBOR map")
-            dectris_v2.read(run, events)
+            self._read_run(self._read_v2, run, events)
         except FormatError as error:
             events.append(Unreadable(str(error)))
 

@@ -83,6 +83,17 @@ class Run(NamedTuple):
             numbers = self.numbers(channel).tolist()
             events += (replace(kind, number=None if number == UNNUMBERED else number) for number in numbers)
 
+    def attach_messages(self, bad_frames: list[BadFrame]) -> None:
+        """Give each the message with its number. The first that has no number gets all such messages."""
+        by_number: dict[int | None, list[int]] = {}
+        for index, number in enumerate(self.numbers().tolist(), self.scanned.first):
+            by_number.setdefault(None if number == UNNUMBERED else number, []).append(index)
+        for bad in bad_frames:
+            bad.messages = tuple(
+                [bytes(self.messages.part(part)) for part in self.messages.parts_of(index)]
+                for index in by_number.pop(bad.number, ())
+            )
+
     def give_table(self, frames: Frames, events: list[Event]) -> None:
         events += open_chunks(frames, self.messages.view, not self.scanned.chunk_headers_differ)
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from ingestd.config.schema import Input
+from ingestd.files.keeping.outcomes import FileOutcome
 from ingestd.live.series_progress import ProgressSnapshots, SeriesProgress
 from ingestd.output.publisher import Publisher
 from ingestd.pipeline.accounts import Accounts, Command
@@ -35,6 +36,10 @@ class Accounting(Protocol):
         """How full the way out for results is. From 1 on, no batch may start."""
 
     @property
+    def is_disk_behind(self) -> bool:
+        """Whether results or series have to wait for the disk."""
+
+    @property
     def open_series(self) -> int: ...
 
     def series_progress(self) -> tuple[SeriesProgress, ...]:
@@ -61,12 +66,15 @@ class Accounting(Protocol):
 
     def record(self, outcomes: list[Outcome]) -> None: ...
 
+    def record_files(self, outcomes: list[FileOutcome]) -> None: ...
+
     def flush(self) -> None:
         """Publish what has been recorded."""
 
 
 def new_accounts(settings: Input, config: ProcessingConfig) -> Accounts:
-    rules = Rules(settings.start_wait, settings.end_wait, settings.idle_timeout, settings.every)
+    times = settings.start_wait, settings.end_wait, settings.idle_timeout
+    rules = Rules(*times, settings.every, splits_on_restart=config.keeps_series_apart)
     return Accounts(rules, config)
 
 
@@ -78,12 +86,17 @@ class LocalAccounting:
         self.counters = self.accounts.counters
         self._tracker = self.accounts.tracker
         self._publisher = publisher
+        self._keeper = publisher.keeper
         self._progress = ProgressSnapshots(self._tracker)
         self._is_closed = False
 
     @property
     def fullness(self) -> float:
         return self._publisher.fullness
+
+    @property
+    def is_disk_behind(self) -> bool:
+        return self._publisher.is_disk_behind
 
     @property
     def open_series(self) -> int:
@@ -98,11 +111,15 @@ class LocalAccounting:
 
     @property
     def is_behind(self) -> bool:
-        return self._tracker.is_behind
+        return self._tracker.is_behind or bool(self._keeper and self._keeper.notices)
 
     @property
     def is_settled(self) -> bool:
-        return self._is_closed and not self._tracker.series
+        return (
+            self._is_closed
+            and not self._tracker.series
+            and not (self._keeper and not self._keeper.is_settled)
+        )
 
     def wants_events(self, connection: int) -> bool:
         return not self._tracker.queued(connection)
@@ -112,6 +129,8 @@ class LocalAccounting:
             self._tracker.update(number, state)
         for number, events in report.events:
             self._tracker.put(number, events)
+        while self._keeper and self._keeper.notices:
+            self.accounts.take_notice(self._keeper.notices.popleft())
         may_place = report.is_abandoned or self._publisher.has_room_for_series
         self.accounts.advance(report.elapsed_s, may_place=may_place, may_shed=report.may_shed)
         return self.accounts.take_commands()
@@ -124,6 +143,11 @@ class LocalAccounting:
     def record(self, outcomes: list[Outcome]) -> None:
         for outcome in outcomes:
             self.accounts.record(outcome)
+
+    def record_files(self, outcomes: list[FileOutcome]) -> None:
+        assert self._keeper
+        for outcome in outcomes:
+            self._keeper.record(outcome)
 
     def flush(self) -> None:
         self._publisher.publish_reports(self.accounts.take_reports())

@@ -1,6 +1,7 @@
 """What a daemon asks of whatever processes its frames, and the answer for a single device."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +11,13 @@ from ingestd.live.accounting import LocalAccounting
 from ingestd.live.data_path import DataPath
 from ingestd.live.load import Reading
 from ingestd.output.publisher import Publisher
+from ingestd.pipeline.accounts import Accounts
 from ingestd.pipeline.assembly import Assembly
 from ingestd.pipeline.outcomes import Origin
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.util.supervisor import Supervisor
+
+T = TypeVar("T")
 
 
 class Backend(Protocol):
@@ -49,6 +53,15 @@ class Backend(Protocol):
     async def adopt(self, processing: ProcessingConfig) -> None:
         """Prepare for new settings, and then switch to them. If this raises, the old ones stay in force."""
 
+    async def get_ready_for(self, processing: ProcessingConfig) -> None:
+        """Compile and allocate for settings that series are going to be prepared with."""
+
+    async def discard_settings(self, processing: ProcessingConfig) -> None:
+        """Undo `get_ready_for`, once no series that has them is left."""
+
+    async def on_accounts(self, work: Callable[[Accounts], T]) -> T:
+        """Do something to the accounts, between two of their steps."""
+
     def want_previews(self, count: int) -> None: ...
 
     async def recall(self, origin: Origin, position: int) -> NDArray[np.float32] | None:
@@ -64,6 +77,9 @@ class LocalBackend(DataPath):
         accounting = LocalAccounting(config.input, assembly.processor.config, publisher)
         super().__init__(config, assembly, accounting, supervisor)
         self._accounts = accounting.accounts
+        self._keeper = publisher.keeper
+        if self._keeper:
+            self._keeper.wake = self.engine.wake
 
     @property
     def processing(self) -> ProcessingConfig:
@@ -75,3 +91,17 @@ class LocalBackend(DataPath):
     async def adopt(self, processing: ProcessingConfig) -> None:
         await self.prepare(processing)
         await self.on_engine(lambda: self._accounts.reconfigure(processing))
+
+    async def get_ready_for(self, processing: ProcessingConfig) -> None:
+        if processing is not self.processing:
+            await self.prepare(processing, fits_open_series=False)
+        await self.on_accounts(lambda accounts: accounts.hold(processing))
+
+    async def discard_settings(self, processing: ProcessingConfig) -> None:
+        await self.on_accounts(lambda accounts: accounts.release(processing))
+
+    async def on_accounts(self, work: Callable[[Accounts], T]) -> T:
+        return await self.on_engine(lambda: work(self._accounts))
+
+    def _disk_progress(self) -> object:
+        return super()._disk_progress(), self._keeper and self._keeper.jobs_done

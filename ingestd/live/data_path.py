@@ -13,6 +13,7 @@ from ingestd.config.endpoint import Endpoint
 from ingestd.config.quantities import format_size
 from ingestd.config.schema import Config
 from ingestd.errors import DeviceError, UserError
+from ingestd.files.keeping.writer import FILES, FrameWriter
 from ingestd.live.accounting import Accounting
 from ingestd.live.engine import Engine
 from ingestd.live.hold_back import HoldBackLog
@@ -28,7 +29,7 @@ from ingestd.receive.libzmq import LibzmqTransport
 from ingestd.receive.ring import Ring
 from ingestd.receive.span import Span
 from ingestd.util.clock import Stopwatch, wait_while_progressing
-from ingestd.util.limits import ACCOUNTING_GRACE_S, LEDGER_GRACE_S
+from ingestd.util.limits import ACCOUNTING_GRACE_S, DISK_GRACE_S, LEDGER_GRACE_S
 from ingestd.util.supervisor import Supervisor
 from ingestd.util.threads import in_thread
 
@@ -62,7 +63,15 @@ class DataPath:
         self._ring = Ring(assembly.memory.arrays)
         self._forwarder = Forwarder(config.output.forward)
         self._intake = Intake(config, self._ring, self._deliver, all_endpoints or config.input.endpoints)
-        self.engine = Engine(self._intake, assembly.processor, accounting)
+        self._writer = None
+        if config.output.files:
+            self._writer = FrameWriter(
+                config.output.files,
+                self._intake.wakeup.wake,
+                connections=config.input.connections,
+                gets_all_frames=not self._is_worker and config.input.every == 1,
+            )
+        self.engine = Engine(self._intake, assembly.processor, accounting, self._writer)
         transport = DirectTransport if config.input.transport == "direct" else LibzmqTransport
         self._transport = transport(self._intake)
         self._stuck_s = 0.0
@@ -97,7 +106,14 @@ class DataPath:
         self._intake.stop(deadline - 0.75 * timeout_s)
         await asyncio.wait([self._receiving], timeout=timeout_s / 4 + LEDGER_GRACE_S)
         self.engine.finish(deadline)
-        if not await wait_while_progressing(self._running.done, progress, deadline, ACCOUNTING_GRACE_S):
+        has_stopped = await wait_while_progressing(self._running.done, progress, deadline, ACCOUNTING_GRACE_S)
+        # The files may be the only copy, so a disk gets far longer than a device.
+        if not has_stopped and self._writer and self._stuck_s < ACCOUNTING_GRACE_S / 2:
+            if not await wait_while_progressing(self._running.done, self._disk_progress, 0, DISK_GRACE_S):
+                self._supervisor.fail(
+                    UserError("the disk has stalled, so the last files are left incomplete")
+                )
+        elif not has_stopped:
             self._supervisor.fail(
                 DeviceError("the engine did not stop in time, so the last ledgers are missing")
             )
@@ -122,6 +138,7 @@ class DataPath:
                 "memory": self._memory_kind,
                 "slots": ring.slot_count,
                 "slots_in_use": ring.slots_in_use,
+                "slots_for_files": len(ring.slots_held_by(FILES)),
                 "holding_back": ring.holding_back,
             },
             "busy_s": statistics.device_busy_s,
@@ -145,24 +162,27 @@ class DataPath:
             receiving_s=receiving_cpu_seconds(),
             ring_share=self._ring.slots_in_use / self._ring.slot_count,
             push_share=self._accounting.fullness,
+            is_disk_behind=self._accounting.is_disk_behind,
+            files_share=len(self._ring.slots_held_by(FILES)) / max(1, self._ring.slots_in_use),
             unforwarded=self._forwarder.unforwarded,
             unprocessed=totals["added"] - totals["processed"] - totals["dropped"] - totals["corrupt"],
             batches_under_way=totals["batches"] - totals["batches_done"],
             has_backlog=statistics.has_backlog,
         )
 
-    async def prepare(self, config: ProcessingConfig, *, is_running: bool = True) -> None:
-        """Compile and allocate for new settings. Raises ConfigError if they do not fit an open series."""
+    async def prepare(self, config: ProcessingConfig, *, fits_open_series: bool = True) -> None:
+        """Compile and allocate for new settings. Raises ConfigError if they are to fit and do not."""
         processor = self._processor
-        in_use = (lambda: self.engine.call(processor.frames_in_use).result()) if is_running else list
+        in_use = (lambda: self.engine.call(processor.frames_in_use).result()) if fits_open_series else list
         await in_thread("reload", lambda: processor.prepare(config, in_use))
 
     def discard(self, serial: int) -> None:
         self._processor.discard(serial)
 
     def want_previews(self, count: int) -> None:
-        if preview := self._processor.config.preview:
-            preview.wanted = count
+        for config in self._processor.all_configs:
+            if config.preview:
+                config.preview.wanted = count
 
     async def recall(self, origin: Origin, position: int) -> NDArray[np.float32] | None:
         def find_plan() -> Any:
@@ -176,6 +196,9 @@ class DataPath:
 
     async def on_engine(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self.engine.call(work))
+
+    def _disk_progress(self) -> object:
+        return self._writer and (self._writer.unfinished, len(self._ring.slots_held_by(FILES)))
 
     def _deliver(self, span: Span) -> None:
         if self._forwarder.outlets:

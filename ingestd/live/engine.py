@@ -13,6 +13,8 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from ingestd.device.frame_group import DEVICE
+from ingestd.files.keeping.verdicts import VERDICT
+from ingestd.files.keeping.writer import FILES, FrameWriter
 from ingestd.live.accounting import Accounting, InputReport
 from ingestd.live.inbox import PARSER, Inbox
 from ingestd.live.pacing import LIBZMQ_ROUND_S, MAX_POLL_S, MIN_POLL_S, ROUND_S, Pacing, WaitMode
@@ -55,13 +57,16 @@ class Statistics(NamedTuple):
 class Engine:
     """`deliver`, `call`, `wake`, `finish` and `statistics` are for any thread, and `run` is the engine's."""
 
-    def __init__(self, intake: Intake, processor: Processor, accounting: Accounting) -> None:
+    def __init__(
+        self, intake: Intake, processor: Processor, accounting: Accounting, writer: FrameWriter | None = None
+    ) -> None:
         ring = intake.ring
         self._drops = intake.config.input.when_full == "drop"
         self._ring = ring
         self._processor = processor
         self._accounting = accounting
-        self._tables = PendingTables(processor)
+        self._writer = writer
+        self._tables = PendingTables(processor, writer)
         self._inbox = Inbox(intake, self._tables, accounting.counters)
         self._wakeup = intake.wakeup
         self._calls: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
@@ -104,7 +109,10 @@ class Engine:
             if is_finishing and not (self._inbox.has_arrivals or self._inbox.left_over):
                 self._accounting.end_input()
                 if self._accounting.is_settled and not self._processor.is_busy:
-                    return
+                    if self._writer:
+                        self._writer.close_all()
+                    if not (self._writer and self._writer.unfinished):
+                        return
 
     def _go_round(self, is_finishing: bool) -> None:
         began, parsed = time.monotonic(), None
@@ -117,6 +125,9 @@ class Engine:
             parsed = self._inbox.parse(self._accounting.wants_events)
         if parsed or self._accounting.is_behind:
             self._place(parsed.events if parsed else [], held_back, is_finishing)
+            self._flush()
+        if self._writer and self._writer.has_outcomes:
+            self._accounting.record_files(self._writer.take_outcomes())
             self._flush()
         self._busy_s += time.monotonic() - began
         if parsed and parsed.messages:
@@ -131,7 +142,7 @@ class Engine:
         if held_back and self._ring.has_holders_besides(_INPUT_HOLDERS):
             elapsed_s = 0.0
         states = self._inbox.connection_states(input_has_ended=is_finishing)
-        may_shed = self._drops and (held_back or self._inbox.is_filling_up)
+        may_shed = self._drops and (held_back or self._inbox.is_filling_up) and not self._waits_for_disk
         commands = self._accounting.advance(
             InputReport(elapsed_s, states, events, may_shed, self._processor.is_abandoned)
         )
@@ -147,7 +158,7 @@ class Engine:
             if not (outcomes := self._processor.poll(may_launch=self._accounting.fullness < 1)):
                 return
             self._active_at = time.monotonic()
-            self._accounting.record(outcomes)
+            self._accounting.record(self._writer.note(outcomes) + outcomes if self._writer else outcomes)
             self._flush()
 
     def _flush(self) -> None:
@@ -155,14 +166,24 @@ class Engine:
         self.statistics = self._take_statistics()
         self._accounting.flush()
 
+    @property
+    def _waits_for_disk(self) -> bool:
+        """A slow disk holds the input back, and costs no frame its analysis."""
+        return bool(self._writer and (self._accounting.is_disk_behind or self._ring.slots_held_by(FILES)))
+
     def _make_room(self) -> None:
         """Drop the oldest waiting frames, from slots that nobody else needs, until the input can go on."""
         ring = self._ring
-        while ring.is_full:
+        while ring.is_full and not self._waits_for_disk:
             # A quarter of the ring at once, or small slots would each hold the input back for a moment.
             wanted = max(1, ring.slots_in_use - 3 * ring.slot_count // 4)
-            only_ours = (slot for slot in self._processor.waiting_slots if slot.holders == {DEVICE})
-            if not (slots := set(itertools.islice(only_ours, wanted))):
+            only_ours = (slot for slot in self._processor.waiting_slots if slot.holders <= {DEVICE, VERDICT})
+            slots = set(itertools.islice(only_ours, wanted))
+            if self._writer:
+                # The others are in a batch that has been uploaded, and wait only for its kernels.
+                uploaded = (slot for slot in ring.slots_held_by(VERDICT) if slot.holders == {VERDICT})
+                self._writer.give_up_verdicts(slots or set(uploaded))
+            if not slots:
                 return
             self._processor.drop_slots(slots)
             log.warn(

@@ -15,6 +15,7 @@ _BEGINS_SHARE, _ENDS_SHARE = 0.5, 0.1
 _CAUSES = {
     "push": "the reader of output.push is slow or absent; start it, or remove that output",
     "forward": "the reader of output.forward is slow or absent; start it, or remove that output",
+    "files": "the disk of output.files is the limit; use a faster one, or keep hits only",
     "prepare": "kernels or a geometry are being built for new frames, which will pass",
     "engine": "the engine's thread is the limit; look for frames decoded on the host, or use several workers",
     "upload": "the upload to the device is the limit; send compressed frames",

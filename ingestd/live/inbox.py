@@ -41,9 +41,9 @@ class Parsed(NamedTuple):
 class _Unparsed:
     """One connection's messages, in order."""
 
-    def __init__(self, connection: Connection, settings: Input) -> None:
+    def __init__(self, connection: Connection, settings: Input, for_files: bool) -> None:
         self.connection = connection
-        self.parser = Parser(settings.format, connection.port, settings.frame_fields)
+        self.parser = Parser(settings.format, connection.port, settings.frame_fields, for_files=for_files)
         self.spans: deque[tuple[Span, Lease]] = deque()
         self.current: tuple[Span, Messages, Lease] | None = None
         """A span whose parsing has begun. `position` is its first message that has not been parsed."""
@@ -77,6 +77,7 @@ class Inbox:
     def __init__(self, intake: Intake, tables: PendingTables, counters: Counters) -> None:
         self._intake = intake
         self._settings = intake.config.input
+        self._is_for_files = intake.config.output.files is not None
         self._connections = intake.connections
         self._tables = tables
         self._counters = counters
@@ -109,7 +110,7 @@ class Inbox:
         while self._arrivals:
             connection = (entry := self._arrivals.popleft())[0].connection
             if connection.number not in self._unparsed:
-                self._unparsed[connection.number] = _Unparsed(connection, self._settings)
+                self._unparsed[connection.number] = _Unparsed(connection, self._settings, self._is_for_files)
             self._unparsed[connection.number].spans.append(entry)
         due = list(filter(is_wanted, self.left_over))
         found, total, size_bytes = [], 0, 0
@@ -123,7 +124,7 @@ class Inbox:
                 for event in parsed:
                     if isinstance(event, Frames):
                         self._count_payloads(event, span)
-                        events.append(self._tables.register(event, span.slot, span.arrived_at))
+                        events.append(self._tables.register(event, span.slot, span.arrived_at, span))
                     elif isinstance(event, Unreadable):
                         self._counters.unreadable += 1
                         log.warn(

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-LIMITS = ("receive", "engine", "prepare", "upload", "compute", "download", "push", "forward")
+LIMITS = ("receive", "engine", "prepare", "upload", "compute", "download", "push", "forward", "files")
 INTERVAL_S = 1.0
 HISTORY = 180
 _WINDOW_READINGS = 3
@@ -38,6 +38,10 @@ class Reading:
     """CPU time, by thread."""
     ring_share: float = 0.0
     push_share: float = 0.0
+    is_disk_behind: bool = False
+    """Results or series have to wait for the disk."""
+    files_share: float = 0.0
+    """How many of the slots in use have frames that wait for the disk."""
     unforwarded: int = 0
     unprocessed: int = 0
     batches_under_way: int = 0
@@ -106,6 +110,8 @@ def _limit(
     # With `when_full: drop` a full ring makes room at once, so the input is held back only for moments.
     ring_was_full = held_back > _HELD_BACK_SHARE or (held_back > 0 and now.dropped > before.dropped)
     busiest = max(now.busy_s, key=shares.__getitem__)
+    if now.is_disk_behind or (ring_was_full and now.files_share >= 0.5):
+        return "files"
     if now.push_share >= (0.5 if ring_was_full else 1):
         return "push"
     if not ring_was_full:

@@ -1,4 +1,4 @@
-"""Numbers and encodes messages, and queues them for `output.publish` and `output.push`."""
+"""Numbers and encodes messages, and queues them for `output.publish`, `output.push` and the files."""
 
 import itertools
 import logging
@@ -8,6 +8,7 @@ from typing import Any
 
 from ingestd.config.quantities import format_size
 from ingestd.config.schema import Output
+from ingestd.files.keeping.keeper import Keeper
 from ingestd.output.outlet import OutgoingMessages, Outlet
 from ingestd.output.pub_outlet import PubOutlet
 from ingestd.output.push_outlet import PushOutlet
@@ -25,8 +26,13 @@ log = RateLimitedLog(logger)
 
 
 class Publisher:
-    def __init__(self, settings: Output, *, may_discard: bool, on_new_reader: Callable[[], None]) -> None:
-        """With `may_discard`, a `push` queue far over its limit drops messages other than results."""
+    def __init__(
+        self, settings: Output, *, may_discard: bool, on_new_reader: Callable[[], None], every: int = 1
+    ) -> None:
+        """With `may_discard`, a `push` queue far over its limit drops messages other than results.
+
+        `every` is that of the input.
+        """
         self.last_ledger: dict[str, Any] | None = None
         self.observers: list[Callable[[list[Report]], None]] = []
         """Called with all reports once their messages are queued, and now and then with an empty list.
@@ -47,6 +53,10 @@ class Publisher:
         self._may_discard = may_discard
         self._lock = threading.Lock()
         self._envelopes = Envelopes()
+        self.on_saved: Callable[[dict[str, Any]], None] = lambda _: None
+        self.keeper = None
+        if settings.files:
+            self.keeper = Keeper(settings.files, every, settings.queue_size, self._publish_saved)
 
     @property
     def instance(self) -> str:
@@ -58,13 +68,25 @@ class Publisher:
 
     @property
     def fullness(self) -> float:
-        """The fraction of `queue_size` that is queued for `push`. At 1 or more, no batch may start."""
+        """The fraction of `queue_size` that waits for `push` or the disk. From 1 on, no batch may start."""
+        return max(self.push_fullness, self.keeper.fullness if self.keeper else 0)
+
+    @property
+    def push_fullness(self) -> float:
         return self.push.queued_bytes / self._limit_bytes if self.push else 0
 
     @property
+    def is_disk_behind(self) -> bool:
+        """Whether results or series have to wait for the disk."""
+        return self.keeper is not None and (
+            self.keeper.fullness >= 0.5 or not self.keeper.has_room_for_series
+        )
+
+    @property
     def has_room_for_series(self) -> bool:
-        """Whether `push` has room for the messages of further series that open or close."""
-        return self._may_discard or not self._is_overfull
+        """Whether `push` and the disk have room for further series that open or close."""
+        has_room = self._may_discard or not self._is_overfull
+        return has_room and (self.keeper is None or self.keeper.has_room_for_series)
 
     def publish_reports(self, reports: list[Report]) -> None:
         for report in reports:
@@ -82,6 +104,8 @@ class Publisher:
                 _log_ledger(report)
         for observe in self.observers:
             observe(reports)
+        if self.keeper:
+            self.keeper.observe(reports)
 
     def publish_status(self, header: dict[str, Any]) -> None:
         self._send("status", header, None)
@@ -96,6 +120,18 @@ class Publisher:
                 format_size(sum(entry.size for entry in unsent)),
                 sum(entry.topic == b"end" for entry in unsent),
             )
+
+    def _publish_saved(self, header: dict[str, Any]) -> None:
+        self._send("saved", header, None)
+        self.on_saved(header)
+        logger.log(
+            logging.ERROR if header["error"] else logging.INFO,
+            "series %s is saved%s: %s%s",
+            header["series_uid"][:8] if header["series"] is None else header["series"],
+            " in part" if header["error"] else "",
+            ", ".join(f"{header[name]} {name}" for name in ("written", "vetoed", "unwritten")),
+            "".join(f", in {path}" for path in header["files"][:1]),
+        )
 
     @property
     def _is_overfull(self) -> bool:

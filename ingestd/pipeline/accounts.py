@@ -1,6 +1,7 @@
 """Keeps the ledgers: gives commands for Processors, and turns their outcomes into reports."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ingestd.pipeline.checks import check_frames, check_whole_series
@@ -15,9 +16,17 @@ from ingestd.pipeline.outcomes import (
     Summarised,
     Warned,
 )
+from ingestd.pipeline.preparation import Preparation, Preparations
 from ingestd.pipeline.processing_config import ProcessingConfig
-from ingestd.pipeline.reports import BatchReport, EndReport, Report, StartReport, SummaryReport
-from ingestd.series.decisions import Decision, Opened
+from ingestd.pipeline.reports import (
+    BatchReport,
+    EndReport,
+    Report,
+    StartReport,
+    SummaryReport,
+    UndecodableReport,
+)
+from ingestd.series.decisions import Decision, Opened, Rejected
 from ingestd.series.notices import require_mask
 from ingestd.series.series import Counters, Series
 from ingestd.series.tracker import Rules, Tracker
@@ -33,7 +42,23 @@ class Shed(NamedTuple):
     """The waiting frames of closed series are to be dropped, so that further series can open."""
 
 
-Command = Decision | Reconfigured | Shed
+class Discarded(NamedTuple):
+    """No further series will open with the settings of this serial number."""
+
+    serial: int
+
+
+class Named(NamedTuple):
+    """Where a series' files go, or why they go nowhere."""
+
+    series_uid: str
+    stem: Path | None
+    channels: tuple[str, ...]
+    """Those that were due when it opened."""
+    failure: str | None = None
+
+
+Command = Decision | Reconfigured | Shed | Discarded | Named
 
 
 @dataclass
@@ -42,6 +67,9 @@ class _Settings:
 
     configs: dict[int, ProcessingConfig]
     """By their serial numbers, without those that are retired."""
+    preparation: Preparation | None = None
+    is_own: bool = False
+    """They are the preparation's, so a reload does not change them."""
     reloads: list[dict[str, Any]] = field(default_factory=list)
     checked: set[tuple[int, Source]] = field(default_factory=set)
 
@@ -54,6 +82,9 @@ class Accounts:
         """The settings that a series gets when it opens."""
         self.counters = Counters()
         self.tracker = Tracker(rules, self.counters)
+        self.preparations = Preparations()
+        self._held: set[ProcessingConfig] = set()
+        self._last_prepared: Series | None = None
         self._settings: dict[str, _Settings] = {}
         self._commands: list[Command] = []
         self._reports: list[Report] = []
@@ -71,14 +102,45 @@ class Accounts:
         self._note(self.tracker.close_all())
 
     def reconfigure(self, config: ProcessingConfig) -> None:
-        self.config = config
+        earlier, self.config = self.config, config
         for series in self.tracker.open:
-            settings = self._settings[series.uid]
+            if (settings := self._settings[series.uid]).is_own:
+                continue
             settings.configs[config.serial] = config
             settings.reloads.append(config.description)
             if config.corrections.stream_mask:
                 require_mask(series)
         self._commands.append(Reconfigured(config.serial))
+        if earlier not in self._held:
+            self._commands.append(Discarded(earlier.serial))
+
+    def withdraw(self, preparation: Preparation) -> str | None:
+        """Give it to no further series, and close the first that took it.
+
+        Returns `prepared` if none had taken it, `running` if that one was open, and else None.
+        """
+        if self.preparations.withdraw(preparation):
+            return "prepared"
+        running = [one for one in self.tracker.open if one.uid == preparation.series_uid]
+        for series in running:
+            self._note(self.tracker.abort(series))
+        return "running" if running else None
+
+    def hold(self, config: ProcessingConfig) -> None:
+        """Keep settings for prepared series, whether or not they are in force, until `release`."""
+        self._held.add(config)
+
+    def release(self, config: ProcessingConfig) -> None:
+        self._held.remove(config)
+        if config is not self.config:
+            self._commands.append(Discarded(config.serial))
+
+    def take_notice(self, notice: Named | Warned) -> None:
+        """From the keeper of the files, which outlasts a series' ledger."""
+        if isinstance(notice, Named):
+            self._commands.append(notice)
+        elif series := self.tracker.series.get(notice.series_uid):
+            series.warn("files", notice.text)
 
     def config_of(self, series_uid: str, serial: int) -> ProcessingConfig:
         """A summary that has outlasted a reload may name retired settings, and gets the oldest kept."""
@@ -128,9 +190,46 @@ class Accounts:
     def _note(self, decisions: list[Decision]) -> None:
         for decision in decisions:
             if isinstance(decision, Opened):
-                series = self.tracker.series[decision.series.uid]
-                self._settings[series.uid] = _Settings({self.config.serial: self.config})
-                self._reports.append(StartReport(series, self.config))
-                if self.config.corrections.stream_mask:
-                    require_mask(series)
-        self._commands += decisions
+                self._commands.append(self._open(self.tracker.series[decision.series.uid]))
+            elif isinstance(decision, Rejected):
+                series = self.tracker.series[decision.series_uid]
+                self._reports.append(UndecodableReport(series, self.config, decision.messages))
+            else:
+                self._commands.append(decision)
+
+    def _open(self, series: Series) -> Opened:
+        # A series without its start began before anyone could prepare it, or comes from a damaged header.
+        preparation = self.preparations.take() if series.start or not series.key.family.has_start else None
+        own = preparation.config if preparation else None
+        config = own or self.config
+        frames = (preparation and preparation.frames) or self.config.kept_frames
+        if preparation:
+            series.metadata = series.metadata | preparation.metadata
+        if preparation and preparation.series_uid is None:
+            preparation.series_uid = series.uid
+            self._warn_of_mix_up(series)
+        tables = {}
+        if series.start:
+            tables, series.start.tables = series.start.tables, {}
+        self._settings[series.uid] = _Settings({config.serial: config}, preparation, own is not None)
+        self._reports.append(StartReport(series, config, preparation, frames, tables))
+        if config.corrections.stream_mask:
+            require_mask(series)
+        return Opened(series.info, own.serial if own else None, frames)
+
+    def _warn_of_mix_up(self, series: Series) -> None:
+        """Preparations go by the order in which series open, which is not always that of the sender."""
+        earlier, self._last_prepared = self._last_prepared, series
+        if earlier and self.tracker.may_have_overtaken(earlier, series):
+            for one in (earlier, series):
+                one.warn(
+                    "prepared",
+                    f"The start of {earlier} came before that of {series}, so each may have the other's name "
+                    "and settings. With several connections, wait for a series before preparing the next.",
+                )
+        elif earlier and earlier.reason == "timeout" and series.continues(earlier):
+            series.warn(
+                "prepared",
+                "Its frame numbers go on from those of the series before, which closed after a silence. If "
+                "it is its rest, it has the next one's name and settings: raise input.idle_timeout.",
+            )

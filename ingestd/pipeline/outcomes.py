@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingestd.calibration.corrections import Shape
+from ingestd.formats.events import Frames
 from ingestd.results.encoding import Array
 
 
@@ -27,6 +28,10 @@ class Source(NamedTuple):
     channel: str
     shape: Shape
     dtype_name: str
+
+    @classmethod
+    def of(cls, frames: Frames) -> "Source":
+        return cls(frames.channel, frames.layout.shape, frames.layout.dtype.str)
 
 
 class Label(NamedTuple):

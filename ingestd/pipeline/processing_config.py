@@ -21,6 +21,7 @@ from ingestd.calibration.digest import file_digest
 from ingestd.calibration.geometry import Geometry
 from ingestd.calibration.validity import MAX_FLAG_VALUES
 from ingestd.config.fields import is_per_channel
+from ingestd.config.files import NO_FRAMES
 from ingestd.config.schema import BaseConfig
 from ingestd.config.text import read_text
 from ingestd.errors import ConfigError, UserError
@@ -68,6 +69,9 @@ class ProcessingConfig:
         """Rises with each reading of the configuration."""
         self.is_live = is_live
         self.corrections = config.corrections
+        self.kept_frames = config.output.files.frames if config.output.files else NO_FRAMES
+        self.keeps_series_apart = bool(config.output.files or config.control)
+        """Taking a new series for duplicates of the last would lose its frames, or its preparation."""
         self.frame_fields = config.input.frame_fields if config.input else {}
         self.field_names = list(self.frame_fields)
         self.settings = config.model_dump(mode="json", exclude={"input": {"curve"} if config.input else True})

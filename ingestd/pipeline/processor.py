@@ -85,8 +85,8 @@ class Processor:
         self.totals = Totals()
         self.is_abandoned = False
         self._steps: MutableMapping[tuple[Any, ...], Step] = WeakValueDictionary() if steps is None else steps
-        self._prepared: dict[int, ChainCache] = {}
         self._chains = self._new_chains(config)
+        self._prepared = {config.serial: self._chains}
         if expected:
             self._chains.get(expected)
         else:
@@ -112,6 +112,11 @@ class Processor:
         return self._chains.config
 
     @property
+    def all_configs(self) -> list[ProcessingConfig]:
+        """With those that are prepared. Any thread may ask."""
+        return [chains.config for chains in list(self._prepared.values())]
+
+    @property
     def has_backlog(self) -> bool:
         return bool(self._backlog)
 
@@ -129,20 +134,23 @@ class Processor:
         """The slots in which frames wait for the device, the oldest first."""
         return self._backlog.slots.keys()
 
-    def open(self, series: SeriesInfo) -> None:
-        self._series[series.uid] = SeriesWork(series, self._chains, next(self._order))
+    def open(self, series: SeriesInfo, config: int | None = None) -> None:
+        """`config` is the serial number of prepared settings, which the series keeps through a reload."""
+        chains = self._chains if config is None else self._prepared[config]
+        work = self._series[series.uid] = SeriesWork(series, chains, next(self._order))
+        work.has_own_config = config is not None
         # Under load the worker is needed for frames that have arrived, so announcements are ignored.
         if not (self._backlog or self.is_abandoned) and (not self._anticipating or self._anticipating.done()):
-            specs = [spec for spec in _announced(series) if not self._chains.cached(spec)]
+            specs = [spec for spec in _announced(series) if not chains.cached(spec)]
             # Nobody reads its errors. They come up again if such frames do arrive.
             for spec in specs:
-                self._anticipating = self._worker.submit(partial(self._chains.anticipate, spec))
+                self._anticipating = self._worker.submit(partial(chains.anticipate, spec))
 
     def add(self, series_uid: str, group: FrameGroup) -> None:
         """Queue frames of an open series. The Processor releases their lease."""
         series, frames = self._series[series_uid], group.frames
         self.totals.added += len(frames)
-        source = Source(frames.channel, frames.layout.shape, frames.layout.dtype.str)
+        source = Source.of(frames)
         key = series.chains.config.serial, source, frames.high_gain, PACKED_BITS.get(frames.layout.codec)
         if (queue := series.queues.get(key)) is None:
             spec = FrameSpec.of(series.info, frames.channel, frames.layout, frames.high_gain)
@@ -240,14 +248,14 @@ class Processor:
         self._prepared[config.serial] = chains
 
     def discard(self, serial: int) -> None:
-        """Free prepared settings that are not going to be used."""
+        """Free settings that no further series will get."""
         self._prepared.pop(serial, None)
 
     def reconfigure(self, serial: int) -> None:
         """Give prepared settings to the open series and all later ones. Frames that wait keep theirs."""
-        self._chains = self._prepared.pop(serial)
+        self._chains = self._prepared[serial]
         for series in self._series.values():
-            if not series.is_closed:
+            if not (series.is_closed or series.has_own_config):
                 series.chains, series.is_reconfigured = self._chains, True
                 self._to_review[series] = None
 
@@ -255,7 +263,7 @@ class Processor:
         """What new settings have to fit."""
         found = []
         for series in self._series.values():
-            if not series.is_closed:
+            if not (series.is_closed or series.has_own_config):
                 found += [FramesInUse(series.info, *entry) for entry in series.specs.values()]
                 arrived = {source.channel for source in series.specs}
                 found += [

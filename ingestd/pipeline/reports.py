@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ingestd.analyses.preview import PREVIEW
+from ingestd.formats.events import SentTables
 from ingestd.pipeline.outcomes import Label, Processed, Summarised
+from ingestd.pipeline.preparation import Preparation
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.results.encoding import Array
 from ingestd.series.series import Series
@@ -17,6 +19,10 @@ Content = tuple[str, dict[str, Any], list[Array] | None]
 class StartReport(NamedTuple):
     series: Series
     config: ProcessingConfig
+    preparation: Preparation | None
+    frames: str
+    """Which of its frames are kept, as in `output.files.frames`."""
+    tables: SentTables
 
     def messages(self) -> Iterator[Content]:
         start = self.series.start
@@ -24,6 +30,7 @@ class StartReport(NamedTuple):
             "expected": start.expected if start else None,
             "metadata": self.series.metadata,
             "versions": installed_versions(),
+            "prepared": self.preparation and self.preparation.describe(),
         }
         yield "start", _series_header(self) | self.config.description | own, None
 
@@ -64,7 +71,18 @@ class EndReport(NamedTuple):
         yield "end", _series_header(self) | self.ledger | own, None
 
 
-Report = StartReport | BatchReport | SummaryReport | EndReport
+class UndecodableReport(NamedTuple):
+    """For `output.files` alone."""
+
+    series: Series
+    config: ProcessingConfig
+    undecodable: list[list[bytes]]
+
+    def messages(self) -> Iterator[Content]:
+        return iter(())
+
+
+Report = StartReport | BatchReport | SummaryReport | EndReport | UndecodableReport
 
 
 def _series_header(report: Report) -> dict[str, Any]:

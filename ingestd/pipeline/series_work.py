@@ -113,6 +113,7 @@ class SeriesWork:
         self.summarised_by: set[str] = set()
         """The analyses whose summaries its frames have gone into."""
         self.is_closed = False
+        self.has_own_config = False
         self.is_reconfigured = False
         """It has new settings, and the summaries that only the old ones had are still to be finished."""
         self.may_have_summaries = False

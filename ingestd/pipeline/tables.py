@@ -3,12 +3,14 @@
 import itertools
 import logging
 from collections.abc import Iterable
+from typing import Protocol
 
 from ingestd.device.frame_group import DEVICE, FrameGroup
 from ingestd.formats.events import Frames, Kind
-from ingestd.pipeline.accounts import Command, Reconfigured, Shed
+from ingestd.pipeline.accounts import Command, Discarded, Named, Reconfigured, Shed
 from ingestd.pipeline.processor import Processor
 from ingestd.receive.ring import Lease, Slot
+from ingestd.receive.span import Span
 from ingestd.series.decisions import Assigned, Closed, Opened, Released, Table
 from ingestd.util.logs import RateLimitedLog
 
@@ -18,31 +20,48 @@ TRACKER = "tracker"
 log = RateLimitedLog(logging.getLogger(__name__))
 
 
-class PendingTables:
-    def __init__(self, processor: Processor) -> None:
-        self._processor = processor
-        self._tokens = itertools.count()
-        self._pending: dict[int, tuple[Kind, Lease, float]] = {}
+class FrameSink(Protocol):
+    """Gets the same frames as the Processor, to write them to files."""
 
-    def register(self, frames: Frames, slot: Slot, arrived_at: float) -> Table:
+    def open(self, opened: Opened) -> None: ...
+    def name(self, named: Named) -> None: ...
+    def add(self, series_uid: str, frames: Frames, slot: Slot, span: Span | None) -> None: ...
+
+
+class PendingTables:
+    def __init__(self, processor: Processor, sink: FrameSink | None = None) -> None:
+        self._processor = processor
+        self._sink = sink
+        self._tokens = itertools.count()
+        self._pending: dict[int, tuple[Kind, Lease, float, Span | None]] = {}
+
+    def register(self, frames: Frames, slot: Slot, arrived_at: float, span: Span | None = None) -> Table:
         """Lease the frames' slot, and return the event that stands for them in the tracker."""
         token = next(self._tokens)
-        self._pending[token] = frames.kind, slot.lease(TRACKER), arrived_at
+        self._pending[token] = frames.kind, slot.lease(TRACKER), arrived_at, span
         # Pixels that were joined from pieces stay here, since the tracker may be on another host.
         frames.joined = None
         return Table(token, frames)
 
     def carry_out(self, commands: Iterable[Command]) -> None:
-        processor = self._processor
+        processor, sink = self._processor, self._sink
         for command in commands:
             match command:
                 case Assigned(uid, token, _, rows):
-                    kind, lease, arrived_at = self._pending[token]
+                    kind, lease, arrived_at, span = self._pending[token]
+                    if sink:
+                        sink.add(uid, Frames(kind, rows), lease.slot, span)
                     processor.add(uid, FrameGroup(Frames(kind, rows), lease.slot.lease(DEVICE), arrived_at))
                 case Released(token):
                     self._pending.pop(token)[1].release()
-                case Opened(series):
-                    processor.open(series)
+                case Opened(series, config):
+                    processor.open(series, config)
+                    if sink:
+                        sink.open(command)
+                case Named() if sink:
+                    sink.name(command)
+                case Discarded(serial):
+                    processor.discard(serial)
                 case Closed(uid):
                     processor.close(uid)
                 case Reconfigured(serial):

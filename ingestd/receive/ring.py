@@ -172,6 +172,11 @@ class Ring:
         with self._lock:
             return not all(holders.issuperset(slot._leases) for slot in self._taken_by)
 
+    def slots_held_by(self, holder: str) -> list[Slot]:
+        """The one that was taken first comes first."""
+        with self._lock:
+            return [slot for slot in self._taken_by if holder in slot._leases]
+
     @property
     def holding_back(self) -> bool:
         """Whether a connection is not being read for want of a slot."""

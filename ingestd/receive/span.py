@@ -84,6 +84,13 @@ class Span:
             table.headers,
         )
 
+    def message_at(self, offset: int) -> list[bytes]:
+        """A copy of the message that has this byte of the slot."""
+        part = int(np.searchsorted(self.starts, offset, "right")) - 1
+        message = int(np.searchsorted(self.message_ends, part, "right"))
+        parts = range(self.message_ends[message - 1] if message else 0, self.message_ends[message])
+        return [bytes(self.slot.view[self.starts[one] : self.ends[one]]) for one in parts]
+
     def wire_messages(self) -> list[list[bytes | memoryview]]:
         view = self.slot.view
         parts = [view[start:end] for start, end in zip(self.starts, self.ends, strict=True)]

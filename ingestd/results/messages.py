@@ -120,6 +120,19 @@ class End(SeriesMessage):
         return list(self.header.get("warnings") or ())
 
 
+class Saved(Message):
+    """A series' files are closed and synced. It follows the series' `End`, and is not one of its messages."""
+
+    @property
+    def series_uid(self) -> str:
+        return str(self.header["series_uid"])
+
+    @property
+    def files(self) -> list[str]:
+        """Their paths on the daemon's host."""
+        return list(self.header["files"])
+
+
 class Status(Message):
     """The daemon's state, connections and counters."""
 
@@ -129,6 +142,7 @@ _TYPES: dict[str, type[Message]] = {
     "result": Result,
     "summary": Summary,
     "end": End,
+    "saved": Saved,
     "status": Status,
 }
 #: What a topic has before its first slash.

@@ -30,10 +30,10 @@ class Topics:
                 if _matches_no_kind(choice):
                     logger.warning(
                         "no topic of this ingestd begins with %r: give an analysis's name, or one of "
-                        "start, result/NAME/, summary/NAME/, end and status",
+                        "start, result/NAME/, summary/NAME/, end, saved and status",
                         choice,
                     )
-            elif name and name not in KINDS:
+            elif name and (name not in KINDS or name == "saved"):  # an analysis could have that name first
                 # A name such as `sum` is the beginning of a topic too, and then stands for both.
                 prefixes += [f"result/{name}/", f"summary/{name}/"]
                 self._names += [name] if _matches_no_kind(choice) else []

@@ -32,7 +32,20 @@ class ConnectionState(NamedTuple):
 
 
 class Opened(NamedTuple):
+    """The tracker gives the series, and the accounts add the rest."""
+
     series: SeriesInfo
+    config: int | None = None
+    """The serial number of the settings that it was prepared with, if it has its own."""
+    frames: str = "none"
+    """Which of its frames are kept, as in `output.files.frames`."""
+
+
+class Rejected(NamedTuple):
+    """Messages of a series in which the parser has found corrupt frames."""
+
+    series_uid: str
+    messages: list[list[bytes]]
 
 
 class Assigned(NamedTuple):
@@ -56,4 +69,4 @@ class Closed(NamedTuple):
     series_uid: str
 
 
-Decision = Opened | Assigned | Released | Closed
+Decision = Opened | Rejected | Assigned | Released | Closed

@@ -214,6 +214,17 @@ class Series:
             numbers = numbers[: numbers.searchsorted(self.expected)]
         return self.ledgers[channel].count_unseen(numbers) if channel in self.ledgers else len(numbers)
 
+    def continues(self, earlier: Series) -> bool:
+        """Whether it may be the rest of a series that has closed, in a format that has no start message."""
+        return self.key == earlier.key and not self.start and self.frame_span[0] > earlier.frame_span[1]
+
+    def is_restarted_by(self, frames: Frames, senders: int) -> bool:
+        """Whether the first of these frames repeats a number from the series' very beginning."""
+        ledger, first = self.ledgers.get(frames.channel), frames.numbers[:1]
+        if ledger is None or ledger.span is None or first.item() == UNNUMBERED:
+            return False
+        return first.item() < ledger.span[0] + senders and not ledger.count_unseen(first)
+
     def is_continued_by(self, bad: BadFrame, connection: int) -> bool:
         numbers = np.array([UNNUMBERED if bad.number is None else bad.number])
         return all(self.count_continuing(name, numbers, connection) for name in self._channels_of(bad))

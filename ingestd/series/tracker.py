@@ -4,15 +4,17 @@ With several connections, `start` and `end` come on one of them, before or after
 Where a series' number can repeat, all there is to go by is that each connection keeps its own order.
 """
 
+import itertools
 import logging
 import math
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 from cachetools import FIFOCache
 
-from ingestd.formats.events import BadFrame, End, SeriesKey, Start
+from ingestd.formats.events import UNNUMBERED, BadFrame, End, SeriesKey, Start
 from ingestd.series import notices
 from ingestd.series.connection import TrackedConnection, Waiting, earliest_of
 from ingestd.series.decisions import (
@@ -22,6 +24,7 @@ from ingestd.series.decisions import (
     Decision,
     Event,
     Opened,
+    Rejected,
     Released,
     Table,
 )
@@ -45,6 +48,8 @@ class Rules(NamedTuple):
     end_wait: float
     idle_timeout: float
     every: int = 1
+    splits_on_restart: bool = False
+    """In a stream with neither start nor end, frame numbers that begin again begin a new series."""
 
 
 class Tracker:
@@ -70,6 +75,7 @@ class Tracker:
         self._held: list[TrackedConnection] = []
         self._waiting: dict[SeriesKey, Waiting] = {}
         self._closed_at: FIFOCache[SeriesKey, float] = FIFOCache(CLOSED_SERIES_REMEMBERED)
+        self._aborted: Series | None = None
         self._entered: dict[Series, None] = {}
         self._decisions: list[Decision] = []
 
@@ -113,6 +119,18 @@ class Tracker:
         ):
             self._close(series, "timeout")
         return self._take_decisions()
+
+    def abort(self, series: Series) -> list[Decision]:
+        """Close an open series with what has come."""
+        self._close(series, "aborted")
+        if not series.key.family.has_start:
+            self._aborted = series
+        return self._take_decisions()
+
+    def may_have_overtaken(self, first: Series, second: Series) -> bool:
+        """Whether the series that opened first was sent second."""
+        is_close = second.opened_at - first.opened_at < self._rules.start_wait
+        return self._can_overtake and is_close and _is_later(first, second)
 
     def close_all(self) -> list[Decision]:
         """Place all that is queued, whatever the limits, and close every series."""
@@ -317,7 +335,29 @@ class Tracker:
         assert not isinstance(item, Start)
         subject = item.frames if isinstance(item, Table) else item
         subject.key = self._full_key(subject.key)
+        family = subject.key.family
+        if (
+            isinstance(item, Table)
+            and self._rules.splits_on_restart
+            and not (family.has_start or family.has_end)
+        ):
+            item = self._split_at_restarts(item, connection)
         self._place(item, connection, may_wait=True)
+
+    def _split_at_restarts(self, table: Table, connection: TrackedConnection) -> Table:
+        """Enter the frames before the last restart, and return the rest. Else they would be duplicates."""
+        frames, numbers = table.frames, table.frames.numbers
+        backwards = np.flatnonzero((numbers[1:] <= numbers[:-1]) & (numbers[1:] != UNNUMBERED)) + 1
+        for first, stop in itertools.pairwise([0, *backwards.tolist(), len(frames)]):
+            piece = Table(table.token, frames.cut(first, stop))
+            for series in self._open_with(frames.key):
+                if series.is_restarted_by(piece.frames, self._senders):
+                    self._close(series, "superseded")
+            if stop < len(frames) and (open_series := self._open_with(frames.key)):
+                self._enter(open_series[0], piece, connection)
+            elif stop < len(frames):
+                self._place_without_start(piece, connection)
+        return piece
 
     def _place(self, item: Item, connection: TrackedConnection, *, may_wait: bool) -> None:
         key = key_of(item)
@@ -353,7 +393,8 @@ class Tracker:
         closed_at = self._closed_at.get(key)
         # If the sender has reconnected since the series closed, the detector may have been restarted, and
         # a number without a unique id then means a new series.
-        if closed_at is not None and (key.unique_id is not None or connection.connected_at < closed_at):
+        is_late = closed_at is not None and (key.unique_id is not None or connection.connected_at < closed_at)
+        if is_late or self._follows_aborted(item):
             self._counters.late += frame_count(item)
             log.warn("late", f"a frame of series {key.number} came after the series had closed")
             return
@@ -364,6 +405,20 @@ class Tracker:
         if isinstance(item, Table) and item.frames.metadata:
             series.metadata = item.frames.metadata
         self._enter(series, item, connection)
+
+    def _follows_aborted(self, item: Table | BadFrame) -> bool:
+        """Without start messages, an aborted series goes on until it falls silent or its numbers restart."""
+        if (aborted := self._aborted) is None:
+            return False
+        is_restart = isinstance(item, Table) and aborted.is_restarted_by(item.frames, self._senders)
+        if (
+            is_restart
+            or aborted.key != key_of(item)
+            or self._now - aborted.active_at >= self._rules.idle_timeout
+        ):
+            self._aborted = None
+        aborted.active_at = self._now
+        return self._aborted is not None
 
     def _wait(self, key: SeriesKey, event: Event, connection: TrackedConnection) -> None:
         if (waiting := self._waiting.get(key)) is None:
@@ -405,6 +460,8 @@ class Tracker:
                 series.left_by.add(connection.number)
         elif isinstance(item, BadFrame):
             series.admit_bad(item)
+            if item.messages:
+                self._decisions.append(Rejected(series.uid, list(item.messages)))
         else:
             if series.ports:
                 self._endpoints.note_frames(series, item.frames, connection, self.open)

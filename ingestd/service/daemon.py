@@ -23,7 +23,7 @@ from ingestd.service.systemd import Systemd
 from ingestd.util.limits import LEDGER_GRACE_S
 from ingestd.util.supervisor import Supervisor
 from ingestd.util.threads import in_thread
-from ingestd.util.tuning import tune_interpreter
+from ingestd.util.tuning import allow_many_files, tune_interpreter
 from ingestd.util.version import installed_version
 
 STATUS_INTERVAL_S = 1.0
@@ -88,6 +88,7 @@ class Daemon:
             config.output,
             may_discard=config.input.when_full == "drop",
             on_new_reader=self.want_status,
+            every=config.input.every,
         )
         self.backend = make_backend(self.publisher)
         self._reloader = Reloader(config, source, self.backend, systemd, self.want_status)
@@ -100,9 +101,18 @@ class Daemon:
             from ingestd.service.http import HttpService
 
             self._http = HttpService(self)
+        self._prepared = self._control = None
+        if config.control:
+            from ingestd.service.control.prepared_series import PreparedSeries
+            from ingestd.service.control.routes import ControlService
+
+            self._prepared = PreparedSeries(self.backend, self.publisher, self._reloader, supervisor)
+            self._control = ControlService(config.control, self._prepared, self._reloader)
 
     async def run(self) -> None:
         tune_interpreter()
+        if self.publisher.keeper:
+            allow_many_files()
         # Reinstall faulthandler. An OpenCL driver's compiler has replaced its signal handlers with its own,
         # which would swallow the SIGABRT from systemd's watchdog.
         faulthandler.disable()
@@ -114,6 +124,8 @@ class Daemon:
         if self._http:
             supervisor.watch(self._http.serve())
         self.backend.start()
+        if self._control:
+            supervisor.watch(self._control.serve())
         logger.info("ingestd %s is ready on %s", installed_version(), self.backend.description)
         self._systemd.ready(f"ready on {self.backend.status()['device']}")
         supervisor.watch(self._reloader.serve())
@@ -167,10 +179,16 @@ class Daemon:
             "series": self._open_series.describe(backend["series"]),
             "readers": readers | backend["readers"],
             "last_ledger": self.publisher.last_ledger,
+            "files": self.publisher.keeper and self.publisher.keeper.status(),
+            "prepared": self._prepared and self._prepared.status(),
         }
 
     @property
     def is_healthy(self) -> bool:
+        return self._is_alive and not (self.publisher.keeper and self.publisher.keeper.error)
+
+    @property
+    def _is_alive(self) -> bool:
         """Whether the pipeline progresses, or is merely idle or held back."""
         patience_s = min(self.config.device_timeout, self._systemd.watchdog_s)
         return self._supervisor.failure is None and self.backend.stalled_s <= patience_s
@@ -198,7 +216,8 @@ class Daemon:
         while True:
             # Keep feeding the watchdog during a stop. The engine ends before the outputs have drained, which
             # would look unhealthy, and a stop has its own deadlines.
-            if self.state == "stopping" or self.is_healthy:
+            # Nor would a restart mend a full disk.
+            if self.state == "stopping" or self._is_alive:
                 systemd.feed_watchdog()
             if self.state == "running" and time.monotonic() >= next_line_at:
                 earlier, shown = shown, self.status()

@@ -18,7 +18,7 @@ from ingestd.results.encoding import RESULT_VERSION
 from ingestd.service import metrics
 from ingestd.service.dashboard.buffer import DashboardBuffer
 from ingestd.service.dashboard.live import Live
-from ingestd.service.throttled_server import ThrottledServer
+from ingestd.service.throttled_server import Allowance, ThrottledServer
 from ingestd.service.view import DaemonView
 
 CACHE_S = 0.1
@@ -56,7 +56,7 @@ class HttpService:
     def __init__(self, daemon: DaemonView) -> None:
         assert daemon.config.http
         app = web.Application(middlewares=[_refuse_in_plain_text])
-        self._server = ThrottledServer(daemon.config.http.host, daemon.config.http.port, app)
+        self._server = ThrottledServer(daemon.config.http, "http", app, Allowance())
         self._daemon = daemon
         self._meter = LoadMeter(daemon.backend.reading)
         buffer, collector = DashboardBuffer(), metrics.Metrics(daemon, self._meter)
@@ -76,12 +76,14 @@ class HttpService:
 
     async def serve(self) -> None:
         """Serve until cancelled."""
-        await self._server.serve(background=self._meter.keep_measuring)
+        await self._server.serve(self._meter.keep_measuring)
 
     async def _get_health(self, request: web.Request) -> web.Response:
         if self._daemon.is_healthy:
             return _response(b"ok\n", _TEXT)
-        return _response(b"the pipeline has failed or hangs\n", _TEXT, 503)
+        keeper = self._daemon.publisher.keeper
+        cause = (keeper and keeper.error) or "the pipeline has failed or hangs"
+        return _response(f"{cause}\n".encode(errors="replace"), _TEXT, 503)
 
     async def _get_live(self, request: web.Request) -> web.Response:
         body = self._live.answer(request.query.get("channel"), request.query.get("have", ""))

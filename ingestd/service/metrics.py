@@ -67,6 +67,8 @@ class Metrics(Collector):
         yield from _connections(status["connections"])
         yield from self._pipeline(status["ring"])
         yield from self._outputs(status)
+        if status["files"]:
+            yield from _files(status["files"])
         if "workers" in status:
             yield from _workers(status["workers"])
 
@@ -141,6 +143,26 @@ def _connections(connections: list[dict[str, Any]]) -> Iterator[Metric]:
         for number, connection in enumerate(connections):
             family.add_metric([connection["endpoint"], str(number)], connection[key])
         yield family
+
+
+def _files(files: dict[str, Any]) -> Iterator[Metric]:
+    outcomes = {name: files[name] for name in ("written", "vetoed", "unwritten")}
+    # A frame that turns out to be corrupt is taken out of its count, so these are no counters.
+    yield _by(
+        Gauge,
+        "files_frames",
+        "Frames since the start, by what output.files did with them.",
+        "outcome",
+        outcomes,
+    )
+    yield Gauge("ingestd_files_failing", "1 while files cannot be written.", bool(files["error"]))
+    yield Gauge(
+        "ingestd_files_unsaved_series", "Series whose files are not yet on disk.", files["unsaved_series"]
+    )
+    if files["free_bytes"] is not None:
+        yield Gauge(
+            "ingestd_files_free_bytes", "Free space in the folder of output.files.", files["free_bytes"]
+        )
 
 
 def _workers(workers: list[dict[str, Any]]) -> Iterator[Metric]:

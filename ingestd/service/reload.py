@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from pydantic import BaseModel
 
 from ingestd.calibration.images import linked_files
 from ingestd.config.schema import Config
-from ingestd.config.source import RELOADABLE, ConfigSource
+from ingestd.config.source import RELOADABLE, ConfigSource, Stamps
 from ingestd.errors import ConfigError, DeviceError, UserError
 from ingestd.live.backend import Backend
 from ingestd.pipeline.failures import is_fatal, refusal_cause
@@ -30,6 +31,20 @@ _READ_ATTEMPTS = 3
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, eq=False)
+class InForce:
+    """The configuration that series get unless they are prepared with another."""
+
+    config: Config
+    given: dict[str, Any]
+    """As it was written."""
+    processing: ProcessingConfig
+    stamps: Stamps
+    """Those of the files that it names, from when they were read."""
+    referenced: set[Path]
+    """The files that those refer to."""
+
+
 class Reloader:
     def __init__(
         self,
@@ -43,6 +58,10 @@ class Reloader:
         """The outcome of the last reload, as the status shows it."""
         self.is_closed = False
         """Set when the daemon stops. No reload begins after that."""
+        self.folder = source.path.absolute().parent
+        self.changing = asyncio.Lock()
+        """Held during a reload, and while a series is prepared."""
+        self.after_reload: Callable[[], Awaitable[None]] | None = None
         self._config = config
         self._backend = backend
         self._on_outcome = on_outcome
@@ -50,6 +69,15 @@ class Reloader:
         self._systemd = systemd
         self._signalled = asyncio.Event()
         self._poller = Worker("watch")
+        self._askers: list[asyncio.Future[dict[str, Any]]] = []
+        self.in_force = self._take_in_force()
+
+    async def reload(self) -> dict[str, Any]:
+        """Have `serve` reload, and return the outcome."""
+        answer: asyncio.Future[dict[str, Any]] = asyncio.Future()
+        self._askers.append(answer)
+        self._signalled.set()
+        return await answer
 
     async def serve(self) -> None:
         """Reload on each request, one at a time. All requests that come during a reload cause one more."""
@@ -63,11 +91,26 @@ class Reloader:
             if self.is_closed:
                 return
             self._systemd.reloading()
+            askers, self._askers = self._askers, []
             with self._systemd.extending_timeout():
-                outcome = await self._reload()
+                async with self.changing:
+                    outcome = await self._reload()
+                    if not outcome["error"]:
+                        self.in_force = self._take_in_force()
+                        if self.after_reload:
+                            await self.after_reload()
             self.last = {"number": self.last["number"] + 1 if self.last else 1, "time": time.time()} | outcome
             self._systemd.ready(f"reload {outcome['outcome']}")
             self._on_outcome()
+            for answer in askers:
+                if not answer.done():
+                    answer.set_result(self.last | {"config": self.in_force.processing.name})
+
+    def _take_in_force(self) -> InForce:
+        source, processing = self._source, self._backend.processing
+        stamps = {file: stamp for file, stamp in source.stamps_when_read.items() if file != source.path}
+        referenced = {file for one in processing.analyses.values() for file in one._referenced_files()}
+        return InForce(self._config, source.given, processing, stamps, referenced)
 
     async def _wait_for_request(self) -> None:
         requests: list[asyncio.Task[Any]] = [asyncio.create_task(self._signalled.wait())]

@@ -18,6 +18,8 @@ def status_line(status: dict[str, Any], earlier: dict[str, Any]) -> str:
         *(f"{counters[name]} {name}" for name in ("dropped", "corrupt") if counters[name]),
         f"config {status['config']}",
     ]
+    if files := status.get("files"):
+        parts.append(files["error"] or f"{files['written']} written")
     if workers := status.get("workers"):
         parts.append(f"{sum(one['state'] == 'running' for one in workers)}/{len(workers)} workers")
     if reload and reload["outcome"] == "refused":

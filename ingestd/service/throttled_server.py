@@ -10,21 +10,17 @@ import logging
 import selectors
 import socket
 import time
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, NamedTuple
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ingestd.config.endpoint import Endpoint
+from ingestd.config.http_address import HostAndPort
 from ingestd.receive.sockets import Listener
 from ingestd.util.logs import RateLimitedLog
 from ingestd.util.threads import in_thread
 
-CPU_SHARE = 0.05
-BURST_S = 0.05
-MAX_CONNECTIONS = 32
-CONNECTION_LIFETIME_S = 15.0
 # aiohttp's parser holds the GIL while it parses all that one read returned, so reads must stay small.
 _RECEIVE_BUFFER_BYTES = 8 << 10
 
@@ -35,34 +31,49 @@ _silent = logger.getChild("aiohttp")
 _silent.disabled = True
 
 
+class Allowance(NamedTuple):
+    cpu_share: float = 0.05
+    burst_s: float = 0.05
+    """The CPU time that it may use at once, after a pause."""
+    connections: int = 32
+    lifetime_s: float = 15.0
+    """That of a connection."""
+
+
 class _ThrottledSelector(selectors.EpollSelector):
     """Before each round of the event loop, sleeps until the thread is back within its CPU allowance."""
 
-    def __init__(self) -> None:
+    def __init__(self, allowance: Allowance) -> None:
         super().__init__()
-        self._allowance_s = BURST_S
+        self._cpu_share, self._burst_s = allowance.cpu_share, allowance.burst_s
+        self._allowance_s = allowance.burst_s
         self._settled = time.monotonic(), time.thread_time()
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         (then, used_then), (now, used) = self._settled, (time.monotonic(), time.thread_time())
         self._settled = now, used
-        self._allowance_s = min(BURST_S, self._allowance_s + CPU_SHARE * (now - then)) - (used - used_then)
+        self._allowance_s = min(self._burst_s, self._allowance_s + self._cpu_share * (now - then)) - (
+            used - used_then
+        )
         if self._allowance_s >= 0:
             return super().select(timeout)
-        time.sleep(-self._allowance_s / CPU_SHARE)
+        time.sleep(-self._allowance_s / self._cpu_share)
         return super().select(0)
 
 
 class ThrottledServer:
     """Serves `app`, one request for each connection. The constructor binds, or raises UserError."""
 
-    def __init__(self, host: str, port: int, app: web.Application) -> None:
-        self._listener = Listener(Endpoint("tcp", host, port), "http")
+    def __init__(self, address: HostAndPort, key: str, app: web.Application, allowance: Allowance) -> None:
+        """`key` is that of the address in the configuration."""
+        self._key = key
+        self._allowance = allowance
+        self._listener = Listener(address.endpoint, key)
         self._listener.limit_receive_buffers(_RECEIVE_BUFFER_BYTES)
         self._app = app
         app.middlewares.insert(0, _answer_once)
 
-    async def serve(self, background: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    async def serve(self, *background: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Serve until cancelled. `background` runs on the server's thread too, and within its allowance."""
         # Cancelling closes `ours`, which tells the server's thread to end.
         ours, theirs = socket.socketpair()
@@ -72,20 +83,20 @@ class ThrottledServer:
                 theirs,
                 contextlib.closing(self._listener),
                 asyncio.Runner(
-                    loop_factory=lambda: asyncio.SelectorEventLoop(_ThrottledSelector())
+                    loop_factory=lambda: asyncio.SelectorEventLoop(_ThrottledSelector(self._allowance))
                 ) as runner,
             ):
                 runner.run(self._until_closed(theirs, background))
 
         with ours:
-            await in_thread("http", run)
+            await in_thread(self._key, run)
 
     async def _until_closed(
-        self, stop_signal: socket.socket, background: Callable[[], Coroutine[Any, Any, None]]
+        self, stop_signal: socket.socket, background: Sequence[Callable[[], Coroutine[Any, Any, None]]]
     ) -> None:
         stop_signal.setblocking(False)
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self._accept()), group.create_task(background())]
+            tasks = [group.create_task(work()) for work in (self._accept, *background)]
             await asyncio.get_running_loop().sock_recv(stop_signal, 1)
             for task in tasks:
                 task.cancel()
@@ -106,12 +117,12 @@ class ThrottledServer:
                 continue
             for closed in [peer for peer in peers if peer.fileno() < 0]:
                 peers.pop(closed)[1].cancel()
-            if len(peers) == MAX_CONNECTIONS:
+            if len(peers) == self._allowance.connections:
                 # Close the oldest connection, not the new one, so that idle clients cannot lock out a health
                 # check.
                 oldest = next(iter(peers))
                 _hang_up(oldest, peers.pop(oldest)[0])
-            peers[sock] = transport, loop.call_later(CONNECTION_LIFETIME_S, _hang_up, sock, transport)
+            peers[sock] = transport, loop.call_later(self._allowance.lifetime_s, _hang_up, sock, transport)
 
 
 @web.middleware

@@ -17,6 +17,10 @@ LIBZMQ_QUEUED_MESSAGES = 32
 MAX_OPEN_SERIES = 64
 # Series that have closed, and still wait for the device or for their summaries.
 MAX_CLOSING_SERIES = 256
+# Series that have their ledger, and whose files are not yet on disk.
+MAX_UNSAVED_SERIES = 64
+# After shutdown_timeout, how long the disk may stall before the files are left incomplete.
+DISK_GRACE_S = 60.0
 # A series keeps its accumulators in memory until its summaries are finished, so no batch starts while this
 # many series wait for theirs.
 MAX_SUMMARISING_SERIES = 4

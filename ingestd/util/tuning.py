@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import resource
 import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -38,3 +39,9 @@ def return_free_memory() -> None:
     """Give freed pages back to the system. With the settings above, the C library would keep them."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def allow_many_files() -> None:
+    """A step scan with several channels can have more files open than the usual soft limit of 1024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

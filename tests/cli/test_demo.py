@@ -15,6 +15,7 @@ from ingestd.results.messages import End, Result
 from ingestd.simulator.frames import make_frames, poni_text
 from ingestd.simulator.geometry import module_gaps
 from tests.commands import Command
+from tests.files.kept import read_master
 from tests.harness import DEVICE, wait_until
 from tests.service.web import get, get_status
 
@@ -47,8 +48,12 @@ def wait_for_frames(demo):
 
 
 def test_ends_by_itself_with_a_verdict(tmp_path, environment):
-    with Command("demo", "--device", DEVICE, "--seconds", 1, env=environment) as demo:
+    with Command(
+        "demo", "--device", DEVICE, "--seconds", 1, "--output", tmp_path / "mine", env=environment
+    ) as demo:
         output, _ = demo.finish()
+    assert f"{tmp_path}/mine/: powder.nxs, powder_master.h5, powder_data_000001.h5" in output
+    assert read_master(tmp_path / "mine/powder_master.h5").present == [True] * 40
     assert re.search(r"Results are correct for all [1-9][\d,]+ frames", output)
     assert re.search(r"Average: [1-9][\d,]* frames/s, [\d.]+ GB/s", output)
     assert "I(q) of the last frame" in output

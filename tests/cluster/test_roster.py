@@ -25,7 +25,7 @@ STATUS = {
     "device": "played",
     "connections": [],
     "readers": {},
-    "ring": {"memory": "pinned", "slots": 2, "slots_in_use": 0, "holding_back": False},
+    "ring": {"memory": "pinned", "slots": 2, "slots_in_use": 0, "slots_for_files": 0, "holding_back": False},
     "busy_s": {},
     "counters": Counter(),
 }

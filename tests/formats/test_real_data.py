@@ -9,12 +9,14 @@ import urllib.request
 from pathlib import Path
 
 import cbor2
+import h5py
 import numpy as np
 import pytest
 import yaml
 import zmq
 
 from tests.commands import sample
+from tests.files.kept import master_of
 from tests.harness import Daemon, free_address, wait_until
 
 EIGER_4M_HASHES = [
@@ -36,12 +38,19 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 def daemon(request, tmp_path_factory):
     sample(".")
     settings = {"input": {"transport": request.param, "end_wait": 0.2}, "ring": {"slot_size": "16 MiB"}}
+    settings["output"] = {"files": {"folder": "kept"}}
     with Daemon(tmp_path_factory.mktemp("real"), **settings) as running:
         yield running
 
 
 def hashes(outcome):
     return [hashlib.sha256(image).hexdigest() for image in outcome.result("image")["image"]]
+
+
+def kept_hashes(daemon, outcome):
+    with h5py.File(master_of(daemon.saved(outcome))) as file:
+        rows = np.flatnonzero(file["entry/ingestd/present"])
+        return [hashlib.sha256(file["entry/data/data"][row]).hexdigest() for row in rows]
 
 
 def stats(outcome):
@@ -60,7 +69,7 @@ def test_eiger_4m_in_stream_v1(daemon):
     spans = [(1, 10), (10, 14), (14, 18), (18, 22), (22, 23)]
     outcome = daemon.run([[parts[n] for n in range(*span)] for span in spans])
 
-    assert hashes(outcome) == EIGER_4M_HASHES
+    assert hashes(outcome) == kept_hashes(daemon, outcome) == EIGER_4M_HASHES
     assert stats(outcome) == [(4609824, 12322, 2167 * 2070 - 251297)] * 3
     assert outcome.counts("series", "expected", "processed", "missing", "started") == (
         6,
@@ -77,7 +86,7 @@ def test_eiger2_16m_in_stream_v2(daemon):
     outcome = daemon.run(
         [[sample(f"v2_eiger2_16m/{name}.cbor").read_bytes()] for name in ("start", "image", "end")]
     )
-    assert hashes(outcome) == [EIGER_16M_HASH]
+    assert hashes(outcome) == kept_hashes(daemon, outcome) == [EIGER_16M_HASH]
     assert stats(outcome) == [(13712, 6504, 4362 * 4148 - 1253075)]
     assert outcome.counts("series", "expected", "complete") == (15614, 1, True)
     assert list(outcome.ledger["channels"]) == ["threshold_1"]

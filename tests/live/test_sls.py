@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import zmq
 
-from ingestd.simulator.capture import CaptureReader
+from ingestd.files.capture import CaptureReader
 from ingestd.simulator.frames import jungfrau_pedestals, make_frames
 from ingestd.simulator.streams import make_stream
 from tests.analyses.test_jungfrau import GAINS, MODULE, assert_converted, converted

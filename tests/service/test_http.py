@@ -18,11 +18,11 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from ingestd.analyses.registry import SETTINGS_BY_TYPE
+from ingestd.config.http_address import HostAndPort
 from ingestd.config.load import load_config
 from ingestd.errors import UserError
 from ingestd.pipeline.processing_config import ProcessingConfig
-from ingestd.service import throttled_server
-from ingestd.service.throttled_server import BURST_S, CPU_SHARE, MAX_CONNECTIONS, ThrottledServer
+from ingestd.service.throttled_server import Allowance, ThrottledServer
 from ingestd.simulator.streams import make_stream
 from tests.commands import Command, refusal
 from tests.harness import TIMEOUT_S, Daemon, assert_came_through, random_frames, wait_until
@@ -35,7 +35,10 @@ FRAMES = random_frames((40, 50), "uint16", 10)
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
     with Daemon(
-        tmp_path_factory.mktemp("http"), http=free_http_address(), input={"end_wait": 0.1}
+        tmp_path_factory.mktemp("http"),
+        http=free_http_address(),
+        input={"end_wait": 0.1},
+        output={"files": {"folder": "kept"}},
     ) as running:
         running.address = running.config["http"]
         yield running
@@ -213,25 +216,25 @@ def test_no_frame_is_binned_until_a_viewer_asks(daemon, cl_device):
 
 def test_idle_clients_do_not_lock_a_health_check_out(daemon):
     with contextlib.ExitStack() as stack:
-        idle = [stack.enter_context(connect(daemon.address)) for _ in range(MAX_CONNECTIONS + 5)]
+        idle = [stack.enter_context(connect(daemon.address)) for _ in range(Allowance().connections + 5)]
         assert get(daemon.address, "/healthz").status == 200
         assert [client.recv(1) for client in idle[:6]] == [b""] * 6
 
 
 def test_an_address_in_use_is_the_users_to_mend(daemon):
     with pytest.raises(UserError, match=r"http: cannot bind .* already in use"):
-        ThrottledServer("127.0.0.1", int(daemon.address.split(":")[1]), web.Application())
+        ThrottledServer(HostAndPort.parse(daemon.address), "http", web.Application(), Allowance())
 
 
 @contextlib.contextmanager
-def serving(handler):
+def serving(handler, **allowance):
     address, done = free_http_address(), threading.Event()
     app = web.Application()
     app.router.add_get("/", handler)
-    server = ThrottledServer("127.0.0.1", int(address.split(":")[1]), app)
+    server = ThrottledServer(HostAndPort.parse(address), "http", app, Allowance(**allowance))
 
     async def serve():
-        task = asyncio.create_task(server.serve(background=asyncio.Event().wait))
+        task = asyncio.create_task(server.serve())
         await asyncio.to_thread(done.wait)
         task.cancel()
 
@@ -257,21 +260,22 @@ def test_busy_clients_get_a_bounded_share_of_the_cpu():
     with serving(costly) as address, ThreadPoolExecutor(4) as clients:
         assert set(clients.map(lambda _: get(address, "/").status, range(80))) == {200}
     elapsed_s, used_s = np.subtract(readings[-1], readings[0])
-    assert used_s > 3 * BURST_S
+    assert used_s > 3 * Allowance().burst_s
     # The last round of the loop is paid for only afterwards.
-    assert used_s < CPU_SHARE * elapsed_s + BURST_S + 0.03
+    assert used_s < Allowance().cpu_share * elapsed_s + Allowance().burst_s + 0.03
 
 
-def test_a_slow_client_is_cut_off_and_a_fault_costs_one_answer(monkeypatch):
-    monkeypatch.setattr(throttled_server, "CONNECTION_LIFETIME_S", 0.2)
-
+def test_a_slow_client_is_cut_off_and_a_fault_costs_one_answer():
     async def faulty(request):
         raise ValueError
 
+    with (
+        serving(faulty, lifetime_s=0.2) as address,
+        connect(address) as client,
+        contextlib.suppress(ConnectionResetError),
+    ):
+        client.sendall(b"GET / HT")
+        assert client.recv(1) == b""
     with serving(faulty) as address:
-        with connect(address) as client, contextlib.suppress(ConnectionResetError):
-            client.sendall(b"GET / HT")
-            assert client.recv(1) == b""
-        monkeypatch.undo()
         assert [get(address, "/").status for _ in range(2)] == [500, 500]
         assert get(address, "/nowhere").status == 404

@@ -23,7 +23,7 @@ INGESTD = [sys.executable, "-m", "ingestd"]
 UNIT = "ingestd@eiger"
 CONFIG = """\
 input: {endpoints: tcp://127.0.0.1:31001}
-output: {publish: ipc:///run/ingestd/eiger/results}
+output: {publish: ipc:///run/ingestd/eiger/results, files: {folder: /var/lib/ingestd/eiger}}
 ring: {slot_size: 4 MiB, batch_size: 16 MiB}
 http: 8560
 """
@@ -132,6 +132,8 @@ def test_the_installed_unit_from_start_to_stop(container):
 
     run(*INGESTD, "simulate", "--shape=64x64", "--count=20")
     wait_until(lambda: "20 processed" in show("StatusText"), "the status line")
+    wait_until(lambda: "is saved: 20 written" in container.journal(f"--unit={UNIT}"), "the files")
+    assert "series_000001_master.h5" in run("ls", "/var/lib/ingestd/eiger")
     run("sh", "-c", "echo 'analyses: {image: }' >> /etc/ingestd/eiger.yaml")
     run("systemctl", "reload", UNIT)
     wait_until(lambda: "reloaded: config" in container.journal(f"--unit={UNIT}"), "the reload")

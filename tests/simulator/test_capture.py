@@ -5,7 +5,7 @@ import pytest
 import zmq
 
 from ingestd.errors import UserError
-from ingestd.simulator.capture import CaptureReader
+from ingestd.files.capture import CaptureReader
 from tests.commands import Command, address, open_socket, refusal, sample
 
 ANY_PORT = "tcp://127.0.0.1:*"

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from ingestd.calibration.poni import load_geometry, quiet_pyfai
 from ingestd.errors import UserError
-from ingestd.results.messages import End, Result
+from ingestd.files.frames.hdf5 import Hdf5Frames
+from ingestd.results.messages import End, Result, Saved
 
 BINS = 1000
 UNIT = "q_nm^-1"
@@ -25,6 +26,7 @@ class Checker:
     """Checks the analyses named `totals` and `iq`, for series that cycle through `frames`."""
 
     def __init__(self, frames: NDArray[np.uint16], mask: NDArray[np.bool_], poni: Path) -> None:
+        self._pixels = frames
         valid = frames[:, ~mask]
         self._totals = {
             "sum": valid.sum(axis=1, dtype=np.int64),
@@ -76,6 +78,15 @@ class Checker:
             if (rows := self._rows.pop((end.series_uid, name), 0)) != sent:
                 raise WrongResultError(f"{sent} frames were sent, and {name} has results for {rows}")
         self.frames += sent
+
+    def check_saved(self, saved: Saved, sent: int) -> None:
+        if error := saved.header["error"]:
+            raise UserError(f"the daemon {error}; set TMPDIR to a folder with more room")
+        with Hdf5Frames(next(name for name in saved.files if name.endswith("_master.h5"))) as kept:
+            for number in range(sent):
+                wanted = self._pixels[number % len(self._pixels)]
+                if kept.count != sent or not np.array_equal(kept.pixels(number, wanted.dtype), wanted):
+                    raise WrongResultError(f"frame {number} in the saved files is not the one that was sent")
 
 
 def describe_ledger(ledger: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 import math
 import signal
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -18,15 +19,18 @@ def demo(
     keep_running: Annotated[
         bool, typer.Option("--keep-running", help="Go on until Ctrl-C, to look at the dashboard.")
     ] = False,
+    output: Annotated[
+        Path | None, typer.Option(help="A new folder to keep the first series' files in.")
+    ] = None,
 ) -> None:
-    """Run the daemon on a simulated powder detector, show I(q) live, and check the results."""
+    """Run the daemon on a simulated powder detector, show I(q) live, save a series, and check all."""
     exit_on_signal()
     # Treat SIGHUP like SIGTERM, so that closing the terminal also removes the temporary folder.
     signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))
     from ingestd.cli.demo.session import run_demo
 
     try:
-        run_demo(device, math.inf if keep_running else seconds)
+        run_demo(device, math.inf if keep_running else seconds, output)
     except SystemExit:
         if not keep_running:
             print("Stopped before the end, so there is no verdict.", file=sys.stderr)

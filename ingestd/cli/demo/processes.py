@@ -29,7 +29,8 @@ class Child:
     Start it from the main thread, since the child is killed when the thread that started it ends.
     """
 
-    def __init__(self, name: str, folder: Path, *arguments: object) -> None:
+    def __init__(self, name: str, folder: Path, *arguments: object, may_finish: bool = False) -> None:
+        self._may_finish = may_finish
         self._name = name
         self._log = folder / f"{name}.log"
         prctl = ctypes.CDLL(None).prctl
@@ -46,7 +47,7 @@ class Child:
             )
 
     def require_running(self) -> None:
-        if (status := self._process.poll()) is not None:
+        if (status := self._process.poll()) is not None and (status or not self._may_finish):
             how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
             raise self.failure(how)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -17,13 +18,17 @@ from ingestd.cli.demo.figures import Figures
 from ingestd.cli.demo.processes import Child, free_ports
 from ingestd.cli.demo.view import View
 from ingestd.device.choice import choose_device, describe_device, device_kind
+from ingestd.errors import UserError
+from ingestd.files.new_files import free_name
 from ingestd.results.client import Client
-from ingestd.results.messages import End, Message, Result
+from ingestd.results.control import Control
+from ingestd.results.messages import End, Message, Result, Saved
 from ingestd.simulator import calibration
 from ingestd.simulator.frames import make_frames
 from ingestd.simulator.geometry import Shape, module_gaps
 
 _DISTINCT_FRAMES = 4
+_SAVED_FRAMES = 40
 _POLL_S = 0.1
 # Long enough for a slow machine to compile the kernels.
 _SILENCE_LIMIT_S = 90.0
@@ -41,8 +46,8 @@ _FOR_GPU = Detector((2162, 2068), 2000, 4, "64 MiB")
 _FOR_CPU = Detector((512, 512), 500, 1, "4 MiB")
 
 
-def run_demo(wanted_device: str, seconds: float) -> None:
-    """Run the demo for `seconds`, and then to the end of the series.
+def run_demo(wanted_device: str, seconds: float, output: Path | None) -> None:
+    """Save a short series, run for `seconds` and to the end of the series, and move the files to `output`.
 
     Raises UserError if anything is wrong.
     """
@@ -68,11 +73,17 @@ def run_demo(wanted_device: str, seconds: float) -> None:
         # result has to wait for them.
         frames = make_frames("powder", detector.shape, np.uint16, _DISTINCT_FRAMES)
         checker = Checker(frames, module_gaps(detector.shape), poni)
-        options = [f"--shape={rows}x{columns}", f"--distinct={_DISTINCT_FRAMES}", "--series=0"]
-        options += [f"--count={detector.series_frames}", f"--receivers={detector.connections}"]
-        simulator = stack.enter_context(
-            Child("simulator", folder, "simulate", config["input"]["endpoints"], *options)
+        simulate = ["simulate", config["input"]["endpoints"], f"--receivers={detector.connections}"]
+        simulate += [f"--shape={rows}x{columns}", f"--distinct={_DISTINCT_FRAMES}"]
+        with Child("simulator", folder, *simulate, f"--count={_SAVED_FRAMES}", may_finish=True) as simulator:
+            saved = _follow_saved_series(_messages(results, status, daemon, simulator), checker)
+        # At full speed the frames would fill a disk, so from here on only results are written.
+        Control(config["control"]).prepare(
+            "speed", settings={"output": {"files": {"frames": "none"}}}, keep=True
         )
+        simulate += ["--series=0", f"--count={detector.series_frames}"]
+        simulator = stack.enter_context(Child("simulator", folder, *simulate))
+        kept_in = _move(saved, output) if output else None
 
         ends_at = None
         for message in _messages(results, status, daemon, simulator):
@@ -87,6 +98,9 @@ def run_demo(wanted_device: str, seconds: float) -> None:
                 checker.check_end(message, detector.series_frames)
                 if ends_at and time.monotonic() >= ends_at:
                     break
+            elif isinstance(message, Saved):
+                for name in message.files:
+                    Path(name).unlink()
             view.update()
         view.finish()
 
@@ -94,10 +108,40 @@ def run_demo(wanted_device: str, seconds: float) -> None:
     view.say(f"Results are correct for all {checker.frames:,} frames, and none was lost.", "bold green")
     view.say("  Sums, maxima and pixel counts equal NumPy's exactly.")
     view.say(f"  I(q) is within {checker.worst_error:.1e} of pyFAI's in every bin (limit {TOLERANCE:.0e}).")
+    view.say(
+        f"The first series' {_SAVED_FRAMES} frames were saved as NXmx, and read back equal.", "bold green"
+    )
+    view.say(
+        f"  {kept_in}/: {', '.join(path.name for path in saved)}"
+        if kept_in
+        else "  --output keeps the files."
+    )
+
+
+def _follow_saved_series(messages: Iterator[Message], checker: Checker) -> list[Path]:
+    while not isinstance(message := next(messages), Saved):
+        if isinstance(message, Result):
+            checker.check_result(message)
+        elif isinstance(message, End):
+            checker.check_end(message, _SAVED_FRAMES)
+    checker.check_saved(message, _SAVED_FRAMES)
+    return list(map(Path, message.files))
+
+
+def _move(files: list[Path], output: Path) -> Path:
+    """Into a new folder, so that nothing is overwritten and the files keep their names."""
+    folder = free_name(output) if output.exists() else output
+    try:
+        folder.mkdir(parents=True)
+        for file in files:
+            shutil.move(file, folder)
+    except OSError as error:
+        raise UserError(f"cannot write in {folder} ({error.strerror}): choose another --output") from error
+    return folder
 
 
 def _configuration(device: str, detector: Detector, unique_name: str) -> dict[str, Any]:
-    input_port, http_port = free_ports(2)
+    input_port, http_port, control_port = free_ports(3)
     return {
         "input": {"endpoints": f"tcp://127.0.0.1:{input_port}", "connections": detector.connections},
         "ring": {"slot_size": detector.slot_size},
@@ -108,7 +152,9 @@ def _configuration(device: str, detector: Detector, unique_name: str) -> dict[st
             "iq": {"type": "azimuthal", "poni": "geometry.poni", "bins": BINS, "unit": UNIT, "split": "bbox"},
         },
         # Use abstract sockets, since a temporary folder's path can exceed the limit on a socket's path.
-        "output": {name: f"ipc://@{unique_name}-{name}" for name in ("publish", "push")},
+        "output": {name: f"ipc://@{unique_name}-{name}" for name in ("publish", "push")}
+        | {"files": {"folder": "kept", "name": "powder", "sample": "LaB6"}},
+        "control": f"127.0.0.1:{control_port}",
         "http": f"127.0.0.1:{http_port}",
         "shutdown_timeout": "0.5 s",
     }

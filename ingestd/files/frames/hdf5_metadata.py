@@ -13,6 +13,7 @@ from ingestd.calibration.hdf5.links import AbsentError, lookup, members
 from ingestd.calibration.hdf5.nexus import class_of, text
 from ingestd.calibration.hdf5.storage import check_storage
 from ingestd.files.frames.hdf5_detector import Detector
+from ingestd.files.nxmx.experiment import AXES
 
 CUTOFF = "countrate_correction_count_cutoff"
 
@@ -94,6 +95,9 @@ def read_metadata(detector: Detector, channels: Sequence[str], warnings: list[st
         found[name] = None if (value := fields.number(_Number(places, {}))) is None else bool(value)
     found |= {name: fields.text(places) for name, places in _TEXTS.items()}
 
+    for axis in AXES:
+        found |= fields.rotation(axis)
+
     def by_channel(field: str, factors: dict[str, float]) -> dict[str, float]:
         numbers = {one: _Number((f"{detector.group_of(one).name}/{field}",), factors) for one in channels}
         return {one: value for one, number in numbers.items() if (value := fields.number(number)) is not None}
@@ -129,6 +133,18 @@ class _Fields:
             if math.isfinite(value) and (unit or is_plausible):
                 return value
         return None
+
+    def rotation(self, axis: str) -> dict[str, float]:
+        """The start and the step of a goniometer's axis that turns evenly."""
+        for field in self._at(
+            [f"entry/sample/{group}/{axis}" for group in ("transformations", "goniometer")]
+        ):
+            is_angles = field.dtype.kind in "iuf" and text(field.attrs.get("units")).lower().startswith("deg")
+            if is_angles and field.ndim == 1 and len(angles := field[...].astype(float)) > 1:
+                step = (angles[-1] - angles[0]) / (len(angles) - 1)
+                if step and np.abs(np.diff(angles) - step).max() <= 0.01 * abs(step):
+                    return {f"{axis}_start": float(angles[0]), f"{axis}_increment": float(step)}
+        return {}
 
     def text(self, places: Sequence[str]) -> str | None:
         return next(filter(None, (text(field[()]) for field in self._at(places) if field.size == 1)), None)

@@ -37,6 +37,13 @@ class Payloads(NamedTuple):
     sizes: NDArray[np.int64]
 
 
+class FrameList(NamedTuple):
+    length: int
+    lost: NDArray[np.int64]
+    is_whole: bool
+    """It has every number from 0 on, unlike a list of hits."""
+
+
 class FrameSource(ABC):
     """One series of frames, numbered from 0. Use it from one thread at a time, and close it.
 
@@ -61,6 +68,8 @@ class FrameSource(ABC):
         Sentences about the source that a scientist must know.
     mask_warnings, cutoff_warnings
         Those of them that are about its own mask, and about its saturation value.
+    listed
+        Where the source numbers its frames itself.
     """
 
     def __init__(self, name: str, count: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -82,6 +91,7 @@ class FrameSource(ABC):
         self.warnings: list[str] = []
         self.mask_warnings: list[str] = []
         self.cutoff_warnings: list[str] = []
+        self.listed: FrameList | None = None
 
     @property
     def frame_count(self) -> int:

@@ -112,7 +112,8 @@ class SeriesFile:
         self._storage.abandon()
         with contextlib.suppress(Exception):  # on a full disk, HDF5 fails to read back what it wrote
             self._file.close()
-        self._storage.close()
+        with contextlib.suppress(OSError):  # NFS reports a failed write again here
+            self._storage.close()
 
     def _open(self, mode: str) -> None:
         # The oldest superblock has no "open for writing" flag, which would lock readers out of a snapshot.
@@ -145,6 +146,8 @@ class SeriesFile:
     def _add_start(self, start: Start) -> None:
         provenance.write_start(self._entry, start)
         write_note(self._entry, "metadata", start.header.get("metadata"))
+        if sample := (start.header.get("prepared") or {}).get("sample"):
+            write_fields(require_group(self._entry, "sample", "NXsample"), {"name": sample})
         write_fields(self._entry, {"saving": {"start_seen": True}})
 
     def _add_result(self, result: Result) -> None:

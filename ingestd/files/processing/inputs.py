@@ -10,6 +10,7 @@ import h5py
 from ingestd.calibration.images import HDF5_SUFFIXES
 from ingestd.files.frames.hdf5 import Hdf5Frames
 from ingestd.files.frames.images import ImageFiles
+from ingestd.files.frames.kept import KeptFrames, is_kept_master
 from ingestd.files.frames.source import FrameSource
 
 
@@ -26,7 +27,9 @@ class StoredSeries(NamedTuple):
         return Path(path.stem).stem if path.suffix.lower() in (".gz", ".bz2") else path.stem
 
     def open(self) -> FrameSource:
-        return Hdf5Frames(self.files[0]) if self.is_hdf5 else ImageFiles(self.files)
+        if not self.is_hdf5:
+            return ImageFiles(self.files)
+        return (KeptFrames if is_kept_master(self.files[0]) else Hdf5Frames)(self.files[0])
 
 
 def group_files(files: Iterable[str | os.PathLike[str]]) -> list[StoredSeries]:

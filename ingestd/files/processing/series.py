@@ -2,9 +2,15 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ingestd.errors import DeviceError
 from ingestd.files.frames.source import FrameSource
+from ingestd.files.nxmx.rows import runs_of
+from ingestd.files.processing.keeping import Keeping
 from ingestd.files.processing.reader import Reader
 from ingestd.files.processing.settings import Settings
 from ingestd.files.processing.workspace import Workspace
@@ -20,6 +26,7 @@ from ingestd.results.collector import SeriesCollector
 from ingestd.results.encoding import Envelopes, encode_message
 from ingestd.results.series_data import SeriesData
 from ingestd.series.decisions import ConnectionState, Event
+from ingestd.series.ranges import MAX_RANGES
 from ingestd.series.series import SeriesInfo
 from ingestd.series.tracker import Rules
 
@@ -39,11 +46,13 @@ def process_series(
     workspace: Workspace,
     deliver: Deliver,
     on_progress: Callable[[int], None] = lambda _: None,
+    keeping: Keeping | None = None,
 ) -> None:
     """Give each message of the series to `deliver`, from its start to its end.
 
     `on_progress` is called every few milliseconds with the number of frames done, counting those of every
     channel, and may raise to give up.
+    With `keeping`, it returns once the series' files are on disk.
     Raises UserError before the first message if the settings do not suit the frames.
     """
     channels = settings.channels_of(source)
@@ -51,14 +60,19 @@ def process_series(
     masks = {
         name: Mask.of(mask) for index, name in channels.items() if (mask := source.mask_of(index)) is not None
     }
-    start = Start(key, source.frame_count, source.metadata, tuple(channels.values()), masks)
+    listed = source.listed
+    expected = source.frame_count if listed is None else listed.length if listed.is_whole else None
+    start = Start(key, expected, source.metadata, tuple(channels.values()), masks)
     specs = [FrameSpec.of(SeriesInfo("", key, start), name, source.layout) for name in start.channels]
     with workspace.processor_for(source, specs, settings) as (processor, ring):
         reader = Reader(source, ring, key, channels, len(settings.processing.field_names))
         try:
-            _Loop(source, settings, processor, deliver).run(start, reader, on_progress)
+            _Loop(source, settings, processor, deliver, keeping).run(start, reader, on_progress)
         finally:
             reader.stop()
+            if keeping:
+                # Before the ring is given up, since frames are written straight from it.
+                keeping.finish()
 
 
 def collect_series(source: FrameSource, settings: Settings, workspace: Workspace) -> SeriesData:
@@ -79,16 +93,25 @@ class _Loop:
     """Does for one series what the engine does for a daemon's connections."""
 
     def __init__(
-        self, source: FrameSource, settings: Settings, processor: Processor, deliver: Deliver
+        self,
+        source: FrameSource,
+        settings: Settings,
+        processor: Processor,
+        deliver: Deliver,
+        keeping: Keeping | None,
     ) -> None:
         self._processor = processor
         self._deliver = deliver
-        self._tables = PendingTables(processor)
+        self._keeping = keeping
+        self._tables = PendingTables(processor, keeping.writer if keeping else None)
         self._accounts = Accounts(_RULES, settings.processing)
         self._accounts.tracker.update(_CONNECTION, ConnectionState())
+        if keeping:
+            self._accounts.preparations.add(keeping.preparation)
         self._envelopes = Envelopes()
         self._warnings = source.warnings_under(settings.config.corrections)
         self._skipped_channels = settings.skipped_channels(source)
+        self._listed = source.listed
         self._names_channels = len(source.channels) > 1
         self._corrupt: list[str] = []
 
@@ -113,6 +136,8 @@ class _Loop:
                 is_closed = True
                 self._put([End(start.key)])
                 accounts.close_all()
+            if self._keeping:
+                self._keeping.exchange(accounts)
             self._tables.carry_out(accounts.take_commands())
             has_outcomes = self._poll()
             on_progress(accounts.counters.processed + accounts.counters.corrupt)
@@ -134,7 +159,10 @@ class _Loop:
             self._accounts.advance(0)
 
     def _poll(self) -> bool:
-        outcomes = self._processor.poll()
+        keeping = self._keeping
+        outcomes = self._processor.poll(may_launch=not keeping or keeping.keeper.fullness < 1)
+        if keeping:
+            outcomes = keeping.writer.note(outcomes) + outcomes
         for outcome in outcomes:
             if isinstance(outcome, Dropped):
                 # The settings are known to suit the frames, which leaves only this reason to drop them.
@@ -154,16 +182,30 @@ class _Loop:
             self._corrupt.append(f"Frame {number}{where} is corrupt, and has no results: {cause}.")
 
     def _report(self) -> None:
-        for report in self._accounts.take_reports():
+        reports = self._accounts.take_reports()
+        for report in reports:
+            if isinstance(report, EndReport):
+                if self._listed and not self._listed.is_whole:
+                    _go_by_list(report.ledger, self._listed.length, self._listed.lost)
+                warnings = report.series.warnings
+                warnings[:0] = self._warnings + self._corrupt
+                if unnamed := report.ledger["corrupt"] - len(self._corrupt):
+                    warnings.append(f"{unnamed} more frames are corrupt: see the ledger's `failed`.")
             for topic, header, arrays in report.messages():
-                if isinstance(report, EndReport):
-                    header["warnings"] = self._warnings + self._corrupt + header["warnings"]
-                    if unnamed := report.ledger["corrupt"] - len(self._corrupt):
-                        header["warnings"].append(
-                            f"{unnamed} more frames are corrupt: see the ledger's `failed`."
-                        )
                 # The wire format copies no array, and leaves the message just as a client would get it.
                 parts = encode_message(topic, header | self._envelopes.next(topic), arrays)
                 message = messages.decode([memoryview(part) for part in parts])
                 assert isinstance(message, messages.SeriesMessage)
                 self._deliver(message)
+        if self._keeping:
+            self._keeping.keeper.observe(reports)
+
+
+def _go_by_list(ledger: dict[str, Any], count: int, lost: NDArray[np.int64]) -> None:
+    """In a file of hits, a gap between two frames is no loss. Only the file's own list tells what is."""
+    missing = runs_of(lost)[:MAX_RANGES].tolist() if len(lost) else []
+    is_complete = ledger["processed"] == count and not ledger["failed_analyses"]
+    is_truncated = len(missing) == MAX_RANGES or len(ledger["failed"]) == MAX_RANGES
+    for one in (ledger, *ledger["channels"].values()):
+        one.update(expected=count, missing=missing, missing_count=len(lost))
+        one.update(complete=is_complete, truncated=is_truncated)

@@ -12,6 +12,7 @@ const LIMITS = {
   upload: "The limit is the upload to the device. Send compressed frames, or check the PCIe link.",
   compute: "The limit is compute on the device. Run fewer analyses, or use a faster device.",
   download: "The limit is the download of results. Publish fewer or smaller images.",
+  files: "The limit is the disk of output.files.",
   push: "The limit is the reader of output.push, which is slow or absent.",
   forward: "The limit is the writer on output.forward, which is slow or absent.",
   coordinator: "The limit is the coordinator, which all results pass through. Publish fewer or smaller ones.",
@@ -28,6 +29,7 @@ const FIGURE_FITS = 1e8;
 function verdict({ status, healthy, load, series }) {
   const connected = status.connections.filter((one) => one.connected).length;
   const ended = series.find((one) => one.reason);
+  if (status.files?.error) return ["bad", "Not writing", `The daemon ${status.files.error}.`];
   if (!healthy) return ["bad", "Not healthy", "The pipeline has failed or hangs. See the daemon's log."];
   if (status.state !== "running") return ["warn", "Stopping", "The frames that have come are being finished."];
   if (load.limit && load.dropped_per_s) return ["bad", "Dropping frames", LIMITS[load.limit]];

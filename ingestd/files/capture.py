@@ -38,12 +38,15 @@ class CaptureWriter:
         with self._as_user_errors():
             self._file.flush()
 
+    def close(self) -> None:
+        with self._as_user_errors():
+            self._file.close()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._as_user_errors():
-            self._file.close()
+        self.close()
 
     @contextlib.contextmanager
     def _as_user_errors(self) -> Iterator[None]:

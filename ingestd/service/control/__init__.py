@@ -1,0 +1,1 @@
+"""`control`: preparing series, waiting for their files, and reloading."""

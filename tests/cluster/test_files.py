@@ -1,0 +1,41 @@
+"""Each worker writes its own data files, and the coordinator one master."""
+
+import itertools
+import os
+import signal
+
+import pytest
+
+import ingestd
+from tests.cluster.support import Cluster, needs_ray
+from tests.files.kept import FRAMES, HIT, HITS, assert_kept, counts, master_of, read_master, stream_of
+from tests.service.web import free_http_address
+
+pytestmark = [needs_ray, pytest.mark.timeout(240)]
+
+
+def test_files_and_prepared_series_through_a_workers_death_and_a_stop(tmp_path):
+    control = ingestd.Control(address := free_http_address())
+    sections = {"analyses": {"stats": {}}, "output": {"files": {"folder": "kept"}}, "control": address}
+    with Cluster(tmp_path, 2, input={"end_wait": 0.5}, **sections) as cluster:
+        saved = cluster.saved(cluster.run(stream_of(1, 300).messages()))
+        assert (counts(saved), saved["complete"]) == ((300, 0, 0), True)
+        assert sum("_data_" in name for name in saved["files"]) == 2
+        assert_kept(master_of(saved), FRAMES, range(300))
+
+        # The worker that comes back must be given the prepared settings and the name.
+        settings = {"analyses": {"hit": HIT}, "output": {"files": {"frames": "hit.sum"}}}
+        series, stream = control.prepare("hits", settings=settings), stream_of(2, 140)
+        cluster.send([stream.start(), *map(stream.image, range(70))])
+        cluster.status(lambda status: status["files"]["written"] == 330)
+        os.kill((victim := cluster.workers()[0])["pid"], signal.SIGKILL)
+        cluster.wait_for_restart(victim)
+        cluster.run([*map(stream.image, range(70, 140)), stream.end()])
+        outcome = series.wait()
+        assert counts(outcome.saved) == (60, 80, 0) and "has gone" in outcome.saved["error"]
+        assert_kept(tmp_path / "kept/hits_master.h5", FRAMES, [n for n in range(140) if n % 7 in HITS])
+
+        cluster.send(itertools.islice(stream_of(3, 20).messages(), 11))
+        cluster.wait_for_counter("received", 450)
+        assert cluster.stop() == 0
+    assert read_master(tmp_path / "kept/series_000003_master.h5").present == [True] * 10 + [False] * 10
