@@ -8,11 +8,20 @@ from pathlib import Path
 
 from benchmarks.end_to_end import Trial
 from benchmarks.on_device import shared_device
-from benchmarks.peers import PEERS, Peer
+from benchmarks.peers import ALL_PEERS, Peer
 from benchmarks.producer import Producer
 from benchmarks.senders import SMALL_PAYLOAD_BYTES, SendfileSender
 from benchmarks.warm_up import fill_caches
-from benchmarks.yardsticks import BARE, LIMIT, READER, BareSockets, reader_alone, senders_limit
+from benchmarks.yardsticks import (
+    BARE,
+    LIMIT,
+    READER,
+    WRITEV,
+    BareSockets,
+    plain_writev,
+    reader_alone,
+    senders_limit,
+)
 from ingestd.device.memory import pinned_ring
 
 _SLOT_BYTES = 64 << 20
@@ -83,7 +92,7 @@ class Bench:
 
     def peer(self, name, workload, count, sender=SendfileSender):
         """A process of the peer for each connection, with `count` frames a run among them."""
-        series = 1 if PEERS[name].can_share_a_series else workload.connections
+        series = 1 if ALL_PEERS[name].can_share_a_series else workload.connections
         workload = workload.but(connections=workload.connections // series)
         producers = [self.producer(workload, count // series, sender) for _ in range(series)]
         return self._scopes[-1].enter_context(Peer(name, producers, self.device))
@@ -92,6 +101,7 @@ class Bench:
         """For each label, a function that makes one run."""
         found = {
             LIMIT: functools.partial(senders_limit, producer),
+            WRITEV: functools.partial(plain_writev, producer),
             READER: functools.partial(reader_alone, producer),
         }
         if BARE in labels:

@@ -7,12 +7,12 @@ import importlib.util
 import itertools
 import statistics
 
-from benchmarks import from_file, on_device, peaks, peers, step_scan
+from benchmarks import from_file, on_device, peaks, peers, preparing, step_scan
 from benchmarks.bench import median
 from benchmarks.on_device import shared_device
 from benchmarks.senders import LibzmqSender, SendfileSender
 from benchmarks.workloads import Workload, frames_of, is_available
-from benchmarks.yardsticks import BARE, LIMIT, READER, senders_limit
+from benchmarks.yardsticks import BARE, LIMIT, READER, WRITEV, senders_limit
 
 SUSTAINED_S = 60
 
@@ -92,6 +92,30 @@ _rate("96-v1", "96 x 96 in Stream V1, four regions, one connection", STEM_V1)
 _rate("96-v1-3", "the same over three connections", STEM_V1.but(connections=3))
 _rate("96-fields", "96 x 96 in Stream V1 with two frame_fields, one connection", STEM_V1.but(header="fields"))
 _rate("96-fields-3", "the same over three connections", STEM_V1.but(header="fields", connections=3))
+
+
+def _with_files(name, description, workload, frames="all"):
+    @case(name, description)
+    def measure(bench):
+        producer = bench.producer(workload)
+        contenders = {"ingestd": bench.daemon(producer), "with files": bench.daemon(producer, files=frames)}
+        if frames != "all":
+            return bench.take_turns(contenders)
+        unanalysed = workload.but(format="dectris-v1", analyses=())
+        contenders[peers.WRITER] = bench.peer(peers.WRITER, unanalysed, max(8, producer.count // 4))
+        return bench.take_turns(contenders, bench.yardsticks(producer, WRITEV))
+
+
+_with_files("files", "4M, I(q), one connection, with files in the page cache", FOUR_M)
+_with_files("files-4", "the same over four connections", FOUR_M.but(connections=4))
+_with_files("files-96", "96 x 96, four regions, with files in the page cache", STEM)
+_with_files("files-hits", "4M, I(q), with one frame in twenty kept", FOUR_M.but(header="hits"), "stats.hit")
+
+
+@case("prepare")
+def prepare(bench):
+    """how long `Control.prepare` takes: with a name alone, and with the settings of the series before"""
+    yield from preparing.measure(bench)
 
 
 @case("spots")

@@ -9,10 +9,13 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import h5py
+import hdf5plugin  # noqa: F401
 import numpy as np
 
 from benchmarks.producer import Line
 from benchmarks.remote import Remote
+from benchmarks.workloads import frames_of
 from benchmarks.yardsticks import ForwardReader
 from testbed.daemon import Daemon, cpu_seconds_by_thread, decode, free_address
 
@@ -48,6 +51,7 @@ class Trial:
     """One daemon on a line of a producer. It starts in the background: see `wait_until_started`.
 
     `input` and `ring` are added to those sections. `ablation` names what benchmarks.ablated is to take away.
+    `files` is a value of `output.files.frames`.
     `checkout` is the folder of another version of ingestd, to run in place of this one.
     """
 
@@ -59,6 +63,7 @@ class Trial:
         input=None,
         ring=None,
         forward=False,
+        files=None,
         workers=None,
         ablation=None,
         checkout=None,
@@ -70,6 +75,7 @@ class Trial:
             sections["input"]["connections"] //= workers
             sections["cluster"] = {"workers": workers}
         forwards = [free_address() for _ in range(self._workload.connections)] if forward else []
+        kept = {"files": {"folder": "kept", "frames": files}} if files else {}
         with contextlib.ExitStack() as stack:
             self._forward_reader = stack.enter_context(Remote(ForwardReader)) if forward else None
             self.daemon = stack.enter_context(
@@ -78,7 +84,7 @@ class Trial:
                     wait=False,
                     device=device,
                     ring=FULL_SIZE_RING | (ring or {}),
-                    output={"push": free_address(), "forward": forwards},
+                    output={"push": free_address(), "forward": forwards} | kept,
                     **_launch_options(ablation, checkout),
                     **sections,
                 )
@@ -113,6 +119,10 @@ class Trial:
         cpu_before = [*map(cpu_seconds_by_thread, processes)]
         line.begin(*(("send_paced", rate, copying) if rate else ("send",)))
         messages = self._read_results(total)
+        ended = messages[-1][0]
+        if before.get("files"):
+            daemon.status(lambda status: not status["ring"]["slots_for_files"])
+            ended = time.monotonic()
         began, sent_at = line.result() if rate else (line.result(), None)
         cpu_of_each = [cpu_seconds_by_thread(p) - used for p, used in zip(processes, cpu_before, strict=True)]
         all_messages = before["counters"]["messages"] + total
@@ -125,6 +135,8 @@ class Trial:
         while (message := daemon.receive(daemon.reader))[0] != "end":
             pass
         assert message[1]["complete"] and message[1]["processed"] == total, message[1]
+        if before.get("files"):
+            self._check_and_remove_files(total)
 
         latencies = []
         for received_at, parts in messages:
@@ -132,13 +144,27 @@ class Trial:
             workload.check(topic.split("/")[1], arrays)
             if rate and topic == f"result/{workload.analyses[-1]}/":
                 latencies += [received_at - sent_at[frame] for frame in arrays["frame"]]
-        seconds = messages[-1][0] - began
+        seconds = ended - began
         figures = self._producer.rates(seconds) | self._profile(before, after, cpu_of_each, seconds)
         if rate:
             figures |= {f"latency_p{p}_ms": np.percentile(latencies, p) * 1e3 for p in (50, 99)}
             # A daemon that holds the sender back delays frames before their clocks start.
             figures["of_set_rate"] = (total - 1) / (sent_at[-1] - sent_at[0]) / rate
         return figures
+
+    def _check_and_remove_files(self, total):
+        topic, saved, _ = self.daemon.receive(self.daemon.reader)
+        wanted = list(range(0, total, 20 if self._workload.header == "hits" else 1))
+        assert (topic, saved["complete"], saved["written"]) == ("saved", True, len(wanted)), saved
+        frames = frames_of(self._workload.source)
+        with h5py.File(next(name for name in saved["files"] if name.endswith("_master.h5"))) as master:
+            assert master["entry/ingestd/frame"][...].tolist() == wanted
+            for row in (0, len(wanted) // 2, len(wanted) - 1):
+                np.testing.assert_array_equal(
+                    master["entry/data/data"][row], frames[wanted[row] % len(frames)]
+                )
+        for name in saved["files"]:
+            Path(name).unlink()
 
     def _read_results(self, total):
         """Each result message, undecoded, with the time at which it came."""

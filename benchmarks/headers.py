@@ -37,3 +37,8 @@ class StreamWithSpots(DectrisV2Stream):
         # A map of fewer than 24 entries has their number in its first byte.
         head[_MAP_HEAD] += 1
         return bytes(head) + _encoded_spots(frame_number % _SPOT_LISTS)
+
+
+def hits_appendix(frame):
+    """One frame in twenty is a hit."""
+    return {"hit": int(frame % 20 == 0)}

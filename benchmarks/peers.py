@@ -145,15 +145,41 @@ class _Libertem(_Script):
         return time.monotonic(), dict(enumerate(results))
 
 
+class _Writer(_Script):
+    """pyzmq, then h5py's `write_direct_chunk`, into a file for each process. It analyses nothing."""
+
+    needs = "h5py"
+
+    def receive(self, count):
+        import h5py
+        import hdf5plugin
+
+        shape, self._rows = self._shape, 0
+        with tempfile.TemporaryDirectory() as folder, h5py.File(f"{folder}/data.h5", "w") as file:
+            options = {"chunks": (1, *shape), **hdf5plugin.Bitshuffle(cname="lz4")}
+            self._data = file.create_dataset("data", (count, *shape), "u2", **options)
+            ended, rows = super().receive(count)
+            # After the clock has stopped, the first frames are read back for `Peer` to check.
+            checked = {frame: self._analyse(self._data[row]) for frame, row in rows.items() if row < 8}
+        return ended, dict.fromkeys(rows) | checked
+
+    def _process(self, chunk):
+        self._data.id.write_direct_chunk((self._rows, 0, 0), chunk)
+        self._rows += 1
+        return self._rows - 1
+
+
 PEERS = {"plain script": _Script, "best script": _BestScript, "libertem-dectris": _Libertem}
+WRITER = "pyzmq and h5py"
+ALL_PEERS = PEERS | {WRITER: _Writer}
 
 
 def is_installed(name):
-    return importlib.util.find_spec(PEERS[name].needs) is not None
+    return importlib.util.find_spec(ALL_PEERS[name].needs) is not None
 
 
 class Peer:
-    """One of `PEERS`, with a process for every connection of each producer."""
+    """One of `ALL_PEERS`, with a process for every connection of each producer."""
 
     def __init__(self, name, producers, device):
         self._workload = workload = producers[0].workload
@@ -165,7 +191,8 @@ class Peer:
                 line, done = Line(producer), SPAWN.Value("q")
                 arguments = (line.addresses[0], workload.shape, self._poni, device, threads, done)
                 processes = [
-                    stack.enter_context(Remote(PEERS[name], *arguments)) for _ in range(workload.connections)
+                    stack.enter_context(Remote(ALL_PEERS[name], *arguments))
+                    for _ in range(workload.connections)
                 ]
                 self._groups.append((line, done, processes))
             self._stack = stack.pop_all()
@@ -204,8 +231,9 @@ class Peer:
         return {"frames_per_s": sum(line.producer.count for line in lines) / seconds, "seconds": seconds}
 
     def _check(self, results, count):
-        which = np.arange(count) % len(frames_of(self._workload.source))
-        sums, intensities = zip(*(results[frame] for frame in range(count)), strict=True)
+        checked = [frame for frame in range(count) if results[frame]]
+        which = np.array(checked) % len(frames_of(self._workload.source))
+        sums, intensities = zip(*map(results.get, checked), strict=True)
         if self._poni:
             self._workload.check_intensities(np.array(intensities), which)
         else:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from benchmarks.bench import median
-from benchmarks.yardsticks import BARE, LIMIT, READER
+from benchmarks.yardsticks import BARE, LIMIT, READER, WRITEV
 
 # The most important come first, in case time runs out. `sustained` takes minutes, so it is left out.
 # A group's daemons start together, which saves seconds for each. They must all fit on the GPU,
@@ -12,7 +12,8 @@ QUICK_GROUPS = (
     ("4m", "4m-4", "4m-2", "latency"),
     ("96", "96-3", "96-fields", "96-fields-3", "strips"),
     ("copy-threads", "spots", "jungfrau-4"),
-    ("16m-4",),
+    ("files", "files-4", "files-96", "files-hits"),
+    ("16m-4", "prepare"),
 )
 _UNITS = {
     "frames_per_s": "frames/s",
@@ -66,6 +67,7 @@ class Target(NamedTuple):
 _ONE_CONNECTION = [Target("ingestd", (LIMIT,), least=0.85), Target("ingestd", ("libzmq",), least=1.15)]
 _LARGE_FRAMES = Target("ingestd", (LIMIT,), least=0.75)
 _FORWARDING = Target("forwarding", ("ingestd", READER), least=0.85)
+_WRITING = Target("with files", ("ingestd", WRITEV), least=0.8)
 
 TARGETS = {
     "sustained": _ONE_CONNECTION,
@@ -78,6 +80,11 @@ TARGETS = {
     "96-3": [Target("ingestd", (BARE,), least=0.65)],
     "96-fields": [Target("ingestd", (BARE,), least=0.5)],
     "96-fields-3": [Target("ingestd", (BARE,), least=0.5)],
+    "files": [_WRITING],
+    "files-4": [_WRITING],
+    "files-96": [Target("with files", least=300_000)],
+    "files-hits": [Target("with files", ("ingestd",), least=0.9)],
+    "prepare": [Target(label, key="latency_p50_ms", most=10) for label in ("name", "settings")],
     "strips": [Target("ingestd", least=400_000)],
     "spots": [Target(f"{source}, spots", (source,), least=0.9) for source in ("4M", "module")],
     "latency": [

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.headers import FRAME_FIELDS, StreamWithSpots, field_values, fields_appendix
+from benchmarks.headers import FRAME_FIELDS, StreamWithSpots, field_values, fields_appendix, hits_appendix
 from ingestd.formats.events import Codec, make_layout
 from ingestd.formats.host_decode import decode_chunk
 from ingestd.simulator.frames import bragg_spots, jungfrau_gains, jungfrau_pedestals, make_frames
@@ -140,7 +140,7 @@ def planted_spots(source, which):
 
 @dataclass(frozen=True)
 class Workload:
-    """`header` is `plain`, `fields` for two `frame_fields` in an appendix, or `spots` for a list of spots."""
+    """`header` is `plain`, `fields` for two `frame_fields`, `hits` for a flag, or `spots` for a list."""
 
     source: str
     analyses: tuple[str, ...] = ("stats", "azimuthal")
@@ -167,7 +167,7 @@ class Workload:
     def series_maker(self):
         """A function from a number of frames to a `Stream`. Unlike a stream, it can go to another process."""
         kind = StreamWithSpots if self.header == "spots" else FORMATS[self.format]
-        appendix = fields_appendix if self.header == "fields" else None
+        appendix = {"fields": fields_appendix, "hits": hits_appendix}.get(self.header)
         return functools.partial(kind, encoded(self.source), appendix=appendix)
 
     def sections(self, addresses):
@@ -189,6 +189,8 @@ class Workload:
             sections["input"] = {"endpoints": addresses, "connections": self.connections}
         if self.header == "fields":
             sections["input"]["frame_fields"] = FRAME_FIELDS
+        if self.header == "hits":
+            sections["input"]["frame_fields"] = {"hit": "hit"}
         if self.source == "jungfrau":
             sections["corrections"] = {"jungfrau": _jungfrau_files(self.shape)}
         return sections

@@ -1,6 +1,8 @@
 """Readers that do nothing with the bytes, a thread a connection. ingestd's rates are shares of theirs."""
 
+import os
 import socket
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -9,9 +11,11 @@ import numpy as np
 
 from benchmarks.producer import Line
 from benchmarks.senders import shake_hands
+from benchmarks.workloads import encoded
 from ingestd.receive import zmtp
 
 LIMIT, BARE, READER = "sender's limit", "bare sockets", "reader alone"
+WRITEV = "plain writev"
 
 
 class _Way(NamedTuple):
@@ -83,6 +87,23 @@ def senders_limit(producer):
 def reader_alone(producer):
     """One run of what `ForwardReader` does, fed by the producer and not by a daemon."""
     return _run(producer, [_reader_buffer() for _ in range(producer.workload.connections)], _WAIT_FOR_ALL)
+
+
+def plain_writev(producer):
+    """One run of writing the series' payloads to the page cache, with a thread and a file a connection."""
+    payloads, threads = encoded(producer.workload.source).payloads, producer.workload.connections
+    pieces = [payloads[index % len(payloads)] for index in range(producer.total_frames // threads)]
+    step = max(1, min(1024, _READER_BUFFER_BYTES // len(pieces[0])))
+
+    def write(_):
+        with tempfile.TemporaryFile() as file:
+            for first in range(0, len(pieces), step):
+                os.writev(file.fileno(), pieces[first : first + step])
+            return time.monotonic()
+
+    began = time.monotonic()
+    with ThreadPoolExecutor(threads) as pool:
+        return producer.rates(max(pool.map(write, range(threads))) - began)
 
 
 class BareSockets:
