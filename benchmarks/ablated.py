@@ -11,17 +11,17 @@ from ingestd.device.loader import prepare_opencl_environment
 def take_away(idea):
     prepare_opencl_environment()
     from ingestd.device import memory
-    from ingestd.pipeline import assembly
+    from ingestd.pipeline import resources
 
     if idea == "pinned":
-        assembly.allocate_ring = lambda _device, _kind, slots, slot_bytes: memory.RingMemory(
+        resources.allocate_ring = lambda _device, _kind, slots, slot_bytes: memory.RingMemory(
             "pageable", [np.ones(slot_bytes, np.uint8) for _ in range(slots)]
         )
     elif idea == "second-set":
-        queues = assembly.DeviceQueues
-        assembly.DeviceQueues = lambda *arguments, **_: queues(*arguments, depth=1)
+        queues = resources.DeviceQueues
+        resources.DeviceQueues = lambda *arguments, **_: queues(*arguments, depth=1)
     elif idea == "batches":
-        assembly.DeviceQueues.max_frames = lambda *_: 1
+        resources.DeviceQueues.max_frames = lambda *_: 1
     else:
         sys.exit(f"unknown idea {idea}")
 

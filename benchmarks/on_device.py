@@ -15,11 +15,11 @@ from ingestd.device.memory import pinned_ring
 from ingestd.device.queues import MAX_BATCH_FRAMES, STAGES, DeviceQueues
 from ingestd.formats.chunks import open_chunk
 from ingestd.formats.events import Codec, Family, Frames, Kind, SeriesKey, make_layout
-from ingestd.pipeline.assembly import usual_batch_bytes
 from ingestd.pipeline.chains import FrameSpec
 from ingestd.pipeline.outcomes import Processed
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.pipeline.processor import Processor
+from ingestd.pipeline.resources import usual_batch_bytes
 from ingestd.receive.ring import Ring
 from ingestd.series.series import SeriesInfo
 from testbed.processing import GivenPayloads, workspace

@@ -18,8 +18,8 @@ from ingestd.files.processing.settings import Settings
 from ingestd.files.processing.workspace import Workspace
 from ingestd.formats.chunks import open_chunk
 from ingestd.formats.events import Codec, make_layout
-from ingestd.pipeline.assembly import usual_batch_bytes
 from ingestd.pipeline.chains import ChainCache
+from ingestd.pipeline.resources import usual_batch_bytes
 from testbed.daemon import DEVICE
 
 FORM = os.environ.get("INGESTD_TEST_FORM")

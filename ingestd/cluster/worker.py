@@ -14,8 +14,8 @@ from ingestd.cluster.uplink import Uplink
 from ingestd.errors import ConfigError, DeviceError, UserError
 from ingestd.live.data_path import DataPath
 from ingestd.live.load import LoadMeter
-from ingestd.pipeline.assembly import assemble
 from ingestd.pipeline.failures import is_fatal, refusal_cause
+from ingestd.pipeline.resources import allocate_resources
 from ingestd.util.limits import ACCOUNTING_GRACE_S
 from ingestd.util.supervisor import Supervisor
 from ingestd.util.threads import in_thread
@@ -119,11 +119,13 @@ class _Worker:
         config = bundle.config.for_worker(self._index)
         self._stop_timeout_s = config.shutdown_timeout
         processing = await in_thread("start", lambda: UnpackedConfig(bundle))
-        assembly = await in_thread("start", lambda: assemble(config, processing))
+        resources = await in_thread("start", lambda: allocate_resources(config, processing))
         tune_interpreter()
         if config.output.files:
             allow_many_files()
-        self._path = DataPath(config, assembly, self._uplink, self._supervisor, bundle.config.input.endpoints)
+        self._path = DataPath(
+            config, resources, self._uplink, self._supervisor, bundle.config.input.endpoints
+        )
         self._meter = LoadMeter(self._path.reading)
         self._supervisor.watch(self._meter.keep_measuring())
         self._supervisor.watch(self._keep_reporting())

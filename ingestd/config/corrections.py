@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from ingestd.config.fields import FilePath, PerChannel, PerChannelFile, Section, SettingError, as_list
+from ingestd.config.fields import Count, FilePath, PerChannel, PerChannelFile, Section, SettingError, as_list
 
 
 def _number(value: object) -> int | float:
@@ -94,6 +94,8 @@ class Jungfrau(Section):
     """In keV. With it pixels are photons; without it, keV."""
     high_gain: bool = False
     """The detector runs with HG0 in the place of G0."""
+    track: Annotated[Count, Field(ge=2, le=1_000_000)] | None = None
+    """Follow the drift of G0's pedestal, as an average over this many frames."""
 
     @field_validator("photon_energy", mode="before")
     @classmethod

@@ -218,3 +218,7 @@ class AnalysisSettings(Section):
     """Which analysis this is."""
     channels: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)] | None = None
     """The channels to run on; left out, all of them."""
+
+    def _needs_one_device(self) -> str | None:
+        """Why the workers of a cluster cannot share this analysis, if they cannot."""
+        return None

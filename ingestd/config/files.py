@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
@@ -39,6 +39,8 @@ class Files(Section):
     """Below the folder, with {series}, {sample}, {date}, {time} and {metadata.PATH}."""
     frames: Annotated[str, BeforeValidator(check_frames)] = ALL_FRAMES
     """all, none, or ANALYSIS.ARRAY: a per-frame flag such as spots.hit."""
+    pixels: Literal["raw", "photons"] = "raw"
+    """raw, as the detector sent them, or a JUNGFRAU's converted to photons and rounded."""
     frames_per_file: Annotated[Count, Field(ge=1, le=MAX_FRAMES_PER_FILE)] | None = None
     """Left out, as many as have 4 GiB of pixels."""
     sample: str = "unknown"

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from ingestd.config.corrections import Corrections
+from ingestd.config.detector import Detector
 from ingestd.config.endpoint import Endpoint
 from ingestd.config.fields import (
     Address,
@@ -33,6 +34,7 @@ from ingestd.config.files import Files
 from ingestd.config.given import dotted
 from ingestd.config.http_address import HttpAddress
 from ingestd.config.quantities import GIB, KIB, MIB
+from ingestd.config.streams import SideStream
 from ingestd.util.limits import SLOTS_PER_CONNECTION
 
 VERSION = 1
@@ -107,6 +109,8 @@ class Input(Section):
     """The sender streams only every n-th frame, so the others are not missing."""
     frame_fields: dict[str, str] = Field(default_factory=dict)
     """Name -> dotted path of a number in a frame's appendix, user_data or header."""
+    streams: dict[str, SideStream] = Field(default_factory=dict)
+    """Name -> a sender of positions or monitors, which are joined to frames by number."""
     copy_threads: Literal["auto"] | Annotated[Count, Field(le=MAX_COPY_THREADS)] = "auto"
     """How many threads copy one connection's bytes into the ring; 0 leaves it to the receiving thread."""
     cpus: Annotated[list[Count], BeforeValidator(as_list), Field(min_length=1)] | None = None
@@ -232,6 +236,7 @@ class BaseConfig(Section):
     ring: Ring = Ring()
     device: str = "auto"
     """auto, gpu, cpu, or part of a device's name."""
+    detector: Detector | None = None
     corrections: Corrections = Corrections()
     analyses: dict[str, SerializeAsAny[AnalysisSettings]] = Field(
         default_factory=lambda: {DEFAULT_ANALYSIS: AnalysisSettings(type=DEFAULT_ANALYSIS)}
@@ -275,6 +280,17 @@ class BaseConfig(Section):
         for name in analyses:
             _check_name(name)
         return analyses
+
+    @model_validator(mode="after")
+    def _check_photons(self) -> Self:
+        jungfrau, files = self.corrections.jungfrau, self.output.files
+        if files and files.pixels == "photons" and not (jungfrau and jungfrau.photon_energy):
+            raise SettingError(
+                "only a JUNGFRAU's frames are converted to photons; set corrections.jungfrau, "
+                "with its photon_energy",
+                *("output", "files", "pixels"),
+            )
+        return self
 
 
 class Config(BaseConfig):
@@ -354,6 +370,8 @@ class Config(BaseConfig):
                 "ring",
                 "slots",
             )
+        if self.detector:
+            self.detector.check_input(self.input.format, self._port_count, in_cluster=bool(self.cluster))
         if self.cluster:
             self._check_workers(self.cluster.workers)
         elif len(output.forward) not in (0, 1, connections):
@@ -366,7 +384,15 @@ class Config(BaseConfig):
         self._check_addresses_differ()
         return self
 
+    @property
+    def _port_count(self) -> int | None:
+        """slsFrameSynchronizer's one endpoint does not show how many ports there are."""
+        return len(self.input.endpoints) if self.input.socket == "sub" else None
+
     def _check_workers(self, workers: int) -> None:
+        for name, analysis in self.analyses.items():
+            if reason := analysis._needs_one_device():
+                raise SettingError(f"cannot run in a cluster, since {reason}", "analyses", name)
         given, listed = self.input, len(self.output.forward)
         if given.is_dealt_out and len(given.endpoints) < workers:
             setting = "bind: true" if given.bind else "socket: sub"

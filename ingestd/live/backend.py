@@ -12,9 +12,9 @@ from ingestd.live.data_path import DataPath
 from ingestd.live.load import Reading
 from ingestd.output.publisher import Publisher
 from ingestd.pipeline.accounts import Accounts
-from ingestd.pipeline.assembly import Assembly
 from ingestd.pipeline.outcomes import Origin
 from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.pipeline.resources import Resources
 from ingestd.util.supervisor import Supervisor
 
 T = TypeVar("T")
@@ -72,10 +72,10 @@ class LocalBackend(DataPath):
     """The `Backend` of a daemon without a cluster: a data path that keeps its own ledgers."""
 
     def __init__(
-        self, config: Config, assembly: Assembly, publisher: Publisher, supervisor: Supervisor
+        self, config: Config, resources: Resources, publisher: Publisher, supervisor: Supervisor
     ) -> None:
-        accounting = LocalAccounting(config.input, assembly.processor.config, publisher)
-        super().__init__(config, assembly, accounting, supervisor)
+        accounting = LocalAccounting(config.input, resources.processor.config, publisher)
+        super().__init__(config, resources, accounting, supervisor)
         self._accounts = accounting.accounts
         self._keeper = publisher.keeper
         if self._keeper:

@@ -19,9 +19,9 @@ from ingestd.live.engine import Engine
 from ingestd.live.hold_back import HoldBackLog
 from ingestd.live.load import Reading, receiving_cpu_seconds
 from ingestd.output.forward import Forwarder
-from ingestd.pipeline.assembly import Assembly
 from ingestd.pipeline.outcomes import Origin
 from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.pipeline.resources import Resources
 from ingestd.receive.direct import DirectTransport
 from ingestd.receive.intake import Intake
 from ingestd.receive.library import library
@@ -46,7 +46,7 @@ class DataPath:
     def __init__(
         self,
         config: Config,
-        assembly: Assembly,
+        resources: Resources,
         accounting: Accounting,
         supervisor: Supervisor,
         all_endpoints: list[Endpoint] | None = None,
@@ -55,12 +55,12 @@ class DataPath:
         library()
         self._config = config
         self._is_worker = all_endpoints is not None
-        self._memory_kind = assembly.memory.kind
-        self._processor = assembly.processor
-        self._device_name = assembly.processor.device_queues.device.name
+        self._memory_kind = resources.memory.kind
+        self._processor = resources.processor
+        self._device_name = resources.processor.device_queues.device.name
         self._accounting = accounting
         self._supervisor = supervisor
-        self._ring = Ring(assembly.memory.arrays)
+        self._ring = Ring(resources.memory.arrays)
         self._forwarder = Forwarder(config.output.forward)
         self._intake = Intake(config, self._ring, self._deliver, all_endpoints or config.input.endpoints)
         self._writer = None
@@ -71,7 +71,7 @@ class DataPath:
                 connections=config.input.connections,
                 gets_all_frames=not self._is_worker and config.input.every == 1,
             )
-        self.engine = Engine(self._intake, assembly.processor, accounting, self._writer)
+        self.engine = Engine(self._intake, resources.processor, accounting, self._writer)
         transport = DirectTransport if config.input.transport == "direct" else LibzmqTransport
         self._transport = transport(self._intake)
         self._stuck_s = 0.0

@@ -74,6 +74,7 @@ class ProcessingConfig:
         """Taking a new series for duplicates of the last would lose its frames, or its preparation."""
         self.frame_fields = config.input.frame_fields if config.input else {}
         self.field_names = list(self.frame_fields)
+        self.streams = config.input.streams if config.input else {}
         self.settings = config.model_dump(mode="json", exclude={"input": {"curve"} if config.input else True})
         if len(self.corrections.invalid_values) > MAX_FLAG_VALUES:
             raise ConfigError(f"corrections.invalid_values takes at most {MAX_FLAG_VALUES}; use valid_range")
@@ -200,7 +201,8 @@ class ProcessingConfig:
     def _hash_of(self, config: BaseConfig, names: list[str]) -> str:
         analyses = {name: config.analyses[name].model_dump() for name in names}
         referenced = [file for name in names for file in self.analyses[name]._referenced_files()]
-        return self._hash([self.corrections.model_dump(), analyses, self.frame_fields, referenced])
+        sources = [stream.fields for stream in self.streams.values()]
+        return self._hash([self.corrections.model_dump(), analyses, self.frame_fields, referenced, *sources])
 
     def _hash(self, settings: list[Any]) -> str:
         """Files count by their content, so that a copy of the configuration elsewhere has the same hashes."""

@@ -13,8 +13,8 @@ from ingestd.config.schema import Config
 from ingestd.config.source import ConfigSource
 from ingestd.live.backend import Backend, LocalBackend
 from ingestd.output.publisher import Publisher
-from ingestd.pipeline.assembly import assemble
 from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.pipeline.resources import allocate_resources
 from ingestd.service.channel_warnings import channel_warnings
 from ingestd.service.open_series import OpenSeriesStatus
 from ingestd.service.reload import Reloader
@@ -56,8 +56,8 @@ async def serve(config: Config, source: ConfigSource, systemd: Systemd) -> None:
 
 
 async def _start(config: Config, supervisor: Supervisor) -> _MakeBackend:
-    assembly = await in_thread("start", lambda: assemble(config, ProcessingConfig(config)))
-    return lambda publisher: LocalBackend(config, assembly, publisher, supervisor)
+    resources = await in_thread("start", lambda: allocate_resources(config, ProcessingConfig(config)))
+    return lambda publisher: LocalBackend(config, resources, publisher, supervisor)
 
 
 async def _start_cluster(

@@ -19,9 +19,9 @@ from ingestd.device.ring_memory import allocate_ring
 from ingestd.errors import DeviceError, UserError
 from ingestd.files.frames.source import FrameSource
 from ingestd.files.processing.settings import Settings
-from ingestd.pipeline.assembly import usual_batch_bytes
 from ingestd.pipeline.chains import FrameSpec, Step
 from ingestd.pipeline.processor import Processor
+from ingestd.pipeline.resources import usual_batch_bytes
 from ingestd.receive.ring import Ring
 from ingestd.util.limits import PIPELINE_DEPTH, SLOTS_PER_CONNECTION
 

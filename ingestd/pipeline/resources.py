@@ -20,7 +20,7 @@ GPU_BATCH_BYTES = 1 << 30
 CPU_BATCH_BYTES = 80 << 20
 
 
-class Assembly(NamedTuple):
+class Resources(NamedTuple):
     memory: RingMemory
     processor: Processor
 
@@ -30,7 +30,7 @@ def usual_batch_bytes(device: Device) -> int:
     return min(usual, device.cl.max_mem_alloc_size)
 
 
-def assemble(config: Config, processing: ProcessingConfig) -> Assembly:
+def allocate_resources(config: Config, processing: ProcessingConfig) -> Resources:
     device = Device(choose_device(config.device), config.device_timeout)
     kind, depth = config.ring.memory, PIPELINE_DEPTH
     if config.input.when_full == "drop":
@@ -44,6 +44,6 @@ def assemble(config: Config, processing: ProcessingConfig) -> Assembly:
         queues = DeviceQueues(
             device, memory, config.ring.batch_size or usual_batch_bytes(device), depth=depth
         )
-        return Assembly(memory, Processor(queues, processing))
+        return Resources(memory, Processor(queues, processing))
     except (cl.MemoryError, MemoryError) as error:
         raise DeviceError(f"{device.name} is out of memory: {error}; lower ring.batch_size") from error

@@ -1,0 +1,20 @@
+"""The keys of `input.streams`."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from ingestd.config.fields import Address, Duration, Section, as_list
+
+
+class SideStream(Section):
+    """Positions or monitors from a sender other than the detector."""
+
+    endpoint: Address
+    """The sender's address."""
+    socket: Literal["pull", "sub"] = "pull"
+    """pull for a sender's PUSH socket, sub for its PUB socket."""
+    fields: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)]
+    """The keys of its messages that become arrays in the results."""
+    wait: Duration = 2.0
+    """How long a frame's results wait for its values."""
