@@ -36,6 +36,8 @@ class Senders:
         self._first = first
         self._vacant = [first]
         self._shaking_hands: list[int] = []
+        # How many of those have finished. It is negative while a sender's message is ahead of that report.
+        self._handshakes = 0
         # Descriptors that were closed, and whose messages may still be in libzmq's queue.
         self._closed: set[int] = set()
         self._shared: set[int] = set()
@@ -48,18 +50,22 @@ class Senders:
     def note_event(self, event: int, descriptor: int) -> None:
         if event == zmq.EVENT_ACCEPTED:
             self._shaking_hands.append(descriptor)
-        elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED and self._shaking_hands:
-            # This event names no descriptor. A peer that never answers stays longest, so take the latest. If
-            # that is wrong, the real sender is admitted with its first message.
-            self.admit(self._shaking_hands[-1])
+        elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            # This event names no descriptor. While a peer has not answered, the others are therefore admitted
+            # only with their first messages.
+            self._handshakes += 1
+            while 0 < len(self._shaking_hands) <= self._handshakes:
+                self.admit(self._shaking_hands[0])
         elif event == zmq.EVENT_DISCONNECTED:
             if descriptor in self._shaking_hands:
                 self._shaking_hands.remove(descriptor)
+                self._handshakes -= self._handshakes > 0
             self._closed.add(descriptor)
 
     def admit(self, descriptor: int) -> Connection:
         if descriptor in self._shaking_hands:
             self._shaking_hands.remove(descriptor)
+            self._handshakes -= 1
             self._closed.discard(descriptor)
         elif descriptor != _UNKNOWN_DESCRIPTOR:
             # A sender's last messages can reach the queue just after the report that it has left.

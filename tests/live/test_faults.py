@@ -192,8 +192,8 @@ from types import SimpleNamespace
 from ingestd.device import queues
 from ingestd.pipeline.processor import Processor
 open_series, has_finished = Processor.open, queues.has_finished
-def open_and_fail(self, series):
-    open_series(self, series)
+def open_and_fail(self, series, config):
+    open_series(self, series, config)
     if series.key.number == 2:
         queues.has_finished = lambda _: has_finished(SimpleNamespace(command_execution_status=-5))
 Processor.open = open_and_fail
