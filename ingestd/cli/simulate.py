@@ -2,7 +2,9 @@
 
 import itertools
 import re
-from contextlib import ExitStack, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +17,7 @@ from ingestd.errors import UserError
 _DEFAULT_SHAPES = {"stem": (96, 96), "jungfrau": (512, 1024)}
 _EIGER2_4M = (2162, 2068)
 _DEFAULT_DISTINCT = 8
+_MOST_PORTS = 256
 
 
 def simulate(
@@ -33,14 +36,24 @@ def simulate(
     series: Annotated[int, typer.Option(min=0, help="How many series; 0 goes on until stopped.")] = 1,
     rate: Annotated[float, typer.Option(min=0, help="Frames a second; 0 is as fast as possible.")] = 0,
     channels: Annotated[int, typer.Option(min=1, help="Thresholds of dectris-v2, or ports of sls.")] = 1,
+    modules: Annotated[
+        str | None, typer.Option(help="ROWSxCOLUMNS of JUNGFRAU modules, with a port of sls for each.")
+    ] = None,
+    interfaces: Annotated[int, typer.Option(min=1, max=2, help="Ports of each of the --modules.")] = 1,
+    dark: Annotated[
+        bool, typer.Option("--dark", help="Send a JUNGFRAU's dark series: dynamic, forced G1, forced G2.")
+    ] = False,
     distinct: Annotated[
         int | None,
-        typer.Option(min=1, help="Different frames to cycle through. Left out: 8, or a stem scan."),
+        typer.Option(min=1, help="Different frames to cycle through. Left out: 8; for stem or --dark, all."),
     ] = None,
     header_detail: Annotated[str, typer.Option(help="none, basic, or all, which sends the mask.")] = "basic",
     socket: Annotated[SendingSocket | None, typer.Option(help="Left out: pub for sls, else push.")] = None,
     bind: Bind = True,
     receivers: Receivers = 1,
+    side_stream: Annotated[
+        str | None, typer.Option(help="Bind a PUSH socket here, and send each frame's x, y and i0 as JSON.")
+    ] = None,
     write_calibration: Annotated[
         Path | None, typer.Option(help="Write the pattern's calibration files to this folder; send nothing.")
     ] = None,
@@ -48,45 +61,77 @@ def simulate(
     """Be a detector: send synthetic frames in any input format."""
     exit_on_signal()
     from ingestd.cli.progress import say, show_progress
-    from ingestd.simulator import calibration
+    from ingestd.simulator import calibration, jungfrau
     from ingestd.simulator.frames import make_frames
     from ingestd.simulator.geometry import module_gaps
+    from ingestd.simulator.modules import ModuleGrid
     from ingestd.simulator.playback import play
     from ingestd.simulator.sender import Sender, StoppedError
-    from ingestd.simulator.streams import make_stream
+    from ingestd.simulator.side_stream import SideStream
+    from ingestd.simulator.streams import Stream, make_stream
     from ingestd.simulator.streams.base import PIXEL_TYPES
 
     frame_shape = _parse_shape(shape) if shape else _DEFAULT_SHAPES.get(pattern, _EIGER2_4M)
+    grid = ModuleGrid(*_parse_shape(modules, "the modules", "4x2"), interfaces) if modules else None
+    if interfaces != 1 and not grid:
+        raise UserError("--interfaces belongs to --modules: add --modules 1x1 for one module")
+    if grid and (shape or channels != 1):
+        raise UserError("--modules sets the shape and the ports: leave out --shape and --channels")
+    if grid and grid.count * interfaces > _MOST_PORTS:
+        raise UserError(f"--modules {modules} has over {_MOST_PORTS} ports: count modules, not pixels")
+    jungfrau_option = "--modules" if grid else "--dark" if dark else None
+    if jungfrau_option and pattern != "jungfrau":
+        raise UserError(f"{jungfrau_option} is for a JUNGFRAU: add --pattern jungfrau")
     if write_calibration:
-        for path in calibration.write(write_calibration, pattern, frame_shape):
+        if grid:
+            written = calibration.write_assembled(write_calibration, grid)
+        else:
+            written = calibration.write(write_calibration, pattern, frame_shape)
+        for path in written:
             say(f"Wrote {path}")
         return
     if dtype not in PIXEL_TYPES:
         raise UserError(f"unknown pixel type {dtype!r}: choose from {', '.join(PIXEL_TYPES)}")
     if dialect and format != "array":
         raise UserError("--dialect belongs to --format array")
-    endpoints = _consecutive_ports(endpoint, channels if format == "sls" else 1)
-
-    distinct = min(count, distinct or (count if pattern == "stem" else _DEFAULT_DISTINCT))
-    format_options: dict[str, Any] = {"dialect": dialect} if dialect else {}
-    try:
-        stream = make_stream(
-            format,
-            make_frames(pattern, frame_shape, dtype, distinct),
-            encoding,
-            count=count,
-            frame_time=1 / rate if rate else 0.001,
-            channels=channels,
-            header_detail=header_detail,
-            mask=module_gaps(frame_shape) if pattern in ("powder", "crystal") else None,
-            **format_options,
+    if jungfrau_option and (format, dtype, encoding or "none") != ("sls", "uint16", "none"):
+        raise UserError(
+            f"{jungfrau_option} sends raw words: use --format sls, without --dtype and --encoding"
         )
+    endpoints = _consecutive_ports(endpoint, len(grid.ports) if grid else channels if format == "sls" else 1)
+
+    distinct = min(count, distinct or (count if pattern == "stem" or dark else _DEFAULT_DISTINCT))
+    frame_time = 1 / rate if rate else 0.001
+    format_options: dict[str, Any] = {"dialect": dialect} if dialect else {}
+    # The series that are sent in turn, each as a stream for each port.
+    cycle: Sequence[Sequence[Stream]]
+    try:
+        if dark and grid:
+            cycle = jungfrau.dark_series(grid, distinct, count, frame_time)
+        elif dark:
+            cycle = jungfrau.plain_dark_series(frame_shape, channels, distinct, count, frame_time)
+        elif grid:
+            cycle = [jungfrau.crystal_series(grid, distinct, count, frame_time)]
+        else:
+            stream = make_stream(
+                format,
+                make_frames(pattern, frame_shape, dtype, distinct),
+                encoding,
+                count=count,
+                frame_time=frame_time,
+                channels=channels,
+                header_detail=header_detail,
+                mask=module_gaps(frame_shape) if pattern in ("powder", "crystal") else None,
+                **format_options,
+            )
+            cycle = [stream.ports()]
     except MemoryError:
         raise UserError(f"{distinct} different frames do not fit in memory: lower --distinct") from None
-    streams = stream.ports()
+    total = series * len(cycle)
 
     stop = stop_on_signal()
-    with suppress(StoppedError), ExitStack() as stack:
+    side = SideStream(side_stream, count, distinct, rate) if side_stream else None
+    with side or nullcontext(), suppress(StoppedError), ExitStack() as stack:
         senders = [
             stack.enter_context(
                 Sender(
@@ -94,27 +139,33 @@ def simulate(
                     socket or ("pub" if format == "sls" else "push"),
                     bind=bind,
                     receivers=receivers,
-                    message_bytes=sum(map(len, stream.image(0))),
+                    message_bytes=sum(map(len, cycle[0][0].image(0))),
                     stop=stop,
                 )
             )
             for address in endpoints
         ]
         say(f"Waiting for a receiver on {' '.join(sender.endpoint for sender in senders)}")
+        if side:
+            say(f"Sending x, y and i0 on {side.endpoint}")
         for sender in senders:
             sender.wait_for_receivers()
-        fraction = (lambda tally: tally.count / (series * count)) if series else None
+        fraction = (lambda tally: tally.count / (total * count)) if total else None
         with show_progress("Sent", "frames", fraction) as tally, suppress(StoppedError):
-            for _ in range(series) if series else itertools.count():
-                play(list(zip(streams, senders, strict=True)), rate, tally)
-                streams = [stream.next_series() for stream in streams]
+            for index in range(total) if total else itertools.count():
+                streams = [replace(stream, series=index + 1) for stream in cycle[index % len(cycle)]]
+                play(
+                    list(zip(streams, senders, strict=True)), rate, tally, side.before_frame if side else None
+                )
             stack.close()  # wait for delivery here, so that the rate shown includes it
+    if side and side.unsent:
+        say(f"No reader took {side.unsent} messages of the side stream")
 
 
-def _parse_shape(text: str) -> tuple[int, int]:
+def _parse_shape(text: str, what: str = "the shape", example: str = "512x1028") -> tuple[int, int]:
     match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)
     if not match:
-        raise UserError(f"cannot read the shape {text!r}: write ROWSxCOLUMNS, such as 512x1028")
+        raise UserError(f"cannot read {what} {text!r}: write ROWSxCOLUMNS, such as {example}")
     return int(match[1]), int(match[2])
 
 

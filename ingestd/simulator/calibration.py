@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from ingestd.errors import UserError
 from ingestd.simulator.frames import jungfrau_gains, jungfrau_pedestals
 from ingestd.simulator.geometry import Shape, module_gaps, poni_text
+from ingestd.simulator.jungfrau import assembled_gains
+from ingestd.simulator.modules import ModuleGrid
 
 
 def write(folder: Path, pattern: str, shape: Shape) -> list[Path]:
@@ -22,6 +24,15 @@ def write(folder: Path, pattern: str, shape: Shape) -> list[Path]:
         raise UserError(
             f"only the powder, crystal and jungfrau patterns have calibration files, not {pattern}"
         )
+    return _write(folder, shape, arrays)
+
+
+def write_assembled(folder: Path, grid: ModuleGrid) -> list[Path]:
+    """Write the geometry and the gains of a whole JUNGFRAU. Its pedestals come from dark runs."""
+    return _write(folder, grid.shape, {"gain.npy": assembled_gains(grid)})
+
+
+def _write(folder: Path, shape: Shape, arrays: dict[str, NDArray[Any]]) -> list[Path]:
     geometry = folder / "geometry.poni"
     paths = [geometry, *(folder / name for name in arrays)]
     if taken := [path for path in paths if path.exists()]:

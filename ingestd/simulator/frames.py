@@ -19,11 +19,11 @@ _SPOT_REACH = 3  # pixels on each side of a spot's centre that get its photons
 _SPOT_SIGMA = 0.8
 
 # One entry for each JUNGFRAU gain stage.
-_STAGE_CODES = np.array([0x0000, 0x4000, 0xC000], np.uint16)
+STAGE_CODES = np.array([0x0000, 0x4000, 0xC000], np.uint16)
 _STAGE_PEDESTALS_ADU = (2446.0, 13584.0, 14100.0)
 _STAGE_GAINS_ADU_PER_KEV = (41.0, -1.44, -0.115)
-_STAGE_SWITCHES_KEV = (280.0, 8000.0)
-_READ_NOISE_ADU = 8.0
+STAGE_SWITCHES_KEV = (280.0, 8000.0)
+READ_NOISE_ADU = 8.0
 
 # Seeds for random streams that must be independent of each other.
 _NOISE, _SPOTS, _PEDESTALS, _GAINS = range(4)
@@ -60,10 +60,10 @@ def make_frames(
     if pattern == "jungfrau" and (pixel_type.kind, pixel_type.itemsize) != ("u", 2):
         raise UserError(f"the jungfrau pattern has uint16 pixels, not {pixel_type.name}")
     if pattern == "stem":
-        side = math.isqrt(max(count, 1) - 1) + 1
+        side = smallest_square(count)
         expectations = _stem_expectations(shape, count, scan or (side, side))
     else:
-        expectations = _diffraction_expectations(shape, count, seed, with_spots=pattern != "powder")
+        expectations = diffraction_expectations(shape, count, seed, with_spots=pattern != "powder")
 
     random = np.random.default_rng([seed, _NOISE])
     frames = np.empty((count, *shape), pixel_type)
@@ -93,18 +93,28 @@ def bragg_spots(shape: Shape, index: int, seed: int = 0) -> NDArray[np.float64]:
     return np.column_stack([rows, columns, 10 ** random.uniform(2.3, 4.0, count)])
 
 
-def jungfrau_pedestals(shape: Shape) -> NDArray[np.float32]:
+def smallest_square(count: int) -> int:
+    """The side of the smallest square scan that has `count` positions."""
+    return math.isqrt(max(count, 1) - 1) + 1
+
+
+def beam_intensity(index: int) -> float:
+    """The beam flickers: this factor scales the rings of one frame."""
+    return 1 + 0.05 * math.sin(index)
+
+
+def jungfrau_pedestals(shape: Shape, module: int = 0) -> NDArray[np.float32]:
     """The pedestals of `jungfrau` frames, in ADU: planes G0, G1, G2."""
-    return _scattered_planes(_STAGE_PEDESTALS_ADU, shape, _PEDESTALS)
+    return _scattered_planes(_STAGE_PEDESTALS_ADU, shape, [_PEDESTALS, module])
 
 
-def jungfrau_gains(shape: Shape) -> NDArray[np.float32]:
+def jungfrau_gains(shape: Shape, module: int = 0) -> NDArray[np.float32]:
     """The gains of `jungfrau` frames, in ADU per keV: planes G0, G1, G2."""
-    return _scattered_planes(_STAGE_GAINS_ADU_PER_KEV, shape, _GAINS)
+    return _scattered_planes(_STAGE_GAINS_ADU_PER_KEV, shape, [_GAINS, module])
 
 
-def _scattered_planes(typical: tuple[float, ...], shape: Shape, stream: int) -> NDArray[np.float32]:
-    scatter = np.random.default_rng(stream).uniform(0.96, 1.04, (len(typical), *shape))
+def _scattered_planes(typical: tuple[float, ...], shape: Shape, seeds: list[int]) -> NDArray[np.float32]:
+    scatter = np.random.default_rng(seeds).uniform(0.96, 1.04, (len(typical), *shape))
     return np.asarray(np.reshape(typical, (-1, 1, 1)) * scatter, np.float32)
 
 
@@ -115,20 +125,19 @@ def _jungfrau_words(
     random: np.random.Generator,
 ) -> NDArray[np.uint16]:
     energy_kev = photons * PHOTON_ENERGY_KEV
-    stage = np.digitize(energy_kev, _STAGE_SWITCHES_KEV)
+    stage = np.digitize(energy_kev, STAGE_SWITCHES_KEV)
     adc = stage.choose(pedestals) + energy_kev * stage.choose(gains)
-    adc += random.normal(0, _READ_NOISE_ADU, adc.shape)
+    adc += random.normal(0, READ_NOISE_ADU, adc.shape)
     # G2 falls with the signal, so clipping at 0 gives 0xC000, the detector's own mark of saturation.
-    words: NDArray[np.uint16] = np.clip(np.rint(adc), 0, 0x3FFE).astype(np.uint16) | _STAGE_CODES[stage]
+    words: NDArray[np.uint16] = np.clip(np.rint(adc), 0, 0x3FFE).astype(np.uint16) | STAGE_CODES[stage]
     return words
 
 
-def _diffraction_expectations(
-    shape: Shape, count: int, seed: int, with_spots: bool
-) -> Iterator[NDArray[Any]]:
+def diffraction_expectations(shape: Shape, count: int, seed: int, with_spots: bool) -> Iterator[NDArray[Any]]:
+    """Each frame's expected photons, without module gaps."""
     powder = _powder(shape)
     for index in range(count):
-        expected = powder * (1 + 0.05 * math.sin(index))  # the beam flickers
+        expected = powder * beam_intensity(index)
         if with_spots:
             for row, column, photons in bragg_spots(shape, index, seed):
                 (rows, row_share), (columns, column_share) = _spot_profile(row), _spot_profile(column)

@@ -49,10 +49,14 @@ class Pacer:
 
 
 def play(
-    ports: Sequence[tuple[Stream, Sender]], rate: float | None = None, tally: Tally | None = None
+    ports: Sequence[tuple[Stream, Sender]],
+    rate: float | None = None,
+    tally: Tally | None = None,
+    before_frame: Callable[[int, int], None] | None = None,
 ) -> None:
     """Send one series: each stream on its own sender, frame by frame in step.
 
+    `before_frame` is called with the numbers of the series and of each frame, when that frame is due.
     If the first sender's `stop` is set the series ends early, as an aborted one does, in `StoppedError`.
     """
     tally = tally or Tally()
@@ -65,6 +69,8 @@ def play(
     try:
         for frame_number in range(first_stream.count):
             pacer.wait()
+            if before_frame:
+                before_frame(first_stream.series, frame_number)
             for image, send in sources:
                 parts = image(frame_number)
                 send(parts)
