@@ -112,6 +112,7 @@ def load_calibration(settings: Corrections, channel: str) -> Calibration:
             raise ConfigError(
                 f"corrections.jungfrau has no {'gain' if pedestal else 'pedestal'} for this channel"
             )
+        pedestal = jungfrau.select_port(pedestal, channel, conversion.high_gain)
         calibration.pedestal = jungfrau.read_pedestal(pedestal, conversion.high_gain)
         calibration._note_shape("corrections.jungfrau.pedestal", calibration.pedestal.shape)
         gains = jungfrau.read_gain(gain, calibration.pedestal.shape, conversion.high_gain)

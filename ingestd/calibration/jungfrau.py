@@ -1,16 +1,17 @@
 """JUNGFRAU calibration files, as one plane for each gain stage.
 
 Files hold the planes G0, G1, G2 and may go on with HG0, HG1, HG2, which replace them in high-gain mode.
+A file of `ingestd pedestal` has SwissFEL's datasets at its root or, for several ports, in a group for each.
 """
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ingestd.calibration.images import SWISSFEL_MASK, has_dataset, read_array, read_image
+from ingestd.calibration.images import SWISSFEL_MASK, has_dataset, is_hdf5, read_array, read_image
 from ingestd.config.fields import split_dataset
 from ingestd.errors import ConfigError
 
@@ -18,6 +19,59 @@ STAGES = 3
 MODULE_SHAPE = (512, 1024)
 
 SWISSFEL_PLANES = "/gains"  # in pedestal files too
+SWISSFEL_NOISE = "/gainsRMS"
+
+FORMAT_VERSION = 1
+VERSION_ATTRIBUTE = "ingestd_pedestal_version"
+PORTS_GROUP = "/ports"
+HIGH_GAIN_ATTRIBUTE = "high_gain"
+"""Of three planes of pedestals, whether the first is HG0. It is absent if the frames did not say."""
+
+
+class _OwnFile(NamedTuple):
+    """What a file of `ingestd pedestal` says of itself."""
+
+    ports: list[str]
+    high_gain: dict[str, bool]
+    """By the path of the pedestals."""
+
+
+def is_own_pedestal(file: Path) -> bool:
+    """Whether `ingestd pedestal` wrote this file."""
+    return _describe(file) is not None
+
+
+def ports_in(pedestal: object) -> list[str]:
+    """The channels of a pedestal file that has a group for each port. Any other setting has none."""
+    if not isinstance(pedestal, Path) or split_dataset(pedestal)[1] is not None:
+        return []
+    own = _describe(pedestal)
+    return own.ports if own else []
+
+
+def select_port(pedestal: Path | Sequence[Path], channel: str, high_gain: bool) -> Path | Sequence[Path]:
+    """Narrow a file of `ingestd pedestal` to one channel's pedestals, and check their gain mode.
+
+    Any other pedestal is returned as it is.
+    """
+    if not isinstance(pedestal, Path):
+        return pedestal
+    file, dataset = split_dataset(pedestal)
+    if (own := _describe(file)) is None:
+        return pedestal
+    if dataset is None:
+        if own.ports and channel not in own.ports:
+            raise ConfigError(
+                f"{file} has no pedestals for channel {channel!r}, only for ports {', '.join(own.ports)}; "
+                "take darks with the present input.endpoints"
+            )
+        dataset = f"{PORTS_GROUP}/{channel}{SWISSFEL_PLANES}" if own.ports else SWISSFEL_PLANES
+    if own.high_gain.get(str(PurePosixPath("/", dataset)), high_gain) != high_gain:
+        raise ConfigError(
+            f"the darks of {file} were {'not ' if high_gain else ''}taken in high gain; set "
+            f"corrections.jungfrau.high_gain to {str(not high_gain).lower()}, or take the darks again"
+        )
+    return Path(f"{file}::{dataset}")
 
 
 def read_pedestal(source: Path | Sequence[Path], high_gain: bool = False) -> NDArray[np.float32]:
@@ -66,10 +120,39 @@ def read_pixel_mask(pedestal: Path | Sequence[Path]) -> NDArray[np.bool_] | None
     """The bad pixels that a SwissFEL pedestal file lists; None for any other pedestal."""
     if not isinstance(pedestal, Path):
         return None
-    file, _ = split_dataset(pedestal)
-    if not has_dataset(file, SWISSFEL_MASK):
+    file, dataset = split_dataset(pedestal)
+    group = PurePosixPath("/", dataset or "").parent
+    mask = f"{group}{SWISSFEL_MASK}" if str(group.parent) == PORTS_GROUP else SWISSFEL_MASK
+    if not has_dataset(file, mask):
         return None
-    return read_image(Path(f"{file}::{SWISSFEL_MASK}")).astype(np.bool_)
+    return read_image(Path(f"{file}::{mask}")).astype(np.bool_)
+
+
+def _describe(file: Path) -> _OwnFile | None:
+    """None for any other file, and for one that cannot be read: whoever reads its values reports why."""
+    try:
+        if not is_hdf5(file):
+            return None
+        from ingestd.calibration.hdf5.calibration_file import _open
+
+        with _open(file) as root:
+            if (version := root.attrs.get(VERSION_ATTRIBUTE)) is None:
+                return None
+            if version != FORMAT_VERSION:
+                raise ConfigError(
+                    f"{file} is a pedestal file of version {version}, and this ingestd reads version "
+                    f"{FORMAT_VERSION}: upgrade it"
+                )
+            ports = list(root.get(PORTS_GROUP, ()))
+            groups = [f"{PORTS_GROUP}/{port}" for port in ports] or [""]
+            modes = {
+                planes.name: bool(planes.attrs[HIGH_GAIN_ATTRIBUTE])
+                for planes in (root[group + SWISSFEL_PLANES] for group in groups)
+                if HIGH_GAIN_ATTRIBUTE in planes.attrs
+            }
+            return _OwnFile(ports, modes)
+    except (OSError, ValueError, KeyError, RuntimeError):
+        return None
 
 
 def _is_headerless(path: Path) -> bool:

@@ -11,6 +11,7 @@ from ingestd.cli.control import prepare, reload, wait
 from ingestd.cli.demo.command import demo
 from ingestd.cli.doctor import doctor
 from ingestd.cli.init import init, schema
+from ingestd.cli.pedestal import pedestal
 from ingestd.cli.process import process
 from ingestd.cli.record import record
 from ingestd.cli.replay import replay
@@ -50,6 +51,7 @@ def _options(
 
 app.command()(run)
 app.command()(process)
+app.command()(pedestal)
 app.command()(init)
 app.command()(check)
 app.command()(demo)

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from ingestd.analyses.registry import is_plug_in
 from ingestd.calibration.images import extract_hdf5, has_dataset, is_hdf5
-from ingestd.calibration.jungfrau import SWISSFEL_PLANES
+from ingestd.calibration.jungfrau import SWISSFEL_PLANES, is_own_pedestal
 from ingestd.config.fields import split_dataset
 from ingestd.config.schema import Config
 from ingestd.config.source import RELOADABLE
@@ -116,10 +116,11 @@ def _content(file: Path) -> bytes:
 def _needed_part(path: Path) -> bytes:
     """The bytes to send for `path`: the whole file or, for HDF5, a new file with only the image.
 
-    An HDF5 image may lie inside a data file of many gigabytes, or in other files behind links.
+    An HDF5 image may lie inside a data file of many gigabytes, or in other files behind links. A file of
+    `ingestd pedestal` goes whole, since a worker needs its ports and its attributes.
     """
     file, dataset = split_dataset(path)
-    if not is_hdf5(file):
+    if not is_hdf5(file) or is_own_pedestal(file):
         return _content(file)
     if dataset is None and has_dataset(file, SWISSFEL_PLANES):
         dataset = SWISSFEL_PLANES

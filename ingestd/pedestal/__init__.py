@@ -1,0 +1,1 @@
+"""JUNGFRAU pedestals from dark runs. All of it runs on the host."""
