@@ -82,13 +82,23 @@ def test_a_signal_writes_what_has_come_and_a_daemon_converts_with_it(tmp_path, s
     with h5py.File(tmp_path / "pedestal.h5") as file:
         assert_as_the_reference(file, darks)
 
-    daemon = start_daemon(corrections={"jungfrau": {"pedestal": "pedestal.h5", "gain": GAINS}})
-    frames = darks[:, 0] + np.uint16(300)
-    for message in sls_series(frames):
+    daemon = start_daemon(
+        corrections={"jungfrau": {"pedestal": "pedestal.h5", "gain": GAINS}},
+        output={"files": {"folder": "kept", "frames": "all"}},
+    )
+    frames = np.array([darks[:, 0], darks[:, 1]]) + np.uint16(300)
+    for message in synchronizer_series(frames):
         daemon.sender.send_multipart(message)
-    expected = converted(frames, reference(darks)[0], GAINS)
+    outcome = daemon.next_outcome()
+    expected = converted(frames[0], reference(darks)[0], GAINS)
     expected[:, 2, 3] = np.nan
-    np.testing.assert_allclose(daemon.next_outcome().result("image")["image"], expected, rtol=1e-5)
+    np.testing.assert_allclose(outcome.result("image", "50001")["image"], expected, rtol=1e-5)
+
+    # The files that the daemon kept can serve as darks, and name their own ports.
+    daemon.saved(outcome)
+    masters = sorted(map(str, (tmp_path / "kept").rglob("*master.h5")), reverse=True)
+    run = read_files(masters, Input(endpoints=address(daemon.sender)), threading.Event())
+    assert_ports(run, **{"50002": frames[1], "50001": frames[0]})
 
 
 def test_an_unusable_run_leaves_a_picture_and_no_pedestals(tmp_path):
@@ -153,17 +163,6 @@ def test_which_port_a_file_belongs_to(tmp_path):
     assert make_maps(read_files([first], TWO_PORTS, stop).ports["30002"]) is None
     with pytest.raises(UserError, match="PORT=FILE"):
         read_files([first, second, first], TWO_PORTS, stop)
-
-
-def test_the_files_that_a_daemon_kept_name_their_own_ports(tmp_path, start_daemon):
-    frames = np.array([dark_frames(10, seed).reshape(-1, *SHAPE) for seed in (0, 1)])
-    daemon = start_daemon(analyses={"stats": {}}, output={"files": {"folder": "kept", "frames": "all"}})
-    for message in synchronizer_series(frames):
-        daemon.sender.send_multipart(message)
-    daemon.saved(daemon.next_outcome())
-    masters = sorted(map(str, (tmp_path / "kept").rglob("*master.h5")), reverse=True)
-    run = read_files(masters, Input(endpoints=address(daemon.sender)), threading.Event())
-    assert_ports(run, **{"50002": frames[1], "50001": frames[0]})
 
 
 def test_a_mistake_in_the_input_is_named(tmp_path):

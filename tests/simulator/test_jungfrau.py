@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 import zmq
 
+from ingestd.cli import simulate as command
+from ingestd.errors import UserError
 from ingestd.simulator.frames import diffraction_expectations
 from ingestd.simulator.geometry import PHOTON_ENERGY_KEV, poni_text
 from ingestd.simulator.jungfrau import dark_series, module_pedestals
 from ingestd.simulator.modules import ModuleGrid
 from tests.analyses.test_jungfrau import converted
-from tests.commands import Command, open_socket, refusal
+from tests.commands import Command, open_socket
 
 ANY_PORT = "tcp://127.0.0.1:*"
 JUNGFRAU = "--format=sls", "--pattern=jungfrau"
@@ -95,6 +97,15 @@ def test_a_side_stream_without_a_reader_holds_no_frame_back():
         assert "No reader took 1100 messages" in simulate.finish()[1]
 
 
-def test_options_that_do_not_go_together():
-    assert "--format sls" in refusal("simulate", ANY_PORT, "--pattern=jungfrau", "--dark")
-    assert "leave out --shape" in refusal("simulate", ANY_PORT, *JUNGFRAU, "--modules=1x1", "--shape=8x8")
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ({"dark": True}, "--format sls"),
+        ({"modules": "1x1", "shape": "8x8"}, "leave out --shape"),
+        ({"interfaces": 2}, "add --modules"),
+    ],
+)
+def test_options_that_do_not_go_together(monkeypatch, options, remedy):
+    monkeypatch.setattr(command, "exit_on_signal", lambda: None)  # pytest keeps its own handlers
+    with pytest.raises(UserError, match=remedy):
+        command.simulate(ANY_PORT, pattern="jungfrau", **options)
