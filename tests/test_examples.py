@@ -1,5 +1,6 @@
 """Each file in config/, with the commands in its heading. Only the addresses and the device are changed."""
 
+import contextlib
 import re
 import shlex
 from pathlib import Path
@@ -9,8 +10,9 @@ import pytest
 import yaml
 
 from ingestd.cli.options import DETECTOR_ENDPOINT, RESULTS_ENDPOINT
-from ingestd.simulator.frames import bragg_spots, make_frames
+from ingestd.simulator.frames import bragg_spots, diffraction_expectations, make_frames
 from ingestd.simulator.geometry import RING_Q
+from ingestd.simulator.modules import ModuleGrid
 from tests.analyses.peaks_reference import distances, peak_lists
 from tests.commands import Command
 from tests.files.kept import master_of, read_master
@@ -56,9 +58,11 @@ def check_stem(outcome):
 
 
 def check_jungfrau(outcome):
-    photons = make_frames("crystal", (512, 1024), np.uint16, 1, gaps=False).sum()
+    grid = ModuleGrid(2, 1)
+    [light] = diffraction_expectations(grid.shape, 1, 0, with_spots=True)
+    photons = sum(grid.collect(light, module).sum() for module in range(grid.count))
     np.testing.assert_allclose(outcome.result("totals")["sum"][::DISTINCT], photons, rtol=0.005)
-    check_spots(outcome, (512, 1024))
+    check_spots(outcome, grid.shape)
 
 
 CHECKS = {
@@ -78,23 +82,38 @@ class ExampleDaemon(Daemon):
         super().__init__(folder, **defaults | sections)
 
 
+def with_free_ports(text):
+    """Replace the addresses that an example's commands name. The simulator's ports are consecutive."""
+    for first in {int(port) for port in re.findall(r"^#   .*?tcp://127.0.0.1:(\d+)", text, re.MULTILINE)}:
+        own = [free_address(), free_address()]
+        while int(own[1].rpartition(":")[2]) != int(own[0].rpartition(":")[2]) + 1:
+            own = [own[1], free_address()]
+        for offset, address in enumerate(own):
+            text = text.replace(f"tcp://127.0.0.1:{first + offset}", address)
+    return text
+
+
 @pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.yaml")), ids=lambda file: file.stem)
 def test_example(tmp_path, file):
-    text = file.read_text()
+    text = with_free_ports(file.read_text())
     *preparations, run, watch, feed = map(shlex.split, re.findall(r"^#   ingestd (.*)$", text, re.MULTILINE))
     sections = yaml.safe_load(text)
     assert run == ["run", f"config/{file.name}"]
     assert watch[0] == "watch"
     assert sections["output"].pop("publish") == RESULTS_ENDPOINT, "where watch listens"
-    written = feed.pop(1) if "://" in feed[1] else DETECTOR_ENDPOINT
-    assert sections["input"]["endpoints"] == written
-    sections["input"]["endpoints"] = address = free_address()
+    if "://" not in feed[1]:
+        assert sections["input"]["endpoints"] == DETECTOR_ENDPOINT, "where simulate sends"
+        sections["input"]["endpoints"] = free_address()
+        feed.insert(1, sections["input"]["endpoints"])
 
     (tmp_path / "config").mkdir()
-    for arguments in preparations:
-        with Command(*arguments, cwd=tmp_path) as command:
-            command.finish()
-    with ExampleDaemon(tmp_path / "config", **sections) as daemon, Command(*feed, address) as simulator:
+    (tmp_path / "config" / file.name).write_text(text)
+    with contextlib.ExitStack() as running:
+        for arguments in preparations:
+            command = running.enter_context(Command(*filter("&".__ne__, arguments), cwd=tmp_path))
+            if "&" not in arguments:
+                command.finish()
+    with ExampleDaemon(tmp_path / "config", **sections) as daemon, Command(*feed) as simulator:
         outcome = daemon.next_outcome()
         simulator.finish()
         if files := sections["output"].get("files"):

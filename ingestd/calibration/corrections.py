@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ingestd.calibration import jungfrau
 from ingestd.calibration.images import read_image, read_mask
-from ingestd.config.corrections import Corrections
+from ingestd.config.corrections import Corrections, Jungfrau
 from ingestd.config.fields import file_for, for_channel
 from ingestd.errors import ConfigError, UserError
 
@@ -27,7 +27,7 @@ def check_shape(what: str, shape: tuple[int, ...], frame_shape: Shape) -> None:
         )
 
 
-@dataclass
+@dataclass(eq=False)
 class Calibration:
     """The contents of one channel's calibration files."""
 
@@ -43,6 +43,10 @@ class Calibration:
     unit: str = "counts"
     shapes: dict[str, Shape] = field(default_factory=dict)
     """Each file's shape, keyed by the words that name the file in an error message."""
+    shares: NDArray[np.uint8] | None = None
+    """Among how many places each pixel is divided, where double pixels are split."""
+    warnings: list[str] = field(default_factory=list)
+    """For each series that it is applied to."""
 
     @property
     def shape(self) -> Shape | None:
@@ -89,22 +93,45 @@ class Calibration:
         self._note_shape(f"corrections.{key} ({path})", image.shape)
         return image
 
-    def _mask(self, bad: NDArray[np.bool_]) -> None:
+    def exclude(self, bad: NDArray[np.bool_]) -> None:
         self.masked = bad if self.masked is None else self.masked | bad
+
+    def set_images(
+        self, mask: NDArray[np.bool_] | None, dark: NDArray[Any] | None, flat: NDArray[Any] | None
+    ) -> None:
+        if mask is not None:
+            self.mask = mask
+            self.exclude(mask)
+        with np.errstate(over="ignore"):
+            if dark is not None:
+                self.dark = dark.astype(np.float32)
+                self.exclude(~np.isfinite(self.dark))
+            if flat is not None:
+                self.flat = flat.astype(np.float32)
+                self.exclude(~(np.isfinite(self.flat) & (self.flat > 0)))
+
+    def set_conversion(
+        self,
+        settings: Jungfrau,
+        pedestal: NDArray[np.float32],
+        gains: NDArray[np.float32],
+        bad: NDArray[np.bool_] | None,
+    ) -> None:
+        self.pedestal = pedestal
+        self.gain = (gains.astype(np.float64) * (settings.photon_energy or 1.0)).astype(np.float32)
+        self.high_gain = settings.high_gain
+        self.unit = "photons" if settings.photon_energy else "keV"
+        if bad is not None:
+            self.exclude(bad)
 
 
 def load_calibration(settings: Corrections, channel: str) -> Calibration:
     calibration = Calibration()
-    if (mask := calibration._read("mask", file_for(settings.mask, channel), read_mask)) is not None:
-        calibration.mask = mask
-        calibration._mask(mask)
-    with np.errstate(over="ignore"):
-        if (dark := calibration._read("dark", file_for(settings.dark, channel))) is not None:
-            calibration.dark = dark.astype(np.float32)
-            calibration._mask(~np.isfinite(calibration.dark))
-        if (flat := calibration._read("flat", file_for(settings.flat, channel))) is not None:
-            calibration.flat = flat.astype(np.float32)
-            calibration._mask(~(np.isfinite(calibration.flat) & (calibration.flat > 0)))
+    calibration.set_images(
+        calibration._read("mask", file_for(settings.mask, channel), read_mask),
+        calibration._read("dark", file_for(settings.dark, channel)),
+        calibration._read("flat", file_for(settings.flat, channel)),
+    )
     if (conversion := settings.jungfrau) is not None:
         pedestal: Any = for_channel(conversion.pedestal, channel)
         gain: Any = for_channel(conversion.gain, channel)
@@ -113,13 +140,10 @@ def load_calibration(settings: Corrections, channel: str) -> Calibration:
                 f"corrections.jungfrau has no {'gain' if pedestal else 'pedestal'} for this channel"
             )
         pedestal = jungfrau.select_port(pedestal, channel, conversion.high_gain)
-        calibration.pedestal = jungfrau.read_pedestal(pedestal, conversion.high_gain)
-        calibration._note_shape("corrections.jungfrau.pedestal", calibration.pedestal.shape)
-        gains = jungfrau.read_gain(gain, calibration.pedestal.shape, conversion.high_gain)
-        calibration.gain = (gains.astype(np.float64) * (conversion.photon_energy or 1.0)).astype(np.float32)
-        calibration.high_gain = conversion.high_gain
-        calibration.unit = "photons" if conversion.photon_energy else "keV"
+        planes = jungfrau.read_pedestal(pedestal, conversion.high_gain)
+        calibration._note_shape("corrections.jungfrau.pedestal", planes.shape)
+        gains = jungfrau.read_gain(gain, planes.shape, conversion.high_gain)
         if (bad := jungfrau.read_pixel_mask(pedestal)) is not None:
             calibration._note_shape("the pixel mask in corrections.jungfrau.pedestal", bad.shape)
-            calibration._mask(bad)
+        calibration.set_conversion(conversion, planes, gains, bad)
     return calibration

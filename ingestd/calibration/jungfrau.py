@@ -93,13 +93,14 @@ def read_pedestal(source: Path | Sequence[Path], high_gain: bool = False) -> NDA
 
 
 def read_gain(
-    source: Path | Sequence[float], shape: tuple[int, ...], high_gain: bool = False
+    source: Path | Sequence[float], shape: tuple[int, ...] | None, high_gain: bool = False
 ) -> NDArray[np.float32]:
     """Gains in ADU per keV as (3, rows, columns), from a file or from a number for each stage.
 
-    `shape` is the pedestal's, with or without its first axis. A file must agree with it.
+    `shape` is the pedestal's, with or without its first axis. A file must agree with it. Without a shape,
+    numbers give one row and column.
     """
-    rows, columns = shape[-2:]
+    rows, columns = shape[-2:] if shape else (1, 1)
     if not isinstance(source, Path):
         return np.tile(np.asarray(source, np.float32).reshape(STAGES, 1, 1), (1, rows, columns))
     planes = _read_headerless(source, "<f8", (3, 4, 6)) if _is_headerless(source) else _read_planes(source)
@@ -108,7 +109,7 @@ def read_gain(
             f"{source} has only the planes G0, G1 and G2, and high_gain needs a fourth for HG0; "
             "name a file that has it, or give three numbers"
         )
-    if planes.shape[1:] != (rows, columns):
+    if shape and planes.shape[1:] != (rows, columns):
         raise ConfigError(
             f"the gains in {source} have shape {planes.shape[1:]}, but the pedestal has {(rows, columns)}; "
             "both must cover the pixels of one channel"
@@ -133,9 +134,9 @@ def _describe(file: Path) -> _OwnFile | None:
     try:
         if not is_hdf5(file):
             return None
-        from ingestd.calibration.hdf5.calibration_file import _open
+        from ingestd.calibration.hdf5.calibration_file import open_file
 
-        with _open(file) as root:
+        with open_file(file) as root:
             if (version := root.attrs.get(VERSION_ATTRIBUTE)) is None:
                 return None
             if version != FORMAT_VERSION:

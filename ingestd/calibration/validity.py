@@ -23,6 +23,8 @@ class SenderFlags(NamedTuple):
     error_value: float | None = None
     bits: int | None = None
     """For pixels that were packed into fewer bits than their type has. It decides their maximum."""
+    is_assembled: bool = False
+    """The type's maximum stands where a port is lacking, and is invalid whatever the settings say."""
 
 
 class Rule(NamedTuple):
@@ -48,6 +50,8 @@ def validity_rule(settings: Corrections, dtype: np.dtype[Any], sender: SenderFla
     error = (
         sender.error_value if sender.error_value is not None and least <= sender.error_value <= most else 0
     )
+    if sender.is_assembled:
+        high, error = min(high, float(limits.max) - 1), float(limits.max) if sender.bits else error
     if dtype.kind == "f":
         overload = float(np.nextafter(np.float32(min(saturation, most)), np.float32(most)))
     else:

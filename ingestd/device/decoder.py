@@ -64,7 +64,7 @@ class Decoder:
         """Why frames of this layout must be decoded on the host, or None if the device can decode them."""
         if layout.column_major:
             return "column-major frames"
-        if layout.codec is Codec.RAW:
+        if layout.codec is Codec.RAW or layout.assembly:
             return None
         if layout.codec not in (Codec.BSLZ4, Codec.LZ4_BLOCKS):
             return f"frames in {layout.codec}"

@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyopencl as cl
@@ -15,6 +15,9 @@ from numpy.typing import DTypeLike, NDArray
 from ingestd.calibration.corrections import Calibration, Shape
 from ingestd.device.context import BuildError, Device, kernel_source
 from ingestd.errors import ConfigError
+
+if TYPE_CHECKING:
+    from ingestd.device.assembler import Assembler
 
 FRAME_ALIGNMENT = 256
 RULE_BYTES = 256
@@ -102,6 +105,7 @@ class Feed:
     calibration: Calibration
     flag_values: int
     maps: cl.Buffer
+    _assembler: Assembler | None = None
 
     @property
     def pixel_count(self) -> int:

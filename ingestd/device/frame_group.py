@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingestd.formats.events import Frames
-from ingestd.receive.ring import Lease
+from ingestd.receive.ring import Lease, Leases
 
 DEVICE = "device"
 """The holder of a frame group's lease."""
@@ -16,10 +16,13 @@ DEVICE = "device"
 
 @dataclass(slots=True)
 class FrameGroup:
-    """A table of frames, with a lease on the slot that their bytes lie in."""
+    """A table of frames, with a lease on the slot that their bytes lie in.
+
+    Assembled frames lie in several, and their `places` have positions in the lease's `slots`.
+    """
 
     frames: Frames
-    lease: Lease
+    lease: Lease | Leases
     arrived_at: float = 0.0
     """When its first frame was complete in the ring, on the monotonic clock."""
     order: int = 0
@@ -29,11 +32,10 @@ class FrameGroup:
     def source(self) -> NDArray[np.uint8]:
         """What the table's offsets point into."""
         joined = self.frames.joined
-        return self.lease.slot.array if joined is None else np.frombuffer(joined, np.uint8)
+        return self.lease.slots[0].array if joined is None else np.frombuffer(joined, np.uint8)
 
     def split(self, count: int) -> FrameGroup:
         """Take the first `count` frames off as a group of their own."""
-        lease = self.lease.slot.lease(self.lease.holder)
-        head = FrameGroup(self.frames.cut(0, count), lease, self.arrived_at, self.order)
+        head = FrameGroup(self.frames.cut(0, count), self.lease.share(DEVICE), self.arrived_at, self.order)
         self.frames = self.frames.cut(count)
         return head

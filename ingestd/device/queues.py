@@ -204,10 +204,14 @@ class DeviceQueues:
     def max_frames(self, layout: Layout) -> int:
         if self.host_decode_reason(layout):
             return max(1, self._host_decode_bytes // frame_stride(layout.frame_bytes))
-        return self._max_device_frames(layout)
+        return (
+            MAX_BATCH_FRAMES // _payloads_per_frame(layout)
+            if layout.assembly
+            else self._max_device_frames(layout)
+        )
 
     def is_read_in_place(self, group: FrameGroup) -> bool:
-        is_in_ring = group.lease.slot.index is not None and group.frames.joined is None
+        is_in_ring = all(slot.index is not None for slot in group.lease.slots) and group.frames.joined is None
         return self._memory.shared is not None and is_in_ring
 
     def submit(self, job: Job) -> None:
@@ -300,7 +304,9 @@ class DeviceQueues:
         self._launches.append(launch)
         wire, layout = self._upload_frames(launch)
         launch.in_use += (decoded, wire)
-        self._upload(launch, buffers.table, launch.host.table[: len(job.frames)])
+        self._upload(
+            launch, buffers.table, launch.host.table[: len(job.frames) * _payloads_per_frame(layout)]
+        )
         for task in job.tasks:
             if task.selection is not None and len(task.selection):
                 pinned = launch.pinned_array(np.uint32, task.selection.shape)
@@ -311,9 +317,12 @@ class DeviceQueues:
         lone = job.lone_buffer if is_lone else None
         status = lone.status if lone else buffers.status
         after = [] if is_lone else launch.uploads[-1:] + buffers.downloaded
-        launch.kernels += self.decoder.enqueue(
-            layout, len(job.frames), wire, buffers.table, status, decoded, after
-        )
+        arguments = len(job.frames), wire, buffers.table, status, decoded, after
+        if layout.assembly:
+            assert job.feed._assembler
+            launch.kernels.append(job.feed._assembler.enqueue(device.compute_queue, *arguments))
+        else:
+            launch.kernels += self.decoder.enqueue(layout, *arguments)
         launch.slots_read = launch.kernels[-1] if wire is self._memory.shared else launch.uploads[-1]
         batch = job.feed.batch(device.compute_queue, job.frames, decoded, status, job.validity)
         for task in job.tasks:
@@ -354,10 +363,12 @@ class DeviceQueues:
             stretches = iter([(host.decoded.array[: len(job.frames) * job.feed.stride_bytes], 0)])
             layout = Layout(layout.shape, layout.dtype, Codec.RAW, layout.dtype.itemsize)
         elif self.is_read_in_place(job.groups[0]):
-            payloads.point_into_ring(job.groups, host.table)
+            point = payloads.point_assembled_into_ring if layout.assembly else payloads.point_into_ring
+            point(job.groups, host.table)
             return self._memory.shared, layout
         else:
-            stretches = payloads.plan_uploads(job.groups, host.table)
+            plan = payloads.plan_assembled_uploads if layout.assembly else payloads.plan_uploads
+            stretches = plan(job.groups, host.table)
         for stretch, offset in stretches:
             self._upload(launch, wire, stretch, offset)
             self.uploaded_bytes += stretch.size
@@ -412,3 +423,7 @@ class DeviceQueues:
                 layout, 1, buffers.wire, buffers.table, buffers.status, self._decoded, []
             )
             self.device.wait(last)
+
+
+def _payloads_per_frame(layout: Layout) -> int:
+    return len(layout.assembly.ports) if layout.assembly else 1

@@ -18,7 +18,8 @@ EV_ANGSTROM = 12398.42
 def sender_flags(family: Family, metadata: dict[str, Any], layout: Layout) -> SenderFlags:
     """How a sender marks the pixels that are no measurement."""
     if not family.follows_dectris:
-        return SenderFlags(family.flags_invalid_pixels, bits=PACKED_BITS.get(layout.codec))
+        bits = PACKED_BITS.get(layout.codec)
+        return SenderFlags(family.flags_invalid_pixels, bits=bits, is_assembled=layout.assembly is not None)
     error_value = metadata.get("error_value")
     return SenderFlags(
         marks_extremes=True,

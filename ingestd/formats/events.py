@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ingestd.calibration.assembly import Assembly
+from ingestd.calibration.placing import PortHeader
 from ingestd.receive.table import Headers
 
 MAX_FRAME_BYTES = 512 << 20
@@ -57,6 +59,8 @@ class Layout(NamedTuple):
     """Set once the chunk's own header has been read."""
     header_bytes: int = 0
     """The size of that header. A table's offsets and sizes include it."""
+    assembly: Assembly | None = None
+    """Set where a frame is still to be put together from a payload for each port. See `assembled_table`."""
 
     @property
     def frame_bytes(self) -> int:
@@ -188,6 +192,8 @@ class Start:
     """The shape and type that frames are likely to have."""
     tables: SentTables = field(default_factory=dict, compare=False)
     """Only for `output.files`, and only until the series opens."""
+    assembly: Assembly | None = None
+    """How stored frames were assembled."""
 
     def mask_for(self, channel: str) -> Mask | None:
         if len(self.channels) == 1 and len(self.masks) == 1 and channel not in self.channels:
@@ -221,6 +227,7 @@ class Kind(NamedTuple):
     """The mode of a JUNGFRAU, where the header gives it."""
     metadata: dict[str, Any] | None = None
     """That of the series, in a format that has it in each frame and not in a start message."""
+    port: PortHeader | None = None
 
 
 @functools.cache
@@ -228,6 +235,19 @@ def row_type(field_count: int) -> np.dtype[np.void]:
     return np.dtype(
         [("number", "i8"), ("time", "f8"), ("offset", "i8"), ("size", "i8"), ("fields", "f8", (field_count,))]
     )
+
+
+def assembled_table(rows: NDArray[np.void], places: Any, assembly: Assembly) -> NDArray[np.void]:
+    """`rows` with the column `places`, which says for each port where its payload is, and at what offset.
+
+    A lacking payload is at -1. `offset` and `size` then only count the bytes that the frames take to upload.
+    """
+    table = np.empty(len(rows), [*rows.dtype.descr, ("places", "i8", (len(assembly.ports), 2))])
+    for name in ("number", "time", "fields"):
+        table[name] = rows[name]
+    table["places"], table["size"] = places, assembly.wire_bytes
+    table["offset"] = np.arange(len(rows)) * assembly.wire_bytes
+    return table
 
 
 _kind_values = operator.attrgetter(*Kind._fields)
@@ -240,7 +260,7 @@ class Frames:
 
     def __init__(self, kind: Kind, rows: NDArray[np.void]) -> None:
         self.key, self.channel, self.layout, self.clock_doubtful, self.joined = kind[:5]
-        self.damaged, self.high_gain, self.metadata = kind[5:]
+        self.damaged, self.high_gain, self.metadata, self.port = kind[5:]
         self.rows = rows
 
     @classmethod

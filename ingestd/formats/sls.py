@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ingestd.calibration.placing import PortHeader
 from ingestd.formats.events import (
     MAX_CHANNELS,
     BadFrame,
@@ -70,6 +71,7 @@ class ReceiverStream:
         self._channel = channel
         self._key: SeriesKey | None = None
         self._metadata: dict[str, Any] = {}
+        self._port = PortHeader()
         self._progress = _Progress()
         self._last_index = self._last_counter = 0
 
@@ -82,9 +84,13 @@ class ReceiverStream:
             self.end_series(events, inferred=True)
             header = read_json(run.messages.part(run.first_parts[0]))
             self._metadata = plain({name: header[name] for name in _SERIES_KEYS if name in header})
+            self._port = _read_port(header)
         self._key, self._last_index, self._last_counter = kind.key, numbers.item(-1), run.scanned.last_counter
         self._progress.note_run(run)
-        run.give(kind._replace(metadata=self._metadata) if isinstance(kind, Kind) else kind, events)
+        run.give(
+            kind._replace(metadata=self._metadata, port=self._port) if isinstance(kind, Kind) else kind,
+            events,
+        )
 
     def end_series(self, events: list[Event], *, inferred: bool = False) -> None:
         # slsReceiver can repeat its end message on request, so only the first one counts.
@@ -101,12 +107,22 @@ class SynchronizerStream:
 
     def __init__(self) -> None:
         self._progress = _Progress()
+        self._outline = b""
+        self._ports: dict[int, PortHeader] = {}
+        """By position in the messages of that outline."""
 
     def read_images(self, run: Run, events: list[Event]) -> None:
         self._progress.note_run(run)
+        if run.outline != self._outline:
+            self._outline, self._ports = run.outline, {}
         for channel, kind in enumerate(_read_synchronizers_outline(run.outline)):
             if isinstance(kind, Unreadable):
                 events += [kind] * run.length
+            elif isinstance(kind, Kind):
+                if channel not in self._ports:
+                    header = json_object(run.messages.part(run.first_parts[2 * channel]))
+                    self._ports[channel] = _read_port(header or {})
+                run.give(kind._replace(port=self._ports[channel]), events, channel)
             else:
                 run.give(kind, events, channel)
 
@@ -117,7 +133,7 @@ class SynchronizerStream:
             events.append(_read_start([json_object(messages.part(part)) or {} for part in parts]))
         else:
             events.append(End(_SYNCHRONIZED_KEY, least_frames=self._progress.least_frames))
-        self._progress = _Progress()
+        self._progress, self._ports = _Progress(), {}
 
 
 @cached_by_outline
@@ -162,6 +178,12 @@ def _read_module(outline: dict[str, Any]) -> Kind | BadFrame | Unreadable:
 
 def _marked(kind: Kind, outline: dict[str, Any]) -> Kind:
     return kind._replace(damaged="damaged" in outline, high_gain=outline.get("high_gain"))
+
+
+def _read_port(header: dict[str, Any]) -> PortHeader:
+    row, column, detector_type = (whole_number(header.get(name)) for name in ("row", "column", "detType"))
+    cell = None if row is None or column is None else (row, column)
+    return PortHeader(cell, bool(header.get("flipRows")), detector_type)
 
 
 def _read_start(receivers: list[dict[str, Any]]) -> Start:

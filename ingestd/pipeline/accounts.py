@@ -26,10 +26,11 @@ from ingestd.pipeline.reports import (
     SummaryReport,
     UndecodableReport,
 )
+from ingestd.series.assembled import new_tracker
 from ingestd.series.decisions import Decision, Opened, Rejected
 from ingestd.series.notices import require_mask
 from ingestd.series.series import Counters, Series
-from ingestd.series.tracker import Rules, Tracker
+from ingestd.series.tracker import Rules
 
 
 class Reconfigured(NamedTuple):
@@ -81,7 +82,7 @@ class Accounts:
         self.config = config
         """The settings that a series gets when it opens."""
         self.counters = Counters()
-        self.tracker = Tracker(rules, self.counters)
+        self.tracker = new_tracker(rules, self.counters, config.detector)
         self.preparations = Preparations()
         self._held: set[ProcessingConfig] = set()
         self._last_prepared: Series | None = None

@@ -50,7 +50,8 @@ class Backlog:
         if not queue.groups:
             heapq.heappush(self._heap, (group.order, queue))
         queue.groups.append(group)
-        self.slots[group.lease.slot] = self.slots.get(group.lease.slot, 0) + 1
+        for slot in group.lease.slots:
+            self.slots[slot] = self.slots.get(slot, 0) + 1
 
     def take_oldest(self) -> Part:
         """Remove all that waits in the oldest queue."""
@@ -119,9 +120,10 @@ class Backlog:
 
     def _pop(self, queue: FrameQueue) -> FrameGroup:
         group = queue.groups.popleft()
-        self.slots[slot := group.lease.slot] -= 1
-        if not self.slots[slot]:
-            del self.slots[slot]
+        for slot in group.lease.slots:
+            self.slots[slot] -= 1
+            if not self.slots[slot]:
+                del self.slots[slot]
         return group
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyopencl as cl
@@ -14,15 +15,17 @@ from cachetools import LRUCache
 
 from ingestd.analyses.base import Analysis, Plan
 from ingestd.analyses.registry import is_plug_in, runs_users_code
-from ingestd.calibration.corrections import Shape, check_shape
+from ingestd.calibration.assembly import Assembly
+from ingestd.calibration.corrections import Calibration, Shape, check_shape
 from ingestd.calibration.validity import SenderFlags, validity_rule
+from ingestd.device.assembler import Assembler
 from ingestd.device.context import BuildError, Device
 from ingestd.device.feed import RULE_BYTES, Feed, frame_stride
 from ingestd.device.lone_buffer import LoneBuffer
 from ingestd.device.queues import MAX_BATCH_FRAMES, RESULT_ALIGNMENT
 from ingestd.errors import ConfigError, DeviceError, UserError
 from ingestd.formats.announced import sender_flags
-from ingestd.formats.events import Layout, Mask
+from ingestd.formats.events import MAX_CHANNELS, Layout, Mask
 from ingestd.pipeline.batch_limit import BatchLimit
 from ingestd.pipeline.failures import failure_cause
 from ingestd.pipeline.outcomes import Label
@@ -48,6 +51,7 @@ class FrameSpec(NamedTuple):
     flags: SenderFlags = SenderFlags(marks_bad_pixels=True)
     mask: Mask | None = None
     high_gain: bool | None = None
+    assembly: Assembly | None = None
 
     @classmethod
     def of(cls, series: SeriesInfo, channel: str, layout: Layout, high_gain: bool | None = None) -> FrameSpec:
@@ -55,7 +59,19 @@ class FrameSpec(NamedTuple):
             (series.start.metadata, series.start.mask_for(channel)) if series.start else ({}, None)
         )
         flags = sender_flags(series.key.family, metadata, layout)
-        return cls(channel, layout.shape, layout.dtype, flags, mask, high_gain)
+        assembly = layout.assembly or (series.start.assembly if series.start else None)
+        return cls(channel, layout.shape, layout.dtype, flags, mask, high_gain, assembly)
+
+    def misfit_under(self, config: ProcessingConfig) -> UserError | None:
+        return config.misfit(self.channel, self.shape, self.dtype, self.assembly)
+
+
+class _ChainKey(NamedTuple):
+    channel_class: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    flag_count: int
+    assembly: Assembly | None
 
 
 class Step:
@@ -99,7 +115,7 @@ class Chain:
 class ChainCache:
     """The chains of one configuration.
 
-    `get` compiles and waits, and belongs to one thread at a time. `cached` may be called beside it.
+    Any thread may use it. `get` compiles and waits, and `cached` never does.
     """
 
     def __init__(
@@ -115,13 +131,16 @@ class ChainCache:
         `reserve` makes room on the device for a frame's bytes, and for each step's results.
         """
         self.config = config
-        self._device = device
+        self.device = device
         self._batch_bytes = batch_bytes
         self._steps = steps
         self._reserve = reserve
         self._lock = threading.Lock()
-        self._chains: LRUCache[tuple[Any, ...], Chain] = LRUCache(CACHED_CHAINS + 2 * len(config.channels))
-        self._maps: dict[int, cl.Buffer] = {}
+        self._building = threading.Lock()
+        # A chain that tracks pedestals must not be pushed out, or it would forget their drift.
+        channel_count = MAX_CHANNELS if config.tracks_pedestals else len(config.channels)
+        self._chains: LRUCache[_ChainKey, Chain] = LRUCache(CACHED_CHAINS + 2 * channel_count)
+        self._maps: WeakKeyDictionary[Calibration, cl.Buffer] = WeakKeyDictionary()
         self._rule = lru_cache(_CACHED_RULES)(partial(validity_rule, config.corrections))
 
     def cached(self, spec: FrameSpec) -> tuple[Chain, cl.Buffer] | None:
@@ -142,23 +161,32 @@ class ChainCache:
         An analysis that raises anything else is left out of the chain, unless `strict` is set.
         """
         key, rule = self._key(spec)
-        self.config.calibration(spec.channel).check_frames(spec.shape, spec.dtype, spec.high_gain)
+        calibration = self.config.calibration(spec.channel, spec.assembly)
+        calibration.check_frames(spec.shape, spec.dtype, spec.high_gain)
         if mask := self._mask(spec):
             check_shape("the detector's own mask", mask.shape, spec.shape)
-        with self._lock:
-            chain = self._chains.get(key)
-        if chain is None:
-            chain = self._build(key, rule, strict=strict, is_trial=is_trial)
+        with self._building:
             with self._lock:
-                self._chains[key] = chain
+                chain = self._chains.get(key)
+            if chain is None:
+                chain = self._build(key, rule, strict=strict, is_trial=is_trial)
+                with self._lock:
+                    self._chains[key] = chain
         return chain, self._validity(chain, rule, mask)
+
+    def rule_for(self, spec: FrameSpec) -> bytes:
+        """Which values are valid, as the kernels read it."""
+        return self._key(spec)[1]
 
     def warm_up(self) -> None:
         """Get ready for the usual pixel types. Where no file gives the shape, that still compiles kernels."""
         for channel, shape in self.config.shapes.items():
-            raw_only = self.config.calibration(channel).gain is not None
-            for dtype in ("uint16",) if raw_only else ("uint16", "uint32"):
-                spec = FrameSpec(channel, shape or _TRIAL_SHAPE, np.dtype(dtype))
+            assembly = self.config.likely_assembly
+            for dtype in (
+                ("uint16",) if self.config.corrections.jungfrau or assembly else ("uint16", "uint32")
+            ):
+                flags = SenderFlags(marks_bad_pixels=not assembly, is_assembled=bool(assembly))
+                spec = FrameSpec(channel, shape or _TRIAL_SHAPE, np.dtype(dtype), flags, assembly=assembly)
                 try:
                     self.get(spec, strict=True, is_trial=not shape)
                 except (ConfigError, DeviceError):
@@ -180,23 +208,17 @@ class ChainCache:
         else:
             self.get(spec._replace(shape=_TRIAL_SHAPE, mask=None), is_trial=True)
 
-    def _key(self, spec: FrameSpec) -> tuple[tuple[str, Shape, np.dtype[Any], int], bytes]:
+    def _key(self, spec: FrameSpec) -> tuple[_ChainKey, bytes]:
         """The key of the chain, and the rule for valid values as the kernels read it."""
         rule = self._rule(spec.dtype, spec.flags)
-        return (
-            self.config.channel_class(spec.channel),
-            spec.shape,
-            spec.dtype,
-            rule.flag_count,
-        ), rule.content
+        channel_class = self.config.channel_class(spec.channel)
+        return _ChainKey(channel_class, spec.shape, spec.dtype, rule.flag_count, spec.assembly), rule.content
 
     def _mask(self, spec: FrameSpec) -> Mask | None:
         return spec.mask if self.config.corrections.stream_mask else None
 
-    def _build(
-        self, key: tuple[str, Shape, np.dtype[Any], int], rule: bytes, *, strict: bool, is_trial: bool
-    ) -> Chain:
-        device, config, feed = self._device, self.config, self._feed(*key)
+    def _build(self, key: _ChainKey, rule: bytes, *, strict: bool, is_trial: bool) -> Chain:
+        device, config, feed = self.device, self.config, self._feed(key)
         analyses = config.analyses_to_run(feed.channel, feed.dtype)
         # Nothing is known of the speed of users' code until it has run.
         is_untimed = any(runs_users_code(analysis.settings.type) for analysis in analyses.values())
@@ -224,15 +246,25 @@ class ChainCache:
         self._reserve(feed.stride_bytes, [lone.size_bytes, *(step.result_bytes for step in chain.steps)])
         return chain
 
-    def _feed(self, channel: str, shape: Shape, dtype: np.dtype[Any], flag_values: int) -> Feed:
-        device, calibration = self._device, self.config.calibration(channel)
-        if id(calibration) not in self._maps:
+    def _feed(self, key: _ChainKey) -> Feed:
+        channel, shape, dtype, flag_count, assembly = key
+        device, calibration = self.device, self.config.calibration(channel, assembly)
+        if calibration not in self._maps:
             maps = calibration.maps()
-            self._maps[id(calibration)] = device.upload(np.zeros(1, np.float32) if maps is None else maps)
+            self._maps[calibration] = device.upload(np.zeros(1, np.float32) if maps is None else maps)
         stride = frame_stride(shape[0] * shape[1] * dtype.itemsize)
         max_frames = max(1, min(MAX_BATCH_FRAMES, self._batch_bytes // stride))
+        assembler = Assembler(device, assembly) if assembly and self.config.is_live else None
         return Feed(
-            device, channel, shape, dtype, max_frames, calibration, flag_values, self._maps[id(calibration)]
+            device,
+            channel,
+            shape,
+            dtype,
+            max_frames,
+            calibration,
+            flag_count,
+            self._maps[calibration],
+            assembler,
         )
 
     def _new_step(
@@ -243,12 +275,12 @@ class ChainCache:
         summary = step.plan.begin_series()
         # Users' code may rely on the shape that their detector has.
         if not (is_trial and runs_users_code(analysis.settings.type)):
-            batch = feed.batch(self._device.side_queue, np.zeros(1, np.int64), *blank)
+            batch = feed.batch(self.device.side_queue, np.zeros(1, np.int64), *blank)
             batch.rows = 1
             step.plan.enqueue(batch, step.buffers[0])
             if summary:
                 summary.enqueue(batch)
-            self._device.wait(cl.enqueue_marker(batch.queue))
+            self.device.wait(cl.enqueue_marker(batch.queue))
         return step
 
     def _validity(self, chain: Chain, rule: bytes, mask: Mask | None) -> cl.Buffer:
@@ -261,7 +293,7 @@ class ChainCache:
             content[RULE_BYTES:] = mask.unpack()
         if (masked := chain.feed.calibration.masked) is not None:
             content[RULE_BYTES:] |= masked.ravel()
-        buffer = self._device.upload(content)
+        buffer = self.device.upload(content)
         with self._lock:
             chain.validities[rule, mask] = buffer
         return buffer

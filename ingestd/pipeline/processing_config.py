@@ -13,13 +13,19 @@ import numpy as np
 from pydantic import BaseModel
 
 from ingestd.analyses.base import Analysis
+from ingestd.analyses.drift import DRIFT, Drift
 from ingestd.analyses.gaps import GAPS, Gaps, may_count_gaps
 from ingestd.analyses.preview import PREVIEW, RECALL, Preview, Recall
 from ingestd.analyses.registry import analysis_class
+from ingestd.calibration.assembled import ASSEMBLED_CHANNEL, AssembledFiles
+from ingestd.calibration.assembly import Assembly
 from ingestd.calibration.corrections import Calibration, Shape, check_shape, load_calibration
 from ingestd.calibration.digest import file_digest
 from ingestd.calibration.geometry import Geometry
+from ingestd.calibration.jungfrau import ports_in
+from ingestd.calibration.placing import likely_assembly
 from ingestd.calibration.validity import MAX_FLAG_VALUES
+from ingestd.config.endpoint import channel_names
 from ingestd.config.fields import is_per_channel
 from ingestd.config.files import NO_FRAMES
 from ingestd.config.schema import BaseConfig
@@ -28,6 +34,7 @@ from ingestd.errors import ConfigError, UserError
 
 # Stands for every channel that no setting names, so that they can share what is prepared.
 OTHER_CHANNELS = ""
+_CACHED_ASSEMBLIES = 2
 _serials = itertools.count()
 
 
@@ -69,6 +76,9 @@ class ProcessingConfig:
         """Rises with each reading of the configuration."""
         self.is_live = is_live
         self.corrections = config.corrections
+        self.detector = config.detector
+        conversion = config.corrections.jungfrau
+        self.tracks_pedestals = bool(conversion and conversion.track)
         self.kept_frames = config.output.files.frames if config.output.files else NO_FRAMES
         self.keeps_series_apart = bool(config.output.files or config.control)
         """Taking a new series for duplicates of the last would lose its frames, or its preparation."""
@@ -79,9 +89,14 @@ class ProcessingConfig:
         if len(self.corrections.invalid_values) > MAX_FLAG_VALUES:
             raise ConfigError(f"corrections.invalid_values takes at most {MAX_FLAG_VALUES}; use valid_range")
 
-        nodes = list(nodes_of([config.corrections, *config.analyses.values()]))
+        # With `detector`, the corrections' maps are by port, and ports are no channels.
+        nodes = list(nodes_of([None if self.detector else config.corrections, *config.analyses.values()]))
         maps = [node for node in nodes if isinstance(node, dict)]
         listed = {channel for settings in config.analyses.values() for channel in settings.channels or ()}
+        ports = channel_names(config.input.endpoints) if config.input and config.input.socket == "sub" else []
+        calibrated_ports = ports_in(conversion.pedestal) if conversion else []
+        if not self.detector:
+            listed.update(calibrated_ports or (ports if self.tracks_pedestals and is_live else ()))
         self._mentioned = listed.union(*maps)
         self.channels = sorted(listed.union(*map(_channels_in_maps, nodes))) or [OTHER_CHANNELS]
         """The channels to be ready for: those that the settings name."""
@@ -103,6 +118,7 @@ class ProcessingConfig:
         # These serve the dashboard and change no result, so they are in neither the name nor the settings.
         self._unlisted = {PREVIEW: self.preview, RECALL: Recall()} if self.preview else {}
         self.analysis_hashes |= dict.fromkeys(self._unlisted, str(self.serial)) | {GAPS: self.name}
+        self.analysis_hashes[DRIFT] = self._hash([self.corrections.model_dump()])
         self.scans: dict[str, tuple[int, int]] = {
             name: analysis.settings.scan
             for name, analysis in self.analyses.items()
@@ -115,15 +131,21 @@ class ProcessingConfig:
             for name, own in self.analysis_hashes.items()
         }
         """For each analysis, the serial number of the first configuration since which it has not changed."""
-        self._calibrated_apart = {
-            key for node in nodes_of(self.corrections) if isinstance(node, dict) for key in node
-        }
+        in_maps = (key for node in nodes_of(self.corrections) if isinstance(node, dict) for key in node)
+        self._calibrated_apart = {*in_maps, *calibrated_ports}
         self._calibrations: dict[str, Calibration] = {}
-        self.shapes = {channel: self._common_shape(channel) for channel in self.channels}
+        self._assembled = functools.lru_cache(_CACHED_ASSEMBLIES)(self._calibrate_assembled)
+        self._files_of_ports = AssembledFiles(self.corrections) if self.detector else None
+        self._assembly_warnings: list[str] = []
+        self.likely_assembly = self._guess_assembly(ports) if is_live else None
+        """What the ports will probably form, to get ready for. Frames never go by it."""
+        # Without a guess, nothing tells whether a file is for a port or for the whole detector.
+        is_unknown = self._files_of_ports and self._files_of_ports.shapes and not self.likely_assembly
+        self.shapes = {channel: self._common_shape(channel) for channel in self.channels if not is_unknown}
         """The frame shape that each channel's files imply, if they do."""
         # Read now, while the files still match the hash. JUNGFRAU maps for named channels have no default.
         with contextlib.suppress(ConfigError):
-            self.calibration(OTHER_CHANNELS)
+            self.calibration(OTHER_CHANNELS, self.likely_assembly)
 
     @property
     def description(self) -> dict[str, Any]:
@@ -131,7 +153,8 @@ class ProcessingConfig:
         return {"config": self.name, "settings": self.settings, "poni": self.poni_texts}
 
     def channel_class(self, channel: str) -> str:
-        return channel if channel in self._mentioned else OTHER_CHANNELS
+        has_own_drift = self.tracks_pedestals and not self.detector
+        return channel if has_own_drift or channel in self._mentioned else OTHER_CHANNELS
 
     def analyses_for(self, channel: str) -> dict[str, Analysis[Any]]:
         return {
@@ -141,8 +164,10 @@ class ProcessingConfig:
         }
 
     def analyses_to_run(self, channel: str, dtype: np.dtype[Any]) -> dict[str, Analysis[Any]]:
-        """`analyses_for`, with the check for module gaps where they could enter a result."""
+        """`analyses_for`, with pedestal tracking, and the check for gaps where they could enter a result."""
         analyses = self.analyses_for(channel)
+        if (conversion := self.corrections.jungfrau) and conversion.track:
+            analyses = {DRIFT: Drift(conversion)} | analyses
         if any(
             may_count_gaps(one, channel, dtype) for name, one in analyses.items() if name in self.analyses
         ):
@@ -156,9 +181,16 @@ class ProcessingConfig:
     def warnings(self) -> list[str]:
         """What will make every series' results suspect."""
         texts = (text for name in self.channels for one in self.geometries(name) for text in one.warnings)
-        return list(dict.fromkeys(texts))
+        return list(dict.fromkeys([*self._assembly_warnings, *texts]))
 
-    def calibration(self, channel: str) -> Calibration:
+    def calibration(self, channel: str, assembly: Assembly | None = None) -> Calibration:
+        if assembly:
+            return self._assembled(assembly)
+        if self._files_of_ports and self._files_of_ports.ports:
+            raise ConfigError(
+                "the corrections are by port, and these frames do not say where each port lies; give files "
+                "of the assembled shape or, for one port's frames, leave out detector"
+            )
         key = channel if channel in self._calibrated_apart else OTHER_CHANNELS
         if key not in self._calibrations:
             self._calibrations[key] = load_calibration(self.corrections, key)
@@ -166,6 +198,8 @@ class ProcessingConfig:
 
     def omissions(self, channel: str) -> list[str]:
         """The corrections that have files for other channels and none for this one."""
+        if self.detector:
+            return []
         given = {key: getattr(self.corrections, key) for key in ("mask", "dark", "flat")}
         return [key for key, value in given.items() if isinstance(value, dict) and channel not in value]
 
@@ -173,20 +207,40 @@ class ProcessingConfig:
         """A hash of the corrections and a part of an analysis's settings. It reads no file again."""
         return self._hash([self.corrections.model_dump(), part.model_dump()])
 
-    def misfit(self, channel: str, shape: Shape, dtype: np.dtype[Any]) -> UserError | None:
+    def misfit(
+        self, channel: str, shape: Shape, dtype: np.dtype[Any], assembly: Assembly | None
+    ) -> UserError | None:
         """Why its files do not fit such frames, if they do not. This needs no device."""
         try:
-            self.calibration(channel).check_frames(shape, dtype)
+            self.calibration(channel, assembly).check_frames(shape, dtype)
             for name, analysis in self.analyses_for(channel).items():
                 _check_frames(name, analysis, channel, shape)
         except UserError as error:
             return error
         return None
 
+    def _calibrate_assembled(self, assembly: Assembly) -> Calibration:
+        # Stored frames may be assembled though the configuration has no `detector`.
+        return (self._files_of_ports or AssembledFiles(self.corrections)).calibration(assembly)
+
+    def _guess_assembly(self, ports: list[str]) -> Assembly | None:
+        if not (self.detector and (files := self._files_of_ports)):
+            return None
+        shapes = {one.frame_shape(ASSEMBLED_CHANNEL) for one in self.analyses.values()}
+        ports, frame_shapes = ports or files.ports, set(filter(None, shapes))
+        found = likely_assembly(self.detector, ports, files.shapes, frame_shapes)
+        if ports and not found and (known := files.shapes | frame_shapes):
+            listed = " and ".join(f"{rows} x {columns}" for rows, columns in sorted(known))
+            self._assembly_warnings.append(
+                f"the files are {listed}, which {len(ports)} ports of a JUNGFRAU or an EIGER do not form "
+                "under `detector`; unless the detector is another, its frames will be dropped"
+            )
+        return found
+
     def _common_shape(self, channel: str) -> Shape | None:
         where = f"channel {channel}: " if channel else ""
         try:
-            shape = self.calibration(channel).shape
+            shape = self.calibration(channel, self.likely_assembly).shape
             # A geometry may allow binned frames, so the other files have the first say.
             analyses = sorted(
                 self.analyses_for(channel).items(), key=lambda one: bool(one[1]._geometry(channel))
@@ -201,7 +255,8 @@ class ProcessingConfig:
     def _hash_of(self, config: BaseConfig, names: list[str]) -> str:
         analyses = {name: config.analyses[name].model_dump() for name in names}
         referenced = [file for name in names for file in self.analyses[name]._referenced_files()]
-        sources = [stream.fields for stream in self.streams.values()]
+        sources: list[Any] = [stream.fields for stream in self.streams.values()]
+        sources += [self.detector.model_dump(exclude={"wait"})] if self.detector else []
         return self._hash([self.corrections.model_dump(), analyses, self.frame_fields, referenced, *sources])
 
     def _hash(self, settings: list[Any]) -> str:

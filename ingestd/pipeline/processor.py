@@ -151,7 +151,8 @@ class Processor:
         series, frames = self._series[series_uid], group.frames
         self.totals.added += len(frames)
         source = Source.of(frames)
-        key = series.chains.config.serial, source, frames.high_gain, PACKED_BITS.get(frames.layout.codec)
+        bits, assembly = PACKED_BITS.get(frames.layout.codec), frames.layout.assembly
+        key = series.chains.config.serial, source, frames.high_gain, bits, assembly
         if (queue := series.queues.get(key)) is None:
             spec = FrameSpec.of(series.info, frames.channel, frames.layout, frames.high_gain)
             queue = FrameQueue(series, series.chains, spec, source)
@@ -167,6 +168,10 @@ class Processor:
         if not (queue.groups or queue.setup or queue.setting_up):
             self._to_set_up.append(queue)
         self._backlog.add(queue, group)
+
+    def chains_of(self, series_uid: str) -> ChainCache:
+        """Those that an open series' next frames get."""
+        return self._series[series_uid].chains
 
     def close(self, series_uid: str) -> None:
         """No more frames will be added. The series' last outcome is `Finished`."""
@@ -194,7 +199,9 @@ class Processor:
 
     def drop_slots(self, slots: Collection[Slot]) -> None:
         """Drop the frames that wait in these slots."""
-        self._drop(self._backlog.take_where(lambda _, group: group.lease.slot in slots))
+        self._drop(
+            self._backlog.take_where(lambda _, group: any(slot in slots for slot in group.lease.slots))
+        )
 
     def drop_closed_series(self) -> bool:
         """Drop the waiting frames of the series that have closed. Returns whether there were any."""
@@ -236,7 +243,7 @@ class Processor:
             try:
                 if is_suited:
                     chains.get(spec, strict=True)
-                elif not self.config.misfit(*spec[:3]) and (misfit := config.misfit(*spec[:3])):
+                elif not spec.misfit_under(self.config) and (misfit := spec.misfit_under(config)):
                     raise misfit
             except DeviceError:
                 raise
@@ -340,6 +347,8 @@ class Processor:
         batch = BatchWork(self.totals.batches, queue.setup, self._backlog.take_batch(queue.setup))
         for part in batch.parts:
             part.queue.batches_under_way += 1
+            if not part.queue.has_launched:
+                self._outcomes += part.queue.series.warn(queue.setup.chain.feed.calibration.warnings)
             part.queue.has_launched = True
         self._batches.append(batch)
         self._last_steps = queue.setup.steps

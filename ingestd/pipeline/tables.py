@@ -5,13 +5,16 @@ import logging
 from collections.abc import Iterable
 from typing import Protocol
 
+import numpy as np
+
 from ingestd.device.frame_group import DEVICE, FrameGroup
 from ingestd.formats.events import Frames, Kind
 from ingestd.pipeline.accounts import Command, Discarded, Named, Reconfigured, Shed
+from ingestd.pipeline.chains import ChainCache
 from ingestd.pipeline.processor import Processor
-from ingestd.receive.ring import Lease, Slot
+from ingestd.receive.ring import Lease, Leases, Slot
 from ingestd.receive.span import Span
-from ingestd.series.decisions import Assigned, Closed, Opened, Released, Table
+from ingestd.series.decisions import Assigned, Closed, Joined, Opened, Released, Table
 from ingestd.util.logs import RateLimitedLog
 
 TRACKER = "tracker"
@@ -25,7 +28,7 @@ class FrameSink(Protocol):
 
     def open(self, opened: Opened) -> None: ...
     def name(self, named: Named) -> None: ...
-    def add(self, series_uid: str, frames: Frames, slot: Slot, span: Span | None) -> None: ...
+    def add(self, series_uid: str, group: FrameGroup, span: Span | None, chains: ChainCache) -> None: ...
 
 
 class PendingTables:
@@ -49,9 +52,9 @@ class PendingTables:
             match command:
                 case Assigned(uid, token, _, rows):
                     kind, lease, arrived_at, span = self._pending[token]
-                    if sink:
-                        sink.add(uid, Frames(kind, rows), lease.slot, span)
-                    processor.add(uid, FrameGroup(Frames(kind, rows), lease.slot.lease(DEVICE), arrived_at))
+                    self._add(uid, FrameGroup(Frames(kind, rows), lease.share(DEVICE), arrived_at), span)
+                case Joined(uid, frames):
+                    self._add(uid, self._joined_group(frames), None)
                 case Released(token):
                     self._pending.pop(token)[1].release()
                 case Opened(series, config):
@@ -72,3 +75,19 @@ class PendingTables:
                         "too many series wait for the device, so frames are dropped from analysis "
                         "(input.when_full is drop)",
                     )
+
+    def _add(self, series_uid: str, group: FrameGroup, span: Span | None) -> None:
+        if self._sink:
+            self._sink.add(series_uid, group, span, self._processor.chains_of(series_uid))
+        self._processor.add(series_uid, group)
+
+    def _joined_group(self, frames: Frames) -> FrameGroup:
+        """Replace the tokens in the frames' `places` with positions among the group's slots."""
+        places, slots, arrivals = frames.rows["places"][..., 0], dict[Slot, int](), []
+        tokens, positions = places.ravel().tolist(), {-1: -1}
+        for token in set(tokens) - {-1}:
+            _, lease, arrived_at, _ = self._pending[token]
+            positions[token] = slots.setdefault(lease.slot, len(slots))
+            arrivals.append(arrived_at)
+        places[:] = np.reshape([positions[token] for token in tokens], places.shape)
+        return FrameGroup(frames, Leases(list(slots), DEVICE), min(arrivals))

@@ -28,6 +28,13 @@ class Lease:
         self._is_released = False
         slot._leases[holder] = slot._leases.get(holder, 0) + 1
 
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return (self.slot,)
+
+    def share(self, holder: str) -> Lease:
+        return self.slot.lease(holder)
+
     def release(self) -> None:
         slot = self.slot
         with slot._ring._lock:
@@ -38,6 +45,21 @@ class Lease:
                 slot._leases[self.holder] = count
             elif not slot._leases:
                 slot._ring._take_back(slot)
+
+
+class Leases:
+    """Like a `Lease`, for the several slots that the parts of assembled frames lie in."""
+
+    def __init__(self, slots: Sequence[Slot], holder: str) -> None:
+        self.slots = slots
+        self._leases = [slot.lease(holder) for slot in slots]
+
+    def share(self, holder: str) -> Leases:
+        return Leases(self.slots, holder)
+
+    def release(self) -> None:
+        for lease in self._leases:
+            lease.release()
 
 
 class Slot:

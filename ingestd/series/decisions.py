@@ -57,6 +57,13 @@ class Assigned(NamedTuple):
     rows: NDArray[np.void]
 
 
+class Joined(NamedTuple):
+    """Like `Assigned`, for frames with a payload from each port. Their `places` hold the tables' tokens."""
+
+    series_uid: str
+    frames: Frames
+
+
 class Released(NamedTuple):
     """No more rows of this table will be assigned."""
 
@@ -69,4 +76,4 @@ class Closed(NamedTuple):
     series_uid: str
 
 
-Decision = Opened | Rejected | Assigned | Released | Closed
+Decision = Opened | Rejected | Assigned | Joined | Released | Closed

@@ -80,17 +80,17 @@ def warn_of_ledgers(series: Series) -> None:
 def _compare_ports(series: Series) -> None:
     match series.metadata.get("detshape"):
         case [int(across), int(down)] if (own := across * down) > 0:
-            configured = len(series.due_channels)
+            configured, heard = len(series.by_port.due_channels), len(series.by_port.ledgers)
             if 0 < configured < own:
                 series.warn(
                     "ports",
                     f"The detector has {own} ports, and input.endpoints names {configured}, so the results "
                     "and the ledger cover only a part of it. List them all, unless another daemon has them.",
                 )
-            elif len(series.ledgers) > own:
+            elif heard > own:
                 series.warn(
                     "detectors",
-                    f"Frames came on {len(series.ledgers)} ports, and their detector has {own}, so the "
+                    f"Frames came on {heard} ports, and their detector has {own}, so the "
                     "endpoints seem to be two detectors. Run two daemons, one for each detector.",
                 )
 

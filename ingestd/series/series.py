@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ingestd.calibration.assembly import Assembly
 from ingestd.formats.events import (
     DEFAULT_CHANNEL,
     MAX_CHANNELS,
@@ -75,6 +76,8 @@ class Series:
         """One for each channel that has sent frames."""
         self.due_channels = start.channels if start else ()
         """Those that the start message announces or, with a socket for each channel, that are configured."""
+        self.assembly: Assembly | None = start.assembly if start else None
+        """Where its ports lie in its frames, if those are assembled."""
         self.skipped_channels: Collection[str] = ()
         """Those that the user has left out, by choosing one channel of stored frames."""
         self.least_frames = 0
@@ -122,6 +125,11 @@ class Series:
 
     def __str__(self) -> str:
         return str(self.info)
+
+    @property
+    def by_port(self) -> Series:
+        """The series as it was sent, before any ports were joined."""
+        return self
 
     @property
     def started(self) -> bool:
@@ -284,6 +292,13 @@ class Series:
     def mark_dropped(self, channel: str, frames: Sequence[int]) -> None:
         self.ledgers[channel].fail(frames, corrupt=False)
         self._counters.dropped += len(frames)
+
+    def mark_repeated(self, channel: str, count: int) -> None:
+        """Count duplicates that another ledger has found."""
+        if (ledger := self._ledger(channel, None, count)) is not None:
+            for counts in (ledger, self._counters):
+                counts.received += count
+                counts.duplicate += count
 
     def mark_analysis_failed(self, name: str, cause: str) -> None:
         if name not in self.failed_analyses:

@@ -466,11 +466,12 @@ class Tracker:
             if series.ports:
                 self._endpoints.note_frames(series, item.frames, connection, self.open)
             if series.admit(item.frames, connection.number):
-                self._decisions.append(
-                    Assigned(series.uid, item.token, item.frames.channel, item.frames.rows)
-                )
+                self._assign(series, item)
                 if item.frames.damaged:
                     notices.warn_of_damage(series, item.frames.channel)
+
+    def _assign(self, series: Series, table: Table) -> None:
+        self._decisions.append(Assigned(series.uid, table.token, table.frames.channel, table.frames.rows))
 
     def _note(self, series: Series, connection: TrackedConnection) -> None:
         connection.note(series)
@@ -482,13 +483,16 @@ class Tracker:
             # Damaged headers open series without a start, which must not push out the real one.
             least = min(self.open, key=lambda one: (not one.superseded, one.start is not None, one.active_at))
             self._close(least, "superseded")
-        series = Series(key, start, self._counters, self._now, self._rules.every)
-        if key.family.ends_each_connection:
-            series.due_channels = self._ports
-        self.open.append(series)
+        self.open.append(series := self._new_series(key, start, self._counters))
         self.series[series.uid] = series
         self._counters.series += 1
         self._decisions.append(Opened(series.info))
+        return series
+
+    def _new_series(self, key: SeriesKey, start: Start | None, counters: Counters) -> Series:
+        series = Series(key, start, counters, self._now, self._rules.every)
+        if key.family.ends_each_connection:
+            series.due_channels = self._ports
         return series
 
     def _close(self, series: Series, reason_without_end: str) -> None:

@@ -97,3 +97,42 @@ def test_high_gain_with_a_dark_and_a_flat(tmp_path):
     assert_converted(data.result("image"), data.result("stats"), expected)
     overloads = np.isin(raw, [0x3FFF, 0xC000]).sum(axis=(1, 2))
     np.testing.assert_array_equal(data.result("stats")["saturated"], overloads)
+
+
+def drifting(shape, count, drift_adu):
+    """Read noise and sparse photons, but for an empty first row, on pedestals that drift steadily."""
+    random = np.random.default_rng(3)
+    photons = random.poisson(0.2, (count, *shape)) * (np.arange(shape[0]) > 0)[:, None]
+    drift = np.linspace(0, 1, count)[:, None, None] * drift_adu * random.choice([-1, 1], shape)
+    adc = (
+        jungfrau_pedestals(shape)[0] + drift + 12.4 * GAINS[0] * photons + random.normal(0, 12, photons.shape)
+    )
+    return np.rint(adc).astype(np.uint16), photons
+
+
+def tracking(folder, shape, track, **sections):
+    np.save(folder / "pedestal", jungfrau_pedestals(shape))
+    conversion = {"pedestal": "pedestal.npy", "gain": GAINS, "photon_energy": 12.4, "track": track}
+    return Analyser(folder, analyses={"image": {}}, corrections={"jungfrau": conversion}, **sections)
+
+
+def test_tracking_follows_a_drift_of_a_photon(tmp_path):
+    raw, photons = drifting(shape := (4, 32), 6000, drift_adu=500)
+    images = tracking(tmp_path, shape, 100).process(raw).result("image")["image"]
+    assert np.abs(images[-1000:, 0].mean(axis=0)).max() < 0.05
+    np.testing.assert_array_equal(np.rint(images), photons)
+    untracked = tracking(tmp_path, shape, None).process(raw).result("image")["image"]
+    assert np.abs(untracked[-1000:, 0].mean(axis=0)).min() > 0.8
+
+
+@pytest.mark.kernels
+def test_tracking_depends_on_no_batch_or_earlier_call_and_leaves_other_stages(tmp_path):
+    raw, _ = drifting(shape := (3, 11), 24, drift_adu=100)
+    raw[20, 0, :3] = 0x4000 | 9000, 0xC000 | 9000, 0xFFFF
+    analyser = tracking(tmp_path, shape, 4)
+    first, second = (analyser.process(raw).result("image")["image"] for _ in range(2))
+    in_fours = tracking(tmp_path, shape, 4, ring={"batch_size": 1024}).process(raw).result("image")["image"]
+    np.testing.assert_array_equal(first, second)
+    np.testing.assert_array_equal(first, in_fours)
+    expected = converted(raw[20], jungfrau_pedestals(shape), GAINS) / 12.4
+    np.testing.assert_allclose(first[20, 0, :3], expected[0, :3], rtol=1e-5)

@@ -76,9 +76,8 @@ def assert_kept(path, frames, rows, absent=()):
     assert kept.frame == list(rows)
     assert kept.present == [row not in absent for row in rows]
     expected = frames[np.array(kept.frame, int) % len(frames)].astype(frames.dtype.newbyteorder("<"))
-    expected[np.logical_not(kept.present)] = np.array(np.nan if frames.dtype.kind == "f" else -1).astype(
-        frames.dtype
-    )
+    limits = np.iinfo(frames.dtype) if frames.dtype.kind != "f" else None
+    expected[np.logical_not(kept.present)] = (limits.min or limits.max) if limits else np.nan
     assert kept.data.dtype == expected.dtype
     np.testing.assert_array_equal(kept.data, expected)
     return kept

@@ -30,8 +30,11 @@ def sls_message(frame, index, bits=16, **keys):
     return [part(**header | keys), packed(frame, bits)]
 
 
-def synchronizer_series(frames, bits=16, lost=(), damaged=(), **start):
-    """slsFrameSynchronizer's. `frames` is by port and then by frame; `lost` and `damaged` have such pairs."""
+def synchronizer_series(frames, bits=16, lost=(), damaged=(), headers=None, **start):
+    """slsFrameSynchronizer's. `frames` is by port and then by frame; `lost` and `damaged` have such pairs.
+
+    `headers` has further keys for each port.
+    """
     ports = [FIRST_UDP_PORT + index for index in range(len(frames))]
     start = {"bitmode": bits, "filePath": "/data", "fileName": "run", "fileIndex": 7} | start
     images = [
@@ -47,6 +50,7 @@ def synchronizer_series(frames, bits=16, lost=(), damaged=(), **start):
                     frameIndex=number,
                     completeImage=int((index, number) not in damaged),
                     timestamp=10_000 * number,
+                    **(headers[index] if headers else {}),
                 ),
                 packed(frames[index, number], bits),
             )

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 def read(file: Path, named: str | None, *, one_image: bool, as_mask: bool) -> NDArray[Any]:
     """With `one_image`, a stack is refused before it is read, since it may be larger than the memory."""
-    with _open(file) as root:
+    with open_file(file) as root:
         path = _checked_path(root, named, as_mask=as_mask)
         dataset = root[path]
         if as_mask and not is_pixel_mask(path) and not isinstance(root[named or "/"], h5py.Dataset):
@@ -34,19 +34,19 @@ def read(file: Path, named: str | None, *, one_image: bool, as_mask: bool) -> ND
 
 
 def has(file: Path, path: str) -> bool:
-    with _open(file) as root:
+    with open_file(file) as root:
         return lookup(root, path) is not None
 
 
 def linked_files(file: Path, paths: list[str]) -> list[Path]:
-    with _open(file) as root:
+    with open_file(file) as root:
         return list(dict.fromkeys(place for path in paths for place in files_behind(root, path)))
 
 
 def extract(file: Path, named: str | None, beside: str) -> bytes:
     """A file without links in which `named` finds the same values. The dataset `beside` is copied too."""
     content = io.BytesIO()
-    with _open(file) as root, h5py.File(content, "w") as copy:
+    with open_file(file) as root, h5py.File(content, "w") as copy:
         path = _checked_path(root, named)
         if isinstance(root[named or "/"], h5py.Dataset):
             copy[path] = root[path][()]
@@ -59,7 +59,7 @@ def extract(file: Path, named: str | None, beside: str) -> bytes:
     return content.getvalue()
 
 
-def _open(file: Path) -> h5py.File:
+def open_file(file: Path) -> h5py.File:
     # Locks fail on many network file systems, and while the file is open in a viewer.
     try:
         return h5py.File(file, "r", locking=False)

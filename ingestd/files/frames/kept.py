@@ -7,6 +7,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from ingestd.calibration.assembly import Assembly
 from ingestd.calibration.hdf5.storage import Source, check_storage, mappings, open_source
 from ingestd.errors import UserError
 from ingestd.files.frames.hdf5 import Hdf5Frames
@@ -65,6 +66,9 @@ class KeptFrames(Hdf5Frames):
     def _read_description(self, frames: str, channels: ChannelAxis | None) -> None:
         super()._read_description(frames, channels)
         self.listed = self._rows
+        if stored := self._file["entry/ingestd"].get("assembly"):
+            assembly = Assembly.from_json(stored[()])
+            self.assembly = assembly if assembly.shape == self._stored_shape[1:] else None
         # With hits only, the rows' angles do not show the step from one frame to the next.
         if rotation := rotation_in(read_note(self._file["entry/ingestd"], "metadata") or {}):
             name, start, increment = rotation

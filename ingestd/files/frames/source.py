@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ingestd.calibration.assembly import Assembly
 from ingestd.config.corrections import Corrections
 from ingestd.errors import UserError
 from ingestd.formats.chunks import HEADER_BYTES, open_chunks
@@ -87,6 +88,8 @@ class FrameSource(ABC):
         self.channel_masks: dict[str, NDArray[Any] | None] = {}
         self._channel_stride = 1  # how many consecutive images are of one channel
         self.metadata: dict[str, Any] = {}
+        self.assembly: Assembly | None = None
+        """Where a detector's ports lie in the frames, if ingestd has assembled them."""
         self.has_detector_group = False
         self.warnings: list[str] = []
         self.mask_warnings: list[str] = []

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ingestd.calibration.corrections import Calibration
 from ingestd.config.files import Files, flag_of
 from ingestd.errors import UserError
+from ingestd.files.keeping.stored_form import stored_source
 from ingestd.files.nxmx.experiment import describe_experiment
 from ingestd.files.nxmx.master import Heading
 from ingestd.formats.events import FormatError
@@ -40,18 +41,26 @@ def heading_for(start: StartReport, source: Source, opened_at: datetime, setting
     poni = next(iter(config.geometries(channel)), None)
     calibration = Calibration()
     with contextlib.suppress(UserError):  # such frames are dropped from analysis, and still kept
-        calibration = config.calibration(channel)
+        calibration = config.calibration(channel, series.assembly)
     facts = {
         "series": series.key.number,
         "series_uid": series.uid,
         "channel": channel,
         "selection": start.frames,
         "scan_shape": np.array(preparation.scan) if preparation and preparation.scan else None,
+        "assembly": series.assembly and series.assembly.to_json(),
     }
+    experiment = describe_experiment(metadata, channel, poni, settings)
+    if source == stored_source(source, settings) and settings.pixels == "photons":
+        facts["pixels"] = "photons"
+        limits = np.iinfo(source.dtype_name)
+        experiment.detector.update(
+            saturation_value=(limits.max - 1, None), underload_value=(limits.min // 2, None)
+        )
     return Heading(
         source.shape,
         np.dtype(source.dtype_name),
-        describe_experiment(metadata, channel, poni, settings),
+        experiment,
         sample_of(start, settings),
         _mask(start, source, calibration),
         _flat(start, source, calibration),

@@ -26,6 +26,7 @@ from ingestd.files.keeping.outcomes import (
     Written,
     cause_of,
 )
+from ingestd.files.keeping.stored_form import stored_source
 from ingestd.files.new_files import create_file, sync
 from ingestd.files.nxmx.crystfel import Peaks, geom_text
 from ingestd.files.nxmx.master import MasterFile
@@ -108,7 +109,7 @@ class KeptSeries:
         """Take the peaks of the frames that are kept."""
         if self.start.frames == NO_FRAMES:
             return
-        self._masters.setdefault(batch.source, _Master())
+        self._masters.setdefault(source := stored_source(batch.source, self._settings), _Master())
         wanted = None if self.error else peaks_analysis(self.start, batch.source.channel)
         for label, columns, arrays in batch.results:
             if (label.name, label.type_name) == (wanted, "peaks"):
@@ -120,7 +121,7 @@ class KeptSeries:
                         else flags
                     )
                     peaks = peaks.chosen(flags)
-                self._tell_master(batch.source, peaks)
+                self._tell_master(source, peaks)
 
     def add_message(self, message: SeriesMessage) -> None:
         self._results.add(message)
@@ -144,7 +145,13 @@ class KeptSeries:
         span, lacking = self._end.series.frame_span, self._lacking(with_news=True)
         if lacking and not self.error:
             self.fail(f"{lacking} frames did not reach a data file")
-        facts = {"complete": self._is_complete, "error": self.error}
+        # A port that came late has only now said where it lies.
+        assembly = self.start.series.assembly
+        facts = {
+            "complete": self._is_complete,
+            "error": self.error,
+            "assembly": assembly and assembly.to_json(),
+        }
         for source in self._masters:
             self._change_master(source, lambda file: file.close(span, self._ended_at, facts))
         with self.guarded():

@@ -15,9 +15,11 @@ from functools import partial
 from pathlib import Path
 
 from ingestd.device.frame_group import FrameGroup
+from ingestd.errors import DeviceError
 from ingestd.files.keeping.names import ChannelStems
 from ingestd.files.keeping.outcomes import DataClosed, FileOutcome, WriteFailed, cause_of
 from ingestd.files.keeping.stack import Stack, StackPlan
+from ingestd.files.keeping.stored_form import Reencoders, Treatment
 from ingestd.files.nxmx.rows import Numbers
 from ingestd.pipeline.outcomes import Source
 from ingestd.util.threads import Worker, start_thread
@@ -95,14 +97,20 @@ class Lane:
         self._tell = tell
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._shares: dict[SeriesPlan, _Share] = {}
+        self._reencoders = Reencoders()
         start_thread(f"files-{number}", self._run)
 
     def write(
-        self, series: SeriesPlan, group: FrameGroup, frames_per_file: int, first_frame: int | None
+        self,
+        series: SeriesPlan,
+        group: FrameGroup,
+        treatment: Treatment,
+        frames_per_file: int,
+        first_frame: int | None,
     ) -> None:
         """It releases the group's lease. The other arguments are as in `StackPlan`."""
         series.open_lanes.add(self)
-        self._jobs.put(partial(self._write, series, group, frames_per_file, first_frame))
+        self._jobs.put(partial(self._write, series, group, treatment, frames_per_file, first_frame))
 
     def remove(self, series: SeriesPlan, source: Source, frames: Numbers) -> None:
         def work(share: _Share) -> None:
@@ -137,21 +145,28 @@ class Lane:
                 commit_at = time.monotonic() + COMMIT_S
 
     def _write(
-        self, series: SeriesPlan, group: FrameGroup, frames_per_file: int, first_frame: int | None
+        self,
+        series: SeriesPlan,
+        group: FrameGroup,
+        treatment: Treatment,
+        frames_per_file: int,
+        first_frame: int | None,
     ) -> None:
-        frames, share = group.frames, self._shares.setdefault(series, _Share())
-        source = Source.of(frames)
+        share = self._shares.setdefault(series, _Share())
 
         def work(share: _Share) -> None:
-            share.given += len(frames)
-            if source not in share.stacks:
-                stem = series.stems.result().of(source.channel)
-                plan = StackPlan(series.uid, source, stem, frames_per_file, first_frame, series.numbers[stem])
-                share.stacks[source] = Stack(plan, self._tell, partial(self._syncer.sync, series.uid))
-            share.stacks[source].write(frames, group.source)
+            share.given += len(group.frames)
+            for frames, content in self._reencoders.stored_form(group, treatment):
+                if (source := Source.of(frames)) not in share.stacks:
+                    stem = series.stems.result().of(source.channel)
+                    plan = StackPlan(
+                        series.uid, source, stem, frames_per_file, first_frame, series.numbers[stem]
+                    )
+                    share.stacks[source] = Stack(plan, self._tell, partial(self._syncer.sync, series.uid))
+                share.stacks[source].write(frames, content)
 
         if share.failure:
-            self._tell(WriteFailed(series.uid, share.failure, len(frames)))
+            self._tell(WriteFailed(series.uid, share.failure, len(group.frames)))
         self._attempt(series, work)
         group.lease.release()
 
@@ -169,7 +184,7 @@ class Lane:
         try:
             work(share)
         except Exception as error:
-            if not isinstance(error, OSError):
+            if not isinstance(error, OSError | DeviceError):
                 logger.exception("output.files: internal error")
             share.failure = cause_of(error)
             for stack in share.stacks.values():

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from ingestd.files.nxmx.rows import Numbers
 from ingestd.formats.events import Frames
-from ingestd.receive.ring import Lease
+from ingestd.pipeline.chains import ChainCache
+from ingestd.receive.ring import Lease, Leases
 from ingestd.receive.span import Span
 
 VERDICT = "verdict"
@@ -18,9 +19,11 @@ VERDICT = "verdict"
 
 class Held(NamedTuple):
     frames: Frames
-    lease: Lease
+    lease: Lease | Leases
     span: Span | None
-    """The messages that they came in. Stored frames have none."""
+    """The messages that they came in. Stored and assembled frames have none."""
+    chains: ChainCache
+    """Those of the settings that they are processed with."""
 
     def chosen(self, flags: NDArray[np.bool_]) -> Frames:
         return Frames(self.frames.kind, self.frames.rows[flags])

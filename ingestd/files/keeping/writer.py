@@ -14,13 +14,16 @@ from ingestd.files.keeping.flags import flags_in
 from ingestd.files.keeping.lanes import Lane, SeriesPlan, Syncer
 from ingestd.files.keeping.names import ChannelStems
 from ingestd.files.keeping.outcomes import DataClosed, FileOutcome, Undecodable, Vetoed
+from ingestd.files.keeping.stored_form import Treatment
 from ingestd.files.keeping.verdicts import VERDICT, AwaitingVerdict, Held
 from ingestd.formats.events import Frames
 from ingestd.pipeline.accounts import Named
+from ingestd.pipeline.chains import ChainCache
 from ingestd.pipeline.outcomes import Dropped, Finished, Outcome, Processed, Source, Warned
 from ingestd.receive.ring import Slot
 from ingestd.receive.span import Span
 from ingestd.series.decisions import Opened
+from ingestd.series.series import SeriesInfo
 
 FILES = "files"
 """The holder of the leases on frames that wait for the disk."""
@@ -33,6 +36,7 @@ _LEAST_SPREAD_BYTES = MIB
 
 @dataclass
 class _Series:
+    info: SeriesInfo
     plan: SeriesPlan
     frames: str
     counts_from_zero: bool
@@ -72,7 +76,9 @@ class FrameWriter:
         uid, key, start = opened.series
         counts_from_zero = key.family.counts_from_zero or bool(start and start.expected)
         self._unnamed[uid] = plan = SeriesPlan(uid)
-        self._series[uid] = _Series(plan, opened.frames, counts_from_zero, flag_of(opened.frames))
+        self._series[uid] = _Series(
+            opened.series, plan, opened.frames, counts_from_zero, flag_of(opened.frames)
+        )
         self.unfinished += 1
 
     def name(self, named: Named) -> None:
@@ -82,12 +88,13 @@ class FrameWriter:
         elif plan:
             plan.stems.set_exception(OSError(named.failure))
 
-    def add(self, series_uid: str, frames: Frames, slot: Slot, span: Span | None) -> None:
+    def add(self, series_uid: str, group: FrameGroup, span: Span | None, chains: ChainCache) -> None:
         """Without a flag they are written at once, so that a slow device does not keep them from the disk."""
         if (series := self._series[series_uid]).frames != NO_FRAMES:
-            series.awaiting[frames.channel].add(held := Held(frames, slot.lease(VERDICT), span))
+            held = Held(group.frames, group.lease.share(VERDICT), span, chains)
+            series.awaiting[held.frames.channel].add(held)
             if not series.flag:
-                self._write(series, held, frames)
+                self._write(series, held, held.frames)
 
     def note(self, outcomes: Iterable[Outcome]) -> list[Outcome]:
         """Act on a Processor's outcomes. Returns warnings, which are to be recorded before them."""
@@ -107,7 +114,7 @@ class FrameWriter:
         """Let go of these slots without waiting for the device. Their frames are kept."""
         for series in self._series.values():
             for awaiting in series.awaiting.values():
-                for held in awaiting.take_where(lambda held: held.lease.slot in slots):
+                for held in awaiting.take_where(lambda held: any(slot in slots for slot in held.lease.slots)):
                     self._keep_in_doubt(series, held)
 
     def close_all(self) -> None:
@@ -167,14 +174,17 @@ class FrameWriter:
         per_file = self._settings.frames_per_file or min(_MOST_FRAMES_PER_FILE, _FILE_BYTES // frame_bytes)
         home, first = series.homes.setdefault(Source.of(frames), (connection, frames.numbers.item(0)))
         # Linux lets one thread at a time write to a file, so each connection gets files of its own.
-        is_spread = self._connections > 1 and frame_bytes >= _LEAST_SPREAD_BYTES
+        is_spread = (
+            self._connections > 1 and frame_bytes >= _LEAST_SPREAD_BYTES and not frames.layout.assembly
+        )
         is_spread &= not (series.flag or self._settings.frames_per_file)
         is_appended = is_spread or series.flag or not self._gets_all_frames
         first_frame = None if is_appended else 0 if series.counts_from_zero else first - first % per_file
         if (number := (connection if is_spread else home) % _MOST_LANES) not in self._lanes:
             self._lanes[number] = Lane(number, self._syncer, self._tell)
-        group = FrameGroup(frames, held.lease.slot.lease(FILES))
-        self._lanes[number].write(series.plan, group, per_file, first_frame)
+        group = FrameGroup(frames, held.lease.share(FILES))
+        treatment = Treatment(series.info, held.chains, self._settings.pixels == "photons")
+        self._lanes[number].write(series.plan, group, treatment, per_file, first_frame)
 
     def _close(self, series_uid: str) -> None:
         series = self._series.pop(series_uid)

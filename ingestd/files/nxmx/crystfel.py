@@ -91,6 +91,7 @@ def geom_text(
         "data": DATASET,
         **{"dim0": "%", "dim1": "ss", "dim2": "fs"},
         "flag_morethan": experiment.detector.get("saturation_value", (highest,))[0],
+        "flag_lessthan": np.iinfo(dtype).min // 2 if dtype.kind == "i" else None,
     }
     if has_peaks:
         values |= {"peak_list": PEAKS, "peak_list_type": "cxi"}

@@ -39,8 +39,10 @@ class Storage(NamedTuple):
 
 
 def fill_value(dtype: np.dtype[Any]) -> NDArray[Any]:
-    """What a lost frame reads as: all bits set, as DECTRIS marks gaps, or NaN."""
-    return np.array(math.nan if dtype.kind == "f" else -1).astype(dtype)
+    """What a lost frame reads as: an unsigned type's maximum, a signed type's minimum, or NaN."""
+    if dtype.kind == "f":
+        return np.array(math.nan, dtype)
+    return np.array(np.iinfo(dtype).max if dtype.kind == "u" else np.iinfo(dtype).min, dtype)
 
 
 class Chunks(NamedTuple):

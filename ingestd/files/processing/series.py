@@ -62,7 +62,7 @@ def process_series(
     }
     listed = source.listed
     expected = source.frame_count if listed is None else listed.length if listed.is_whole else None
-    start = Start(key, expected, source.metadata, tuple(channels.values()), masks)
+    start = Start(key, expected, source.metadata, tuple(channels.values()), masks, assembly=source.assembly)
     specs = [FrameSpec.of(SeriesInfo("", key, start), name, source.layout) for name in start.channels]
     with workspace.processor_for(source, specs, settings) as (processor, ring):
         reader = Reader(source, ring, key, channels, len(settings.processing.field_names))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pyopencl as cl
 
+from ingestd.analyses.drift import DRIFT
 from ingestd.config.quantities import KIB, MIB
 from ingestd.config.schema import Ring as RingSettings
 from ingestd.device.choice import choose_device
@@ -100,8 +101,11 @@ class Workspace:
         except cl.Error as error:
             raise DeviceError(f"the device failed: {error}") from error
         finally:
-            # No hash covers a plug-in's own files, which may be edited before the next call.
-            self.steps = {key: step for key, step in self.steps.items() if not step.is_plug_in}
+            # No hash covers a plug-in's own files, which may be edited before the next call. And results must
+            # not depend on the pedestals' drift in an earlier call.
+            self.steps = {
+                key: step for key, step in self.steps.items() if not (step.is_plug_in or step.name == DRIFT)
+            }
 
     def release(self) -> None:
         """Give back the buffers, the plans and the threads. No batch may be under way."""
@@ -146,7 +150,7 @@ class Workspace:
 
 def _check_suits(spec: FrameSpec, settings: Settings) -> None:
     """The Processor prepares for further channels as their frames come, and drops frames that misfit."""
-    if error := settings.processing.misfit(spec.channel, spec.shape, spec.dtype):
+    if error := spec.misfit_under(settings.processing):
         raise UserError(f"channel {spec.channel}: {error}")
 
 
