@@ -16,6 +16,7 @@ input:
   format: sls
 detector:
   modules: auto  # from the headers; or [{origin: [0, 0]}, {origin: [550, 0], rotate: 180}]
+  double_pixels: mask  # left whole, they look like spots
 corrections:
   jungfrau:
     pedestal: calibration/jungfrau/pedestal.h5

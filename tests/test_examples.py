@@ -60,7 +60,8 @@ def check_stem(outcome):
 def check_jungfrau(outcome):
     grid = ModuleGrid(2, 1)
     [light] = diffraction_expectations(grid.shape, 1, 0, with_spots=True)
-    photons = sum(grid.collect(light, module).sum() for module in range(grid.count))
+    is_single = grid.collect(np.ones(grid.shape), 0) == 1
+    photons = sum(grid.collect(light, module)[is_single].sum() for module in range(grid.count))
     np.testing.assert_allclose(outcome.result("totals")["sum"][::DISTINCT], photons, rtol=0.005)
     check_spots(outcome, grid.shape)
 

@@ -226,6 +226,12 @@ class ProcessingConfig:
     def _guess_assembly(self, ports: list[str]) -> Assembly | None:
         if not (self.detector and (files := self._files_of_ports)):
             return None
+        finds_peaks = any(one.settings.type == "peaks" for one in self.analyses.values())
+        if finds_peaks and self.detector.double_pixels == "keep" and not self.corrections.flat:
+            self._assembly_warnings.append(
+                "double pixels get twice the signal, so `peaks` may take them for spots; "
+                "set detector.double_pixels to mask or split"
+            )
         shapes = {one.frame_shape(ASSEMBLED_CHANNEL) for one in self.analyses.values()}
         ports, frame_shapes = ports or files.ports, set(filter(None, shapes))
         found = likely_assembly(self.detector, ports, files.shapes, frame_shapes)

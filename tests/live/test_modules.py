@@ -112,7 +112,7 @@ class FourModules:
             "detector": {"modules": "auto", "wait": 1},
             "corrections": {"jungfrau": conversion | {"photon_energy": PHOTON_ENERGY_KEV}},
             "analyses": IMAGES_AND_STATS
-            | {name: {"poni": self.poni.name} for name in ("azimuthal", "peaks")},
+            | {"azimuthal": {"poni": self.poni.name}, "peaks": {"poni": self.poni.name, "min_peaks": 40}},
             "output": {"files": {"folder": "kept", "frames": "peaks.hit", "pixels": "photons"}},
         }
         self.streams = jungfrau.crystal_series(GRID, 2, 1000, 0.001)
@@ -176,7 +176,7 @@ def test_four_modules_are_one_detector_and_their_hits_are_kept_as_photons(four):
         assert file["entry/ingestd/peaks/nPeaks"][0] > 10
     [again] = ingestd.process(master, {"device": DEVICE}).result("stats")["sum"]
     assert again == kept.data[0][is_valid].sum()
-    assert "WARNING" not in four.daemon.log.replace("WARNING no working GPU", "")
+    assert "double pixels" in four.daemon.log
 
 
 def test_a_module_dies_and_comes_back(four):
