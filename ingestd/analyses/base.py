@@ -56,6 +56,18 @@ class Summary(ABC):
     def finish(self) -> list[Array]:
         """Return the arrays to publish. Runs on a worker thread after the last batch, and may block."""
 
+    def _snapshot(self) -> list[Array] | None:
+        """What `finish` would return now, or None if it cannot tell.
+
+        It runs on the same worker thread as `finish`, while batches go on, and may block.
+        """
+        return None
+
+    @property
+    def _warnings(self) -> list[str]:
+        """Sentences for the series' `warnings`. They are read after `finish`."""
+        return []
+
 
 @dataclass
 class Plan(ABC):

@@ -20,6 +20,7 @@ _BUILT_IN = {
     "peaks": "ingestd.analyses.peaks:Peaks",
     "regions": "ingestd.analyses.regions:Regions",
     "accumulate": "ingestd.analyses.accumulate:Accumulate",
+    "xpcs": "ingestd.analyses.xpcs.analysis:Xpcs",
     "kernel": "ingestd.analyses.kernel:UserKernel",
 }
 

@@ -162,6 +162,8 @@ class SeriesWork:
             except Exception as error:
                 outcomes.append(AnalysisFailed(self.info.uid, name, failure_cause(error)))
                 continue
+            subject = f"Analysis {name!r} on channel {source.channel!r}"
+            outcomes += self.warn(f"{subject}: {text}" for text in running.summary._warnings)
             partial = going_on is not None or running.frames != self.processed[source.channel]
             label = running.step.label
             outcomes.append(

@@ -1,0 +1,44 @@
+"""The settings of `xpcs`."""
+
+from itertools import pairwise
+from typing import Annotated, Self
+
+from pydantic import Field, FiniteFloat, model_validator
+
+from ingestd.config.fields import AnalysisSettings, Count, PerChannelFile, SettingError
+
+MAX_REGIONS = 4096
+
+
+class XpcsSettings(AnalysisSettings):
+    labels: PerChannelFile | None = None
+    """An image with the number of each pixel's region, and 0 for none."""
+    poni: PerChannelFile | None = None
+    """pyFAI's geometry file, for rings in place of `labels`."""
+    edges: Annotated[list[FiniteFloat], Field(min_length=2, max_length=MAX_REGIONS + 1)] | None = None
+    """With `poni`: the rings' limits, in `unit`."""
+    unit: str = "q_nm^-1"
+    """One of pyFAI's radial units."""
+    buffers: Annotated[Count, Field(ge=2, le=32)] = 8
+    """The lags of the first level. Each further level has half as many."""
+    levels: Annotated[Count, Field(ge=1, le=32)] = 16
+    """The longest lag is (buffers - 1) * 2^(levels - 1) frames."""
+    window: Annotated[Count, Field(ge=1, le=1 << 20)] | None = None
+    """A frame this far behind the highest number so far is too late. Left out, what fits in 512 MiB."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.labels is None) == (self.poni is None):
+            raise ValueError("needs either labels, or poni with edges")
+        if self.poni is not None and self.edges is None:
+            raise SettingError("needs edges, the limits of the rings, as in edges: [0.1, 0.2, 0.3]", "poni")
+        if self.labels is not None and self.edges is not None:
+            raise SettingError("goes with poni; with labels, leave it out", "edges")
+        if any(low >= high for low, high in pairwise(self.edges or ())):
+            raise SettingError("each limit must be above the one before", "edges")
+        if self.buffers % 2:
+            raise SettingError("must be even, such as 8 or 16", "buffers")
+        return self
+
+    def _needs_one_device(self) -> str:
+        return "it correlates each frame with those before it, and a worker gets only some of them"
