@@ -10,7 +10,7 @@ def reference_g2(frames, labels, buffers=8, levels=16):
     """
     lags, columns = [], []
     for label in np.unique(labels[labels > 0]):
-        values = frames[:, labels == label].astype(np.float64)
+        values = frames[:, labels == label].astype(np.float64, order="C")
         values, counts = np.nan_to_num(values), np.isfinite(values).astype(np.float64)
         lags, column = [], []
         for level in range(levels):

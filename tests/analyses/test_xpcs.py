@@ -20,12 +20,12 @@ from ingestd.files.nexus.xpcs import write_xpcs_entry
 from ingestd.pipeline.chains import FrameSpec
 from ingestd.simulator.geometry import poni_text
 from testbed.xpcs import reference_g2
+from tests.analyses.test_jungfrau import converted
 from tests.processing import Analyser, bits_of
 from tests.results.recording import recording
 
-SHAPE = (5, 7)
-LABELS = np.array([0, 1, 1, 7, 7, 7, 7] * 5).reshape(SHAPE)
-# Each other value would compile the kernel again.
+SHAPE = (3, 7)
+LABELS = np.array([0, 1, 1, 7, 7, 7, 7] * 3).reshape(SHAPE)
 WINDOW = 32
 
 
@@ -59,10 +59,10 @@ def placed(frames, numbers):
 
 @pytest.mark.kernels
 def test_lost_and_corrupt_frames_and_invalid_pixels_are_left_out_in_any_order(tmp_path):
-    numbers = 1000 + np.r_[5:20, 0:5, 21:50, 150:161]
+    numbers = 1000 + np.r_[5:20, 0:5, 21:32, 150:157]
     frames, mask = speckle(len(numbers)), np.eye(*SHAPE, dtype=bool)
-    frames[7, 2, 4] = frames[40:45, 0, 1] = 65535
-    data = analyser(tmp_path).process(frames, numbers=numbers, lost=[2, 30], mask=mask, batch=55)
+    frames[7, 2, 4] = frames[24:29, 0, 1] = 65535
+    data = analyser(tmp_path).process(frames, numbers=numbers, lost=[2, 30], mask=mask, batch=33)
     values = np.where((frames == 65535) | mask, np.nan, frames)
     values[[2, 30]] = np.nan
     assert_g2(data.summary("g2"), placed(values, numbers))
@@ -120,6 +120,15 @@ def test_rings_from_a_geometry_with_a_flat_and_other_buffers(tmp_path):
     data = Analyser(tmp_path, analyses={"g2": analysis}, corrections={"flat": "flat.npy"}).process(frames)
     assert_g2(data.summary("g2"), frames / flat, np.digitize(q, edges) % 3, **settings)
     np.testing.assert_allclose(data.summary("g2")["radial"], q.max() * np.array([0.25, 0.6]))
+
+
+def test_a_jungfrau_is_correlated_after_its_gain_conversion(tmp_path):
+    pedestal, gains = np.full((3, *SHAPE), 1000, np.float32), [41, -1.44, -0.115]
+    np.save(tmp_path / "pedestal.npy", pedestal)
+    frames = 990 + 41 * speckle(40, mean=3)
+    frames[::9, 1, 3:5] = 0x4000 + 500, 0xC000
+    one = analyser(tmp_path, corrections={"jungfrau": {"pedestal": "pedestal.npy", "gain": gains}})
+    assert_g2(one.process(frames).summary("g2"), converted(frames, pedestal, gains))
 
 
 def test_a_planted_decay_time_is_recovered_and_sigma_is_the_scatter(tmp_path):

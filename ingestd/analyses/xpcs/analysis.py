@@ -108,7 +108,7 @@ class _RunningCorrelation(Summary):
         return arrays
 
     def _snapshot(self) -> list[Array]:
-        """The frames that wait in the ring are correlated on a copy, since others may yet come between them."""
+        """Correlates the waiting frames on a copy, since others may yet come between them."""
         self._copy = self._copy or self._correlator.state_beside(self._state)
         return self._curves(self._copy)
 
@@ -138,8 +138,8 @@ class _RunningCorrelation(Summary):
             )
         if order.spacing > 1:
             texts.append(
-                f"Only one frame in {order.spacing} came, so g2 is NaN at some lags, and at others it is that "
-                f"of a nearby multiple of {order.spacing}. Have the sender stream every frame."
+                f"Only one frame in {order.spacing} came, so g2 is NaN at some lags, and at others it is "
+                f"that of a nearby multiple of {order.spacing}. Have the sender stream every frame."
             )
         if labels := self._dark_labels:
             named = ", ".join(map(str, labels[:_LABELS_NAMED])) + ", ..." * (len(labels) > _LABELS_NAMED)

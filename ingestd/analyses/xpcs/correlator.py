@@ -39,7 +39,7 @@ class State(NamedTuple):
 
 
 class Correlator:
-    """Serves all series of one feed. Their launches go through one queue, so they can share scratch buffers."""
+    """Serves all series of one feed. They launch on one queue, so they can share scratch buffers."""
 
     def __init__(self, feed: Feed, settings: XpcsSettings, blocks: Blocks) -> None:
         self._device = device = feed.device
@@ -129,7 +129,7 @@ class Correlator:
         )
 
     def conclude(self, state: State, target: State, remaining: list[Correlate]) -> cl.Event:
-        """Correlate the last frames of `state`, behind its batches. Only `target` changes, which may be itself."""
+        """Correlate the waiting frames of `state` into `target`, which is `state` itself or becomes a copy."""
         queue = self._device.compute_queue
         if target is not state:
             cl.enqueue_copy(queue, target.history, state.history)

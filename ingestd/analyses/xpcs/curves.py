@@ -19,8 +19,9 @@ def lags_within(length: int, buffers: int, levels: int) -> NDArray[np.int64]:
 def g2_and_sigma(
     sums: NDArray[np.float64], regions: NDArray[np.intp]
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """`sums` is (lags, blocks, PRODUCTS), and `regions` has each block's region. Both results are (lags, regions).
+    """`sums` is (lags, blocks, PRODUCTS), and both results are (lags, regions).
 
+    `regions` has each block's region.
     The error is the jackknife's: from the scatter of g2 as one block after the other is left out.
     """
     firsts = np.flatnonzero(np.diff(regions, prepend=-1))

@@ -1,7 +1,7 @@
 """Puts a series' frames in order: which to store in the ring, and which to correlate, when.
 
-Frames are correlated in chunks that are counted from the series' first frame, and a frame is late by its place
-in the stream alone. So no bit of the result depends on where batches begin.
+Frames are correlated in chunks that are counted from the series' first frame, and a frame is late by its
+place in the stream alone. So no bit of the result depends on where batches begin.
 """
 
 from typing import NamedTuple

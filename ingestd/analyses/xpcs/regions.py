@@ -86,7 +86,7 @@ class RingRegions:
             )
         if geometry.gaps is not None:
             ring[geometry.gaps] = -1
-        return ring
+        return np.asarray(ring)
 
 
 @dataclass(frozen=True)
