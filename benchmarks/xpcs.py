@@ -14,7 +14,7 @@ REGIONS = 20
 BUFFERS = 8
 LEVELS = 16
 _INVALID = 65535
-_PEER_FRAMES = 256
+_PEER_FRAMES = 64
 
 
 def labels_for(shape):

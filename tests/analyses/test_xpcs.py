@@ -230,8 +230,7 @@ def test_the_nxxpcs_entry_is_valid_and_the_file_still_opens(tmp_path):
     file.close()
     with h5py.File(path, "r+") as saved:
         write_xpcs_entry(saved["entry"], messages[1])
-        names = [name for name in saved if name != "entry"]
-        entry = saved[names[0]]
+        entry = saved[entry_name := max(saved)]
         for name, array in (("g2", "g2"), ("g2_derr", "sigma"), ("delay_difference", "lag")):
             np.testing.assert_array_equal(entry["data"][name], computed[array])
         assert entry["instrument/incident_beam/incident_energy"][()] == pytest.approx(8000)
@@ -239,5 +238,5 @@ def test_the_nxxpcs_entry_is_valid_and_the_file_still_opens(tmp_path):
         assert (detector["frame_time"][()], detector["beam_center_x"][()]) == (0.001, -3.5)
         assert np.isnan(detector["count_time"][()])
     with contextlib.redirect_stdout(report := io.StringIO()):
-        assert validate_application(path, path=names[0])[1] == 0, report.getvalue()
+        assert validate_application(path, path=entry_name)[1] == 0, report.getvalue()
     np.testing.assert_array_equal(ingestd.open(path).summary("my-g2")["g2"], computed["g2"])

@@ -129,7 +129,7 @@ class Correlator:
         )
 
     def conclude(self, state: State, target: State, remaining: list[Correlate]) -> cl.Event:
-        """Correlate the waiting frames of `state` into `target`, which is `state` itself or becomes a copy."""
+        """Correlate the waiting frames of `state` into `target`, which is `state` or becomes its copy."""
         queue = self._device.compute_queue
         if target is not state:
             cl.enqueue_copy(queue, target.history, state.history)
