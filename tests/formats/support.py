@@ -72,7 +72,13 @@ def _rows(frames, view, decode, events_before):
             with contextlib.suppress(FormatError):
                 decode_into(np.empty(frames.layout.frame_bytes, np.uint8), payload, frames.layout)
         floats = repr([time, *fields.tolist()])
-        yield events_before, frames.kind._replace(joined=None, metadata=None), number, floats, bytes(payload)
+        yield (
+            events_before,
+            frames.kind._replace(joined=None, metadata=None, port=None),
+            number,
+            floats,
+            bytes(payload),
+        )
 
 
 def assert_as_the_reference(message, fields=FIELDS):
@@ -87,7 +93,7 @@ def assert_as_the_reference(message, fields=FIELDS):
             [(number, time, offset, size, values)] = event.rows.tolist()
             payload = bytes((event.joined or messages.view)[offset : offset + size])
             kind, floats = (
-                event.kind._replace(joined=None, metadata=None),
+                event.kind._replace(joined=None, metadata=None, port=None),
                 floats_as_text(time, *values.tolist()),
             )
             found.append(Image(kind, None if number < 0 else number, floats, payload))
