@@ -1,6 +1,8 @@
 """The most host memory that a stream, or a reader, can make the daemon take. See docs/guarantees.md."""
 
 from ingestd.config.schema import Config
+from ingestd.live.stream_reader import stream_bound_bytes
+from ingestd.pipeline.held_reports import HELD_BYTES
 from ingestd.series.ledger import MAX_PAGES, PAGE_FRAMES
 from ingestd.series.ranges import MAX_RANGES
 from ingestd.util.limits import (
@@ -49,10 +51,13 @@ def output_bound(config: Config, channels: int) -> dict[str, int]:
         terms["results that wait for the disk"] = 2 * output.queue_size + PIPELINE_DEPTH * batch_results
     if config.http:
         terms["the dashboard"] = DASHBOARD_BYTES + batch_results + channels * PREVIEW_BYTES
+    if streams := config.input.streams.values():
+        terms["input.streams"] = sum(stream_bound_bytes(len(stream.fields)) for stream in streams)
+        terms["results that wait for input.streams"] = HELD_BYTES
     terms["ledgers"] = (
         (
             open_series_limit(config.connection_count * (config.cluster.workers if config.cluster else 1))
-            + MAX_CLOSING_SERIES
+            + MAX_CLOSING_SERIES * (2 if streams else 1)
         )
         * channels
         * (MAX_PAGES * PAGE_FRAMES + 48 * MAX_RANGES)  # seen, failed and damaged ranges

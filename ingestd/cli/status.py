@@ -78,6 +78,10 @@ def _rows(document: dict[str, Any]) -> list[tuple[str, str]]:
         traffic = f"{one['bytes_received'] / 1e6:,.1f} MB, held back for {one['held_back_s']:.1f} s"
         whose = f", worker {one['worker']}" if "worker" in one else ""
         rows.append(("Input", f"{one['endpoint']} {link}, {traffic}{whose}"))
+    for name, one in document.get("streams", {}).items():
+        link = "connected" if one["connected"] else "NOT CONNECTED"
+        counts = ", ".join(f"{one[key]:,} {key}" for key in ("received", "joined", "missing", "malformed"))
+        rows.append(("Stream", f"{name}, {one['endpoint']} {link}, {counts}"))
     if readers := document["readers"]:
         rows.append(("Readers", ", ".join(f"{count} on {name}" for name, count in readers.items())))
     if files := document.get("files"):

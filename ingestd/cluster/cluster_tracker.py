@@ -357,5 +357,5 @@ class ClusterTracker:
             self._lost_by.copy(),
             self._latency_s,
             tuple(member for member, worker in self._workers.items() if not worker.is_drained),
-            not self._tracker.series,
+            not (self._tracker.series or self.accounts.has_waiting_reports),
         )

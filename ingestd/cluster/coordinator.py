@@ -21,6 +21,7 @@ from ingestd.cluster.status import WorkerStatus, cluster_status
 from ingestd.config.schema import Config
 from ingestd.errors import UserError
 from ingestd.live.load import Reading
+from ingestd.live.stream_reader import StreamReader
 from ingestd.output.publisher import Publisher
 from ingestd.pipeline.accounts import Accounts
 from ingestd.pipeline.outcomes import Origin
@@ -109,6 +110,8 @@ class Coordinator:
     def start(self) -> None:
         self._roster.set_membership_listener(self)
         self._supervisor.watch(in_thread("coordinator", self._keep_flushing))
+        for stream in self._tracker.accounts.streams:
+            self._supervisor.watch(StreamReader(stream, self._wakeup.wake).serve())
 
     async def stop(self, timeout_s: float) -> None:
         roster, tracker = self._roster, self._tracker
@@ -151,7 +154,8 @@ class Coordinator:
             self._supervisor.fail(UserError("the disk has stalled, so the last files are left incomplete"))
 
     def status(self) -> dict[str, Any]:
-        return cluster_status(self._workers, self._tracker.statistics)
+        streams = {one.name: one.status() for one in self._tracker.accounts.streams}
+        return cluster_status(self._workers, self._tracker.statistics) | {"streams": streams}
 
     def reading(self) -> Reading:
         status = self.status()

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic.json_schema import models_json_schema
 
 from ingestd.config.document import Document
-from ingestd.config.fields import AnalysisSettings, Section, SettingError, suggest
+from ingestd.config.fields import AnalysisSettings, Key, Section, SettingError, suggest
 from ingestd.config.files import flag_of
 from ingestd.config.given import Given, GivenDict
 from ingestd.config.messages import Mistake, mistakes_in, report
@@ -17,6 +17,9 @@ from ingestd.config.schema import DEFAULT_ANALYSIS, BaseConfig, Config
 from ingestd.errors import ConfigError
 
 C = TypeVar("C", bound=BaseConfig)
+Fields = Mapping[str, Key]
+"""As `Input.field_keys`."""
+_NO_FIELDS: Fields = {}
 
 
 class SettingsByType(Mapping[str, type[AnalysisSettings]]):
@@ -28,11 +31,11 @@ class SettingsByType(Mapping[str, type[AnalysisSettings]]):
 
 
 def load_config(
-    source: Path | Given, settings_by_type: SettingsByType, fields_in_force: Collection[str] = ()
+    source: Path | Given, settings_by_type: SettingsByType, fields_in_force: Fields = _NO_FIELDS
 ) -> Config:
     """Read and check the file. A ConfigError has one line for each mistake.
 
-    `fields_in_force` are the frame fields of a running daemon, which a reload does not change.
+    `fields_in_force` are the fields of a running daemon, which a reload does not change.
     """
     document = source if isinstance(source, Given) else Document(source)
     if not isinstance(document.value, dict):
@@ -44,9 +47,7 @@ def load_config(
     return _check(Config, document, settings_by_type, fields_in_force)
 
 
-def load_changes(
-    document: Given, settings_by_type: SettingsByType, fields_in_force: Collection[str]
-) -> BaseConfig:
+def load_changes(document: Given, settings_by_type: SettingsByType, fields_in_force: Fields) -> BaseConfig:
     """Check some sections of a running daemon's configuration by themselves."""
     return _check(BaseConfig, document, settings_by_type, fields_in_force)
 
@@ -64,7 +65,7 @@ def load_base_config(source: Path | Mapping[str, Any], settings_by_type: Setting
 
 
 def _check(
-    model: type[C], document: Given, settings_by_type: SettingsByType, fields_in_force: Collection[str] = ()
+    model: type[C], document: Given, settings_by_type: SettingsByType, fields_in_force: Fields = _NO_FIELDS
 ) -> C:
     context = {"folder": document.folder, "check_allowed": document.check_allowed}
     analyses, mistakes = _load_analyses(document, settings_by_type, context)
@@ -79,7 +80,7 @@ def _check(
 
 
 def _flag_mistakes(
-    config: BaseConfig, settings_by_type: SettingsByType, fields_in_force: Collection[str]
+    config: BaseConfig, settings_by_type: SettingsByType, fields_in_force: Fields
 ) -> list[Mistake]:
     files = config.output.files
     cause = files and flag_mistake(files.frames, config, settings_by_type, fields_in_force)
@@ -87,7 +88,7 @@ def _flag_mistakes(
 
 
 def flag_mistake(
-    frames: str, config: BaseConfig, settings_by_type: SettingsByType, fields_in_force: Collection[str] = ()
+    frames: str, config: BaseConfig, settings_by_type: SettingsByType, fields_in_force: Fields = _NO_FIELDS
 ) -> str | None:
     """Why `frames` names no array of these analyses, if it does not. Only its code knows a plug-in's."""
     if not (flag := flag_of(frames)):
@@ -96,7 +97,12 @@ def flag_mistake(
     if name not in config.analyses:
         return f"there is no analysis {name!r}; {suggest(name, config.analyses)}"
     arrays = sorted(settings_by_type.reserved_names(config.analyses[name]))
-    fields = [*fields_in_force, *(config.input.frame_fields if config.input else ())]
+    fields = {**(config.input.field_keys if config.input else {}), **fields_in_force}
+    if "streams" in fields.get(array, ())[:2]:
+        return (
+            f"{array!r} comes from input.streams, and frames cannot wait for it to be kept or not; "
+            "use an analysis's own array, or one of input.frame_fields"
+        )
     # `saturated` is an array of `stats` whose name is not reserved.
     if arrays and array not in (*arrays, *fields, "saturated"):
         return f"analyses.{name} has no array {array!r}; {suggest(array, arrays)}"
@@ -104,7 +110,7 @@ def flag_mistake(
 
 
 def _name_clashes(
-    config: BaseConfig, settings_by_type: SettingsByType, fields_in_force: Collection[str]
+    config: BaseConfig, settings_by_type: SettingsByType, fields_in_force: Fields
 ) -> list[Mistake]:
     """A result holds the frame fields beside its own arrays, so it cannot have both under one name."""
     owners = {
@@ -112,13 +118,13 @@ def _name_clashes(
         for name, settings in config.analyses.items()
         for array in settings_by_type.reserved_names(settings)
     }
-    fields = config.input.frame_fields if config.input else {}
+    fields = config.input.field_keys if config.input else {}
     mistakes = []
     for field in filter(owners.__contains__, dict.fromkeys([*fields, *fields_in_force])):
         if field in fields:
             cause = f"the results of analyses.{owners[field]} have an array {field!r} too"
             remedy = f"choose another name, such as {field}_field"
-            mistakes.append(Mistake(("input", "frame_fields", field), f"{cause}; {remedy}"))
+            mistakes.append(Mistake(fields[field], f"{cause}; {remedy}"))
         else:
             cause = f"its results have an array {field!r}, like a frame field that is still in force"
             mistakes.append(Mistake(("analyses", owners[field]), f"{cause}; restart the daemon"))

@@ -48,13 +48,19 @@ _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 _Z85_KEY = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
 
 
-def _check_name(name: str) -> None:
+def _check_name(name: str, *key: str | int) -> None:
     if not _NAME.fullmatch(name):
         raise SettingError(
             "a name goes into topics and HDF5 files, so it takes up to 64 letters, digits, _, - and . "
             "and starts with neither - nor .",
-            name,
+            *(key or [name]),
         )
+
+
+def check_field_name(name: str, *key: str | int) -> None:
+    _check_name(name, *key)
+    if name in ("frame", "time"):
+        raise SettingError(f"every result already has an array {name!r}; choose another name", *key)
 
 
 def _curve_key(key: str) -> str:
@@ -122,13 +128,35 @@ class Input(Section):
         """Whether an endpoint goes to one worker of a cluster, since a second could not share its frames."""
         return self.socket == "sub" or self.bind
 
+    @property
+    def field_keys(self) -> dict[str, Key]:
+        """The name of each field that frames have, with the key that gives it."""
+        keys: dict[str, Key] = {name: ("input", "frame_fields", name) for name in self.frame_fields}
+        for name, stream in self.streams.items():
+            keys |= dict.fromkeys(stream.fields, ("input", "streams", name, "fields"))
+        return keys
+
+    @model_validator(mode="after")
+    def _check_streams(self) -> Self:
+        owners = dict.fromkeys(self.frame_fields, "input.frame_fields")
+        for name, stream in self.streams.items():
+            _check_name(name, "streams", name)
+            if stream.endpoint.bind_only:
+                raise SettingError("cannot connect to *; name the sender's host", "streams", name, "endpoint")
+            for field in stream.fields:
+                check_field_name(field, *(key := ("streams", name, "fields")))
+                if field == "series":
+                    raise SettingError("`series` says which series a message is for; leave it out here", *key)
+                if field in owners:
+                    raise SettingError(f"{field!r} is already in {owners[field]}; name each field once", *key)
+                owners[field] = f"input.streams.{name}"
+        return self
+
     @field_validator("frame_fields")
     @classmethod
     def _check_frame_fields(cls, fields: dict[str, str]) -> dict[str, str]:
         for name, path in fields.items():
-            _check_name(name)
-            if name in ("frame", "time"):
-                raise SettingError(f"every result already has an array {name!r}; choose another name", name)
+            check_field_name(name, name)
             if not all(path.split(".")):
                 raise SettingError(f"{path!r} is not a path; write it as in monitor.counts", name)
         return fields
@@ -415,6 +443,8 @@ class Config(BaseConfig):
         """Each address with its key, and whether the daemon binds it."""
         for index, endpoint in enumerate(self.input.endpoints):
             yield ("input", "endpoints", index), endpoint, self.input.bind
+        for name, stream in self.input.streams.items():
+            yield ("input", "streams", name, "endpoint"), stream.endpoint, False
         for name, lone in (("publish", self.output.publish), ("push", self.output.push)):
             if lone:
                 yield ("output", name), lone, True
@@ -433,6 +463,6 @@ class Config(BaseConfig):
             )
             if first == second or (overlap and first.port == second.port):
                 remedy = "give each socket its own"
-                if key[0] == "input" and not first_bound:
+                if key[1:2] == ("endpoints",) and not first_bound:
                     remedy = "for several connections to one sender, set input.connections"
                 raise SettingError(f"{first} is already in {dotted(first_key[:2])}; {remedy}", *key)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ingestd.config.document import Document
 from ingestd.config.endpoint import expand_home
-from ingestd.config.fields import split_dataset
+from ingestd.config.fields import Key, split_dataset
 from ingestd.config.load import SettingsByType, load_config
 from ingestd.config.schema import Config
 from ingestd.errors import ConfigError
@@ -25,7 +25,7 @@ class ConfigSource:
     def __init__(self, path: Path, settings_by_type: SettingsByType) -> None:
         self.path = path
         self._settings_by_type = settings_by_type
-        self._fields_in_force: list[str] | None = None
+        self._fields_in_force: dict[str, Key] | None = None
         self.stamps_when_read: Stamps = {}
         self.given: dict[str, Any] = {}
         """The last configuration that was loaded without a mistake, as it was written."""
@@ -35,7 +35,7 @@ class ConfigSource:
         stamps = stamps_of([self.path])
         try:
             config = load_config(
-                document := Document(self.path), self._settings_by_type, self._fields_in_force or ()
+                document := Document(self.path), self._settings_by_type, self._fields_in_force or {}
             )
         except ConfigError:
             # The mistake may be a file that is still to be copied into place.
@@ -43,7 +43,7 @@ class ConfigSource:
             raise
         self.given = document.value
         if self._fields_in_force is None:
-            self._fields_in_force = list(config.input.frame_fields)
+            self._fields_in_force = config.input.field_keys
         sections = [config.corrections.model_dump(), *(one.model_dump() for one in config.analyses.values())]
         named = [leaf for leaf in _leaves(sections) if isinstance(leaf, Path)]
         self.stamps_when_read = stamps_of(named) | stamps

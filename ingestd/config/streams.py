@@ -1,5 +1,6 @@
 """The keys of `input.streams`."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
@@ -18,3 +19,7 @@ class SideStream(Section):
     """The keys of its messages that become arrays in the results."""
     wait: Duration = 2.0
     """How long a frame's results wait for its values."""
+
+
+def stream_fields(streams: Mapping[str, SideStream]) -> list[str]:
+    return [name for stream in streams.values() for name in stream.fields]

@@ -107,7 +107,7 @@ class LocalAccounting:
 
     @property
     def has_timers(self) -> bool:
-        return self._tracker.has_timers
+        return self._tracker.has_timers or self.accounts.has_waiting_reports
 
     @property
     def is_behind(self) -> bool:
@@ -117,7 +117,7 @@ class LocalAccounting:
     def is_settled(self) -> bool:
         return (
             self._is_closed
-            and not self._tracker.series
+            and not (self._tracker.series or self.accounts.has_waiting_reports)
             and not (self._keeper and not self._keeper.is_settled)
         )
 

@@ -10,6 +10,7 @@ from ingestd.config.schema import Config
 from ingestd.live.accounting import LocalAccounting
 from ingestd.live.data_path import DataPath
 from ingestd.live.load import Reading
+from ingestd.live.stream_reader import StreamReader
 from ingestd.output.publisher import Publisher
 from ingestd.pipeline.accounts import Accounts
 from ingestd.pipeline.outcomes import Origin
@@ -84,6 +85,14 @@ class LocalBackend(DataPath):
     @property
     def processing(self) -> ProcessingConfig:
         return self._accounts.config
+
+    def start(self) -> None:
+        super().start()
+        for stream in self._accounts.streams:
+            self._supervisor.watch(StreamReader(stream, self.engine.wake).serve())
+
+    def status(self) -> dict[str, Any]:
+        return super().status() | {"streams": {one.name: one.status() for one in self._accounts.streams}}
 
     def read_settings(self, config: Config) -> ProcessingConfig:
         return ProcessingConfig(config, self.processing)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ingestd.pipeline.checks import check_frames, check_whole_series
+from ingestd.pipeline.held_reports import Ending, HeldReports
 from ingestd.pipeline.outcomes import (
     AnalysisFailed,
     Dropped,
@@ -20,7 +21,6 @@ from ingestd.pipeline.preparation import Preparation, Preparations
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.pipeline.reports import (
     BatchReport,
-    EndReport,
     Report,
     StartReport,
     SummaryReport,
@@ -88,10 +88,20 @@ class Accounts:
         self._settings: dict[str, _Settings] = {}
         self._commands: list[Command] = []
         self._reports: list[Report] = []
+        """Those that never wait. The keeper of the files needs a series' start before it can take a frame."""
+        self._held_reports = HeldReports(config, rules.every)
+        self.streams = self._held_reports.joins
+
+    @property
+    def has_waiting_reports(self) -> bool:
+        """Whether `take_reports` may give more as time passes. The tracker no longer counts their series."""
+        return bool(self._held_reports)
 
     def advance(self, elapsed_s: float, *, may_place: bool = True, may_shed: bool = False) -> None:
         """Advance the tracker. With `may_shed`, frames are dropped if too many series wait for the device."""
         self._note(self.tracker.advance(elapsed_s, may_place=may_place))
+        for stream in self.streams:
+            stream.advance(elapsed_s)
         if may_shed and self.tracker.is_crowded:
             self._commands.append(Shed())
 
@@ -100,6 +110,7 @@ class Accounts:
 
     def close_all(self) -> None:
         self._note(self.tracker.close_all())
+        self._held_reports.stop_waiting()
 
     def reconfigure(self, config: ProcessingConfig) -> None:
         earlier, self.config = self.config, config
@@ -139,7 +150,9 @@ class Accounts:
         """From the keeper of the files, which outlasts a series' ledger."""
         if isinstance(notice, Named):
             self._commands.append(notice)
-        elif series := self.tracker.series.get(notice.series_uid):
+        elif series := self.tracker.series.get(uid := notice.series_uid) or self._held_reports.ending.get(
+            uid
+        ):
             series.warn("files", notice.text)
 
     def config_of(self, series_uid: str, serial: int) -> ProcessingConfig:
@@ -153,7 +166,7 @@ class Accounts:
         match outcome:
             case Processed():
                 series.settle(outcome.source.channel, outcome.frames, outcome.corrupt)
-                self._reports.append(BatchReport(series, configs[outcome.config], outcome))
+                self._held_reports.put(BatchReport(series, configs[outcome.config], outcome))
                 if (kind := (outcome.config, outcome.source)) not in settings.checked:
                     settings.checked.add(kind)
                     for text in check_frames(series, configs[outcome.config], outcome.source):
@@ -165,7 +178,7 @@ class Accounts:
             case AnalysisFailed():
                 series.mark_analysis_failed(outcome.name, outcome.cause)
             case Summarised():
-                self._reports.append(
+                self._held_reports.put(
                     SummaryReport(series, self.config_of(series.uid, outcome.config), outcome)
                 )
             case Retired():
@@ -175,7 +188,7 @@ class Accounts:
                 config = configs[max(configs)]
                 for text in check_whole_series(series, config):
                     series.warn("settings", text)
-                self._reports.append(EndReport(series, config, series.report(), settings.reloads))
+                self._held_reports.put(Ending(series, config, settings.reloads))
                 self.tracker.forget(series)
                 del self._settings[series.uid]
 
@@ -185,7 +198,7 @@ class Accounts:
 
     def take_reports(self) -> list[Report]:
         reports, self._reports = self._reports, []
-        return reports
+        return reports + self._held_reports.take()
 
     def _note(self, decisions: list[Decision]) -> None:
         for decision in decisions:
@@ -208,6 +221,8 @@ class Accounts:
         if preparation and preparation.series_uid is None:
             preparation.series_uid = series.uid
             self._warn_of_mix_up(series)
+        for stream in self.streams:
+            stream.open(series)
         tables = {}
         if series.start:
             tables, series.start.tables = series.start.tables, {}

@@ -14,6 +14,7 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from ingestd.analyses.gaps import GAPS, GAPS_WARNING
+from ingestd.config.streams import stream_fields
 from ingestd.device.feed import Batch
 from ingestd.device.frame_group import FrameGroup
 from ingestd.device.queues import Job, Task
@@ -54,7 +55,9 @@ class BatchWork:
         """Collect the arrays that name the frames. Call it while the device works, when it delays nothing."""
         groups = self.job.groups
         self._columns = [Array("frame", self.job.frames), Array("time", _column(groups, "time"), unit="s")]
-        if field_names := self.parts[0].queue.chains.config.field_names:
+        config = self.parts[0].queue.chains.config
+        self._field_names = {*config.field_names, *stream_fields(config.streams)}
+        if field_names := config.field_names:
             fields = _column(groups, "fields")
             self._columns += [Array(name, fields[:, index]) for index, name in enumerate(field_names)]
         self._bounds = [
@@ -149,8 +152,8 @@ class BatchWork:
         arrays = step.plan.arrays(downloaded)
         if step.is_plug_in:
             arrays = check_arrays(arrays, len(own[0].values), step.label.header)
-        if len(own) > len(_USUAL_COLUMNS):
-            arrays = _beside_fields(step, arrays, {column.name for column in own})
+        if self._field_names:
+            arrays = _beside_fields(step, arrays, self._field_names.union(_USUAL_COLUMNS))
         return Rows(step.label, own, arrays)
 
 
@@ -158,7 +161,8 @@ def _beside_fields(step: Step, arrays: list[Array], columns: set[str]) -> list[A
     """Settle a clash with the name of a frame field, where the configuration could not be refused for it."""
     if step.is_plug_in and (shared := columns.intersection(array.name for array in arrays)):
         raise ValueError(
-            f"its array {shared.pop()!r} has the name of one of input.frame_fields; rename the field"
+            f"its array {shared.pop()!r} has the name of one of input.frame_fields or input.streams; "
+            "rename the field"
         )
     # Configurations from before `stats` had `saturated` may have a field of that name.
     return [array for array in arrays if array.name not in columns or step.name == GAPS]

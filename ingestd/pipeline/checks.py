@@ -38,6 +38,11 @@ def check_whole_series(series: Series, config: ProcessingConfig) -> Iterator[str
         yield from _unmatched_channels(series, config)
     if series.expected is None:
         yield from _scans_unlike(series.frame_span[1] + 1, "has", config)
+    for name, stream in () if config.is_live else config.streams.items():
+        yield (
+            f"Stored frames have no side streams, so {', '.join(stream.fields)} of input.streams.{name} "
+            "are NaN throughout. Give their values to `ingestd.process` as `fields`."
+        )
     for index in series.absent_fields or ():
         name, path = list(config.frame_fields.items())[index]
         yield (

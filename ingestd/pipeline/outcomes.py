@@ -47,7 +47,7 @@ class Rows(NamedTuple):
 
     label: Label
     columns: list[Array]
-    """`frame`, `time` and the `frame_fields`."""
+    """`frame`, `time` and the `frame_fields`. `Accounts` adds the fields of `input.streams`."""
     arrays: list[Array]
 
 

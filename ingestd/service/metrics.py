@@ -67,6 +67,8 @@ class Metrics(Collector):
         yield from _connections(status["connections"])
         yield from self._pipeline(status["ring"])
         yield from self._outputs(status)
+        if status["streams"]:
+            yield from _streams(status["streams"])
         if status["files"]:
             yield from _files(status["files"])
         if "workers" in status:
@@ -143,6 +145,16 @@ def _connections(connections: list[dict[str, Any]]) -> Iterator[Metric]:
         for number, connection in enumerate(connections):
             family.add_metric([connection["endpoint"], str(number)], connection[key])
         yield family
+
+
+def _streams(streams: dict[str, dict[str, Any]]) -> Iterator[Metric]:
+    for kind, key, name, meaning in (
+        (Gauge, "connected", "stream_connected", "1 while a side stream's sender is connected."),
+        (Counter, "joined", "stream_joined_frames", "Frames that got all their values from a side stream."),
+        (Counter, "missing", "stream_missing_frames", "Frames that got NaN for a side stream's value."),
+        (Counter, "malformed", "stream_malformed_messages", "A side stream's messages that were left out."),
+    ):
+        yield _by(kind, name, meaning, "stream", {stream: one[key] for stream, one in streams.items()})
 
 
 def _files(files: dict[str, Any]) -> Iterator[Metric]:

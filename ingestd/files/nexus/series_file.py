@@ -153,8 +153,9 @@ class SeriesFile:
     def _add_result(self, result: Result) -> None:
         if (key := table_key(result)) not in self._tables:
             group = self._new_plot("results", result)
-            frame_fields = frozenset(self._audit.settings.get("input", {}).get("frame_fields", ()))
-            plots.create_table(group, result, frame_fields)
+            given = self._audit.settings.get("input", {})
+            from_streams = (stream["fields"] for stream in given.get("streams", {}).values())
+            plots.create_table(group, result, frozenset(given.get("frame_fields", ())).union(*from_streams))
             self._tables[key] = plots.ResultTable(group)
         self._tables[key].append(result)
 

@@ -76,7 +76,7 @@ class SettingsReader:
         known = {split_dataset(path)[0] for path in _files_in(running)}
         # Before a file is looked for, so that the answer does not tell whether it exists.
         document.check_allowed = lambda file: self._check_allowed({file} - known, running)
-        changed = load_changes(document, SETTINGS_BY_TYPE, running.input.frame_fields)
+        changed = load_changes(document, SETTINGS_BY_TYPE, running.input.field_keys)
         frames = changed.output.files.frames if changed.output.files and given["frames"] else None
         return running.model_copy(update={key: getattr(changed, key) for key in RELOADABLE}), frames
 

@@ -1,0 +1,125 @@
+"""Reports on their way out: results wait here for the values of `input.streams`.
+
+There is one queue for all series. Whatever is behind a waiting batch came later, so the queue keeps every
+order and still holds nothing for longer than `wait`.
+"""
+
+import math
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingestd.config.streams import stream_fields
+from ingestd.pipeline.outcomes import Processed
+from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.pipeline.reports import BatchReport, EndReport, Report, SummaryReport
+from ingestd.pipeline.streams.join import StreamJoin
+from ingestd.results.encoding import Array
+from ingestd.series.series import Series
+from ingestd.util.limits import LEDGER_GRACE_S, MAX_CLOSING_SERIES
+
+HELD_BYTES = 256 << 20
+_REPORT_BYTES = 4096
+
+
+class Ending(NamedTuple):
+    """An `EndReport` whose ledger is still to be made."""
+
+    series: Series
+    config: ProcessingConfig
+    reloads: list[dict[str, Any]]
+
+
+Held = BatchReport | SummaryReport | Ending
+
+
+class HeldReports:
+    def __init__(self, config: ProcessingConfig, every: int) -> None:
+        streams = config.streams if config.is_live else {}
+        self.joins = [StreamJoin(name, settings, every) for name, settings in streams.items()]
+        self.ending: dict[str, Series] = {}
+        """By uid, the series that the tracker has forgotten, and whose end waits here."""
+        self._queue: deque[tuple[Held, float, int]] = deque()
+        self._size_bytes = 0
+        self._give_up_at = math.inf
+
+    def __bool__(self) -> bool:
+        return bool(self._queue)
+
+    def put(self, held: Held) -> None:
+        size_bytes = _size_bytes(held) if self.joins else 0
+        self._queue.append((held, time.monotonic(), size_bytes))
+        self._size_bytes += size_bytes
+        if isinstance(held, Ending):
+            self.ending[held.series.uid] = held.series
+
+    def stop_waiting(self) -> None:
+        """The daemon is stopping, so only values that are already on their way are waited for."""
+        self._give_up_at = min(self._give_up_at, time.monotonic() + LEDGER_GRACE_S)
+
+    def take(self) -> list[Report]:
+        """The reports that are ready."""
+        reports: list[Report] = []
+        while self._queue:
+            held, since, size_bytes = self._queue[0]
+            if isinstance(held, BatchReport):
+                if (fields := self._fields_for(held, since)) is None:
+                    break
+                reports.append(held._replace(batch=_with_fields(held.batch, fields)) if fields else held)
+            elif isinstance(held, Ending):
+                for join in self.joins:
+                    join.close(held.series)
+                del self.ending[held.series.uid]
+                reports.append(EndReport(held.series, held.config, held.series.report(), held.reloads))
+            else:
+                reports.append(held)
+            self._queue.popleft()
+            self._size_bytes -= size_bytes
+        return reports
+
+    def _fields_for(self, report: BatchReport, since: float) -> dict[str, NDArray[np.float64]] | None:
+        """The side streams' values for each of a batch's frames, or None if it is to wait."""
+        series, config, batch = report
+        if not self.joins:
+            return {name: np.full(batch.sound_count, np.nan) for name in stream_fields(config.streams)}
+        now, found = time.monotonic(), []
+        frames = np.delete(batch.frames, list(batch.corrupt)) if batch.corrupt else batch.frames
+        is_full = self._size_bytes > HELD_BYTES or len(self.ending) > MAX_CLOSING_SERIES
+        for join in self.joins:
+            values, is_final = join.look_up(series, frames)
+            would_wait = not is_final and now < min(since + join.settings.wait, self._give_up_at)
+            if would_wait and not is_full:
+                return None
+            found.append((join, values, would_wait))
+        fields = {}
+        for join, values, would_wait in found:
+            join.note_published(series, frames, values, is_early=would_wait)
+            fields.update(zip(join.settings.fields, values, strict=True))
+        return fields
+
+
+def _with_fields(batch: Processed, fields: dict[str, NDArray[np.float64]]) -> Processed:
+    """`fields` have a value for each sound frame. An analysis may have rows for only some of those."""
+    results = []
+    for rows in batch.results:
+        own = rows.columns[0].values
+        chosen: slice | NDArray[np.intp] = slice(None)
+        if len(own) != batch.sound_count:
+            sound = np.delete(batch.frames, list(batch.corrupt))
+            order = sound.argsort()
+            chosen = order[sound.searchsorted(own, sorter=order)]
+        columns = [Array(name, values[chosen]) for name, values in fields.items()]
+        results.append(rows._replace(columns=rows.columns + columns))
+    return batch._replace(results=results)
+
+
+def _size_bytes(held: Held) -> int:
+    arrays: list[Array] = []
+    if isinstance(held, BatchReport):
+        arrays = [array for rows in held.batch.results for array in rows.columns + rows.arrays]
+    elif isinstance(held, SummaryReport):
+        arrays = held.summary.arrays
+    return _REPORT_BYTES + sum(array.values.nbytes for array in arrays)

@@ -1,0 +1,1 @@
+"""Joins the values of `input.streams` to frames. See docs/streams.md."""
