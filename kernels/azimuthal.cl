@@ -188,10 +188,12 @@ static inline float rounded_quotient(float dividend, float divisor)
 }
 
 // Adds up each bin's runs into intensity and sigma. `team` work-items share a bin: a power of two, at most
-// GROUP.
+// GROUP. `bin_sums` may be null. Otherwise it gets rows of signal, variance and normalisation for each frame, with
+// zeros in an empty bin.
 kernel void sum_bins(BATCH, global const uint *restrict bin_starts, global const uint *restrict bin_runs,
                      global const float4 *restrict sums, global float *restrict intensity,
-                     global float *restrict sigma, const uint runs, const uint bins, const uint team)
+                     global float *restrict sigma, global float *restrict bin_sums, const uint runs,
+                     const uint bins, const uint team)
 {
     const uint bin = get_global_id(0) / team, member = get_global_id(0) & (team - 1);
     const size_t frame = get_global_id(1);
@@ -220,5 +222,11 @@ kernel void sum_bins(BATCH, global const uint *restrict bin_starts, global const
     if (member == 0 && bin < bins) {
         intensity[frame * bins + bin] = sum.y > 0.0f ? rounded_quotient(sum.x, sum.y) : NAN;
         sigma[frame * bins + bin] = sum.y > 0.0f ? sqrt(sum.z) / sum.y : NAN;
+        if (bin_sums) {
+            global float *own = bin_sums + 3 * frame * bins + bin;
+            own[0] = sum.y > 0.0f ? sum.x : 0.0f;
+            own[bins] = sum.y > 0.0f ? sum.z : 0.0f;
+            own[2 * bins] = sum.y > 0.0f ? sum.y : 0.0f;
+        }
     }
 }

@@ -11,8 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingestd.analyses import tiling
-from ingestd.analyses.azimuthal_matrix import AzimuthalSettings, Matrix, MatrixBuilder, dark_adds_variance
+from ingestd.analyses.azimuthal_background import read_background
+from ingestd.analyses.azimuthal_curves import BIN_SUMS, CurveSettings, CurveStage
+from ingestd.analyses.azimuthal_matrix import Matrix, MatrixBuilder, dark_adds_variance
 from ingestd.analyses.base import Analysis, Output, Plan
+from ingestd.analyses.host_stage import HasHostStage, HostStage, StageContext
 from ingestd.calibration.geometry import Geometry
 from ingestd.config.fields import file_for
 from ingestd.errors import UserError
@@ -35,13 +38,15 @@ _GROUPS_PER_COMPUTE_UNIT = 16
 _RUNS_PER_TEAM_MEMBER = 4
 
 
-class Azimuthal(Analysis[AzimuthalSettings]):
-    Settings = AzimuthalSettings
+class Azimuthal(Analysis[CurveSettings], HasHostStage):
+    Settings = CurveSettings
 
-    def __init__(self, settings: AzimuthalSettings) -> None:
+    def __init__(self, settings: CurveSettings) -> None:
         super().__init__(settings)
         paths = settings.poni.values() if isinstance(settings.poni, dict) else [settings.poni]
         self._builders = {path: MatrixBuilder(path, settings) for path in paths}
+        background = settings.background
+        self._background = read_background(background.file, settings.normalization) if background else None
         # Weak references, so that a matrix's device memory is freed with the last plan that uses it.
         self._uploaded: weakref.WeakValueDictionary[Any, _DeviceMatrix] = weakref.WeakValueDictionary()
 
@@ -67,7 +72,16 @@ class Azimuthal(Analysis[AzimuthalSettings]):
         if (matrix := self._uploaded.get(key)) is None:
             built = builder.matrix(feed.shape, feed.calibration.mask, _patch_segments(feed.device))
             matrix = self._uploaded[key] = _DeviceMatrix(feed, built)
+        if self._background:
+            # Only to refuse another axis before the first frame.
+            self._background.curve(
+                feed.channel, matrix.radial, matrix.azimuth if self.settings.sectors else None
+            )
         return _AzimuthalPlan(feed, self.settings, kernels, matrix)
+
+    def _begin_host_stage(self, context: StageContext) -> HostStage | None:
+        is_needed = self.settings.changes_curves or self.settings.average
+        return CurveStage(self.settings, self._background, context) if is_needed else None
 
 
 def _patch_segments(device: Device) -> int:
@@ -89,7 +103,7 @@ class _Kernels:
             **defines,
         )
         self.sum_bins = feed.kernel(
-            "azimuthal.cl", "sum_bins", arguments=[*[None] * 5, *[np.uint32] * 3], **defines
+            "azimuthal.cl", "sum_bins", arguments=[*[None] * 6, *[np.uint32] * 3], **defines
         )
 
 
@@ -113,14 +127,14 @@ class _DeviceMatrix:
 
 
 class _AzimuthalPlan(Plan):
-    def __init__(
-        self, feed: Feed, settings: AzimuthalSettings, kernels: _Kernels, matrix: _DeviceMatrix
-    ) -> None:
+    def __init__(self, feed: Feed, settings: CurveSettings, kernels: _Kernels, matrix: _DeviceMatrix) -> None:
         shape = (settings.sectors, settings.bins) if settings.sectors else (settings.bins,)
         frame_bytes = matrix.runs * _RUN_SUM_BYTES
         scratch_bytes = max(_SCRATCH_BYTES, feed.max_frames * feed.stride_bytes // 2)
         max_frames = max(1, min(feed.max_frames, scratch_bytes // frame_bytes))
         outputs = {name: Output(np.float32, shape, feed.unit) for name in ("intensity", "sigma")}
+        if settings.average:
+            outputs[BIN_SUMS] = Output(np.float32, (3, *shape))
         super().__init__(outputs, max_frames=max_frames)
         self.matrix = matrix
         self._kernels = kernels
@@ -163,6 +177,7 @@ class _AzimuthalPlan(Plan):
             self._sums,
             outputs["intensity"],
             outputs["sigma"],
+            outputs.get(BIN_SUMS),
             matrix.runs,
             matrix.bins,
             self._team,

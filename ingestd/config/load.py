@@ -14,6 +14,7 @@ from ingestd.config.files import flag_of
 from ingestd.config.given import Given, GivenDict
 from ingestd.config.messages import Mistake, mistakes_in, report
 from ingestd.config.schema import DEFAULT_ANALYSIS, BaseConfig, Config
+from ingestd.config.streams import UsesFields
 from ingestd.errors import ConfigError
 
 C = TypeVar("C", bound=BaseConfig)
@@ -31,7 +32,7 @@ class SettingsByType(Mapping[str, type[AnalysisSettings]]):
 
 
 def load_config(
-    source: Path | Given, settings_by_type: SettingsByType, fields_in_force: Fields = _NO_FIELDS
+    source: Path | Given, settings_by_type: SettingsByType, fields_in_force: Fields | None = None
 ) -> Config:
     """Read and check the file. A ConfigError has one line for each mistake.
 
@@ -65,7 +66,7 @@ def load_base_config(source: Path | Mapping[str, Any], settings_by_type: Setting
 
 
 def _check(
-    model: type[C], document: Given, settings_by_type: SettingsByType, fields_in_force: Fields = _NO_FIELDS
+    model: type[C], document: Given, settings_by_type: SettingsByType, fields_in_force: Fields | None = None
 ) -> C:
     context = {"folder": document.folder, "check_allowed": document.check_allowed}
     analyses, mistakes = _load_analyses(document, settings_by_type, context)
@@ -73,10 +74,30 @@ def _check(
         config = model.model_validate(document.value | {"analyses": analyses}, context=context)
     except ValidationError as error:
         raise ConfigError(report(mistakes + mistakes_in(error, document), document)) from None
-    mistakes = mistakes or _flag_mistakes(config, settings_by_type, fields_in_force)
-    if mistakes := mistakes + _name_clashes(config, settings_by_type, fields_in_force):
+    mistakes = mistakes or _flag_mistakes(config, settings_by_type, fields_in_force or {})
+    # Without `input`, the fields of stored frames may yet be given.
+    if config.input or fields_in_force is not None:
+        in_force = config.input.field_keys if config.input and fields_in_force is None else fields_in_force
+        mistakes += _unknown_fields(config, in_force or ())
+    if mistakes := mistakes + _name_clashes(config, settings_by_type, fields_in_force or {}):
         raise ConfigError(report(mistakes, document))
     return config
+
+
+def _unknown_fields(config: BaseConfig, fields: Collection[str]) -> list[Mistake]:
+    """The fields that analyses name, and that are not among `fields`."""
+    remedy = "add it to input.frame_fields or input.streams, which takes a restart"
+    return [
+        Mistake(
+            ("analyses", name, key),
+            f"frames have no field {field!r}; {suggest(field, fields) if fields else remedy}",
+        )
+        for name, settings in config.analyses.items()
+        if isinstance(settings, UsesFields)
+        for key, used in settings._fields_used().items()
+        for field in used
+        if field not in fields
+    ]
 
 
 def _flag_mistakes(

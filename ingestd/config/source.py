@@ -35,7 +35,7 @@ class ConfigSource:
         stamps = stamps_of([self.path])
         try:
             config = load_config(
-                document := Document(self.path), self._settings_by_type, self._fields_in_force or {}
+                document := Document(self.path), self._settings_by_type, self._fields_in_force
             )
         except ConfigError:
             # The mistake may be a file that is still to be copied into place.

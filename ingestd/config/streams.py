@@ -1,4 +1,4 @@
-"""The keys of `input.streams`."""
+"""The keys of `input.streams`, and the settings that name fields."""
 
 from collections.abc import Mapping
 from typing import Annotated, Literal
@@ -23,3 +23,11 @@ class SideStream(Section):
 
 def stream_fields(streams: Mapping[str, SideStream]) -> list[str]:
     return [name for stream in streams.values() for name in stream.fields]
+
+
+class UsesFields:
+    """A mixin for an analysis's settings that name fields of the frames, which must then exist."""
+
+    def _fields_used(self) -> dict[str, list[str]]:
+        """By the key that names them."""
+        raise NotImplementedError

@@ -93,7 +93,8 @@ class StreamReader:
         self._retry_at = time.monotonic() + _RETRY_S if event == zmq.EVENT_DISCONNECTED else math.inf
 
     def _receive(self, socket: zmq.Socket[bytes]) -> list[Message]:
-        messages, until = [], time.monotonic() + _TURN_S
+        messages: list[Message] = []
+        until = time.monotonic() + _TURN_S
         while True:
             try:
                 part = socket.recv(zmq.NOBLOCK, copy=False)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ingestd.pipeline.checks import check_frames, check_whole_series
-from ingestd.pipeline.held_reports import Ending, HeldReports
+from ingestd.pipeline.held_reports import Ending, HeldReports, Retiring
 from ingestd.pipeline.outcomes import (
     AnalysisFailed,
     Dropped,
@@ -182,6 +182,7 @@ class Accounts:
                     SummaryReport(series, self.config_of(series.uid, outcome.config), outcome)
                 )
             case Retired():
+                self._held_reports.put(Retiring(series, self.config_of(series.uid, outcome.config)))
                 # Settings hold their calibration, so a long series must not keep all that it has had.
                 settings.configs = {key: one for key, one in configs.items() if key >= outcome.config}
             case Finished():
@@ -221,8 +222,7 @@ class Accounts:
         if preparation and preparation.series_uid is None:
             preparation.series_uid = series.uid
             self._warn_of_mix_up(series)
-        for stream in self.streams:
-            stream.open(series)
+        self._held_reports.open(series)
         tables = {}
         if series.start:
             tables, series.start.tables = series.start.tables, {}

@@ -21,6 +21,7 @@ from ingestd.device.queues import Job, Task
 from ingestd.pipeline.backlog import Part
 from ingestd.pipeline.chains import Step
 from ingestd.pipeline.failures import failure_cause
+from ingestd.pipeline.given_fields import ConfigWithFields
 from ingestd.pipeline.outcomes import AnalysisFailed, Origin, Outcome, Processed, Rows
 from ingestd.pipeline.series_work import Setup
 from ingestd.results.encoding import Array, check_arrays
@@ -57,6 +58,8 @@ class BatchWork:
         self._columns = [Array("frame", self.job.frames), Array("time", _column(groups, "time"), unit="s")]
         config = self.parts[0].queue.chains.config
         self._field_names = {*config.field_names, *stream_fields(config.streams)}
+        if isinstance(config, ConfigWithFields):
+            self._field_names.update(config.values)
         if field_names := config.field_names:
             fields = _column(groups, "fields")
             self._columns += [Array(name, fields[:, index]) for index, name in enumerate(field_names)]

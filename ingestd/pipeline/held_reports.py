@@ -1,4 +1,4 @@
-"""Reports on their way out: results wait here for the values of `input.streams`.
+"""Reports on their way out: results wait here for `input.streams`, and then pass the host stages.
 
 There is one queue for all series. Whatever is behind a waiting batch came later, so the queue keeps every
 order and still holds nothing for longer than `wait`.
@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingestd.config.streams import stream_fields
+from ingestd.pipeline.given_fields import ConfigWithFields
+from ingestd.pipeline.host_stages import HostStages
 from ingestd.pipeline.outcomes import Processed
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.pipeline.reports import BatchReport, EndReport, Report, SummaryReport
@@ -33,7 +35,14 @@ class Ending(NamedTuple):
     reloads: list[dict[str, Any]]
 
 
-Held = BatchReport | SummaryReport | Ending
+class Retiring(NamedTuple):
+    """No more batches follow from the settings before `config`."""
+
+    series: Series
+    config: ProcessingConfig
+
+
+Held = BatchReport | SummaryReport | Retiring | Ending
 
 
 class HeldReports:
@@ -42,12 +51,18 @@ class HeldReports:
         self.joins = [StreamJoin(name, settings, every) for name, settings in streams.items()]
         self.ending: dict[str, Series] = {}
         """By uid, the series that the tracker has forgotten, and whose end waits here."""
+        self._stages: dict[Series, HostStages] = {}
         self._queue: deque[tuple[Held, float, int]] = deque()
         self._size_bytes = 0
         self._give_up_at = math.inf
 
     def __bool__(self) -> bool:
         return bool(self._queue)
+
+    def open(self, series: Series) -> None:
+        self._stages[series] = HostStages(series)
+        for join in self.joins:
+            join.open(series)
 
     def put(self, held: Held) -> None:
         size_bytes = _size_bytes(held) if self.joins else 0
@@ -68,8 +83,13 @@ class HeldReports:
             if isinstance(held, BatchReport):
                 if (fields := self._fields_for(held, since)) is None:
                     break
-                reports.append(held._replace(batch=_with_fields(held.batch, fields)) if fields else held)
+                joined = held._replace(batch=_with_fields(held.batch, fields)) if fields else held
+                reports.append(self._stages[held.series].process(joined))
+            elif isinstance(held, Retiring):
+                reports += self._stages[held.series].finish(held.config)
             elif isinstance(held, Ending):
+                # Before the ledger is made, which lists a stage that fails.
+                reports += self._stages.pop(held.series).finish()
                 for join in self.joins:
                     join.close(held.series)
                 del self.ending[held.series.uid]
@@ -81,12 +101,13 @@ class HeldReports:
         return reports
 
     def _fields_for(self, report: BatchReport, since: float) -> dict[str, NDArray[np.float64]] | None:
-        """The side streams' values for each of a batch's frames, or None if it is to wait."""
+        """The side streams' values for a batch's sound frames, or None if it is to wait."""
         series, config, batch = report
-        if not self.joins:
-            return {name: np.full(batch.sound_count, np.nan) for name in stream_fields(config.streams)}
-        now, found = time.monotonic(), []
         frames = np.delete(batch.frames, list(batch.corrupt)) if batch.corrupt else batch.frames
+        if not self.joins:
+            given = config.look_up(series, frames) if isinstance(config, ConfigWithFields) else {}
+            return given | {name: np.full(len(frames), np.nan) for name in stream_fields(config.streams)}
+        now, found = time.monotonic(), []
         is_full = self._size_bytes > HELD_BYTES or len(self.ending) > MAX_CLOSING_SERIES
         for join in self.joins:
             values, is_final = join.look_up(series, frames)
@@ -94,7 +115,7 @@ class HeldReports:
             if would_wait and not is_full:
                 return None
             found.append((join, values, would_wait))
-        fields = {}
+        fields: dict[str, NDArray[np.float64]] = {}
         for join, values, would_wait in found:
             join.note_published(series, frames, values, is_early=would_wait)
             fields.update(zip(join.settings.fields, values, strict=True))

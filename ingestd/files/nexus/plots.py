@@ -22,6 +22,7 @@ _SIGNALS = {"azimuthal": "intensity", "accumulate": "mean", "image": "image", "p
 _SIGNALS |= {"regions": "sum", "stats": "sum"}
 # Which plot a file opens with, best first. Others come after these, and `stats` last.
 _PREFERRED = (
+    (Summary, "azimuthal"),
     (Result, "azimuthal"),
     (Summary, "regions"),
     (Summary, "accumulate"),

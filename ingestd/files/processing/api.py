@@ -2,17 +2,19 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import ArrayLike
 
+from ingestd.analyses.registry import SETTINGS_BY_TYPE
 from ingestd.device.loader import prepare_opencl_environment
 from ingestd.errors import UserError
 from ingestd.files.frames.array import ArrayFrames
 from ingestd.files.frames.source import FrameSource
 from ingestd.files.processing.inputs import group_files
 from ingestd.files.processing.settings import GivenConfig, Settings
+from ingestd.pipeline.given_fields import ConfigWithFields
 from ingestd.results.series_data import SeriesData
 
 # One series keeps a device busy, and pyFAI and fabio are not safe from several threads.
@@ -24,6 +26,7 @@ def process(
     config: GivenConfig,
     *,
     channel: str | None = None,
+    fields: Mapping[str, ArrayLike] | None = None,
 ) -> SeriesData:
     """Analyse one series as a daemon would, and return its results. Calls from several threads take turns.
 
@@ -37,6 +40,8 @@ def process(
     channel
         The channel whose settings apply, which is needed only where the settings name several. Of a file
         that has several channels, the only one to process.
+    fields
+        Monitors or positions by name, with a value for each frame, or for each number in an entry `frame`.
 
     Raises
     ------
@@ -52,7 +57,17 @@ def process(
 
         settings = Settings(config, channel)
         with _open(frames) as source:
+            if fields:
+                settings.processing = ConfigWithFields(settings.config, fields, SETTINGS_BY_TYPE)
+                settings.processing.check_count(_count_from_zero(source))
             return collect_series(source, settings, shared_workspace(settings.config.device))
+
+
+def _count_from_zero(source: FrameSource) -> int | None:
+    """None if only some frames were kept, so that a frame's row in the file is not its number."""
+    if source.listed is None:
+        return source.frame_count
+    return source.listed.length if source.listed.is_whole else None
 
 
 def _open(frames: Any) -> FrameSource:
