@@ -131,8 +131,8 @@ class CurveStage(HostStage):
             self._has_warned = True
             self._context.warn(
                 f"gives NaN for frames whose {' or '.join(self._settings.normalize)} is not a positive "
-                f"number, the first being {columns['frame'][is_bad].min()}, and leaves them out of any average. "
-                "Check the monitor."
+                f"number, the first being {columns['frame'][is_bad].min()}, and leaves them out of any "
+                "average. Check the monitor."
             )
         return monitor
 

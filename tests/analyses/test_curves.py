@@ -23,6 +23,7 @@ SAMPLE[::2, :, :18] = 65535
 I0 = np.arange(1.0, 8)
 IQ = {"type": "azimuthal", "poni": "g.poni", "bins": 12}
 FORMS = {"iq": IQ, "cake": IQ | {"sectors": 4}}
+BACKGROUND = "kept/series_000011.nxs"
 NORMALISED = {"normalize": "i0", "scale": 2.5, "average": True}
 
 
@@ -72,10 +73,10 @@ def reload(daemon, analyses):
 
 def check_buffer_then_sample(daemon, address):
     motors, folder = Motors(daemon, address), daemon.folder
-    daemon.saved(run_series(motors, 1, BUFFER))
-    subtracting = NORMALISED | {"background": {"file": "series_000001.nxs", "scale": 0.98}}
+    daemon.saved(run_series(motors, 11, BUFFER))
+    subtracting = NORMALISED | {"background": {"file": BACKGROUND, "scale": 0.98}}
     assert reload(daemon, {name: keys | subtracting for name, keys in FORMS.items()})["error"] is None
-    outcome = run_series(motors, 2, SAMPLE)
+    outcome = run_series(motors, 12, SAMPLE)
     assert outcome.ledger["complete"] and outcome.ledger["warnings"] == []
     saved = ingestd.open(daemon.saved(outcome)["files"][0])
     assert saved.warnings == []
@@ -90,7 +91,7 @@ def check_buffer_then_sample(daemon, address):
 
 def sections_for(address):
     analyses = {name: keys | NORMALISED for name, keys in FORMS.items()}
-    return {"analyses": analyses, "input": streams(address, wait=60), "output": {"files": {"folder": "."}}}
+    return {"analyses": analyses, "input": streams(address, wait=60), "output": {"files": {"folder": "kept"}}}
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +149,7 @@ def test_a_reload_divides_only_the_average_that_it_changes(motors, folder):
 @pytest.mark.usefixtures("motors")
 def test_a_background_that_does_not_suit_is_refused(process, keys, cause):
     with pytest.raises(UserError, match=cause):
-        process(NORMALISED | {"background": "series_000001.nxs"} | keys, {"i0": I0})
+        process(NORMALISED | {"background": BACKGROUND} | keys, {"i0": I0})
 
 
 def test_frames_with_a_bad_monitor_are_nan_and_not_averaged(process, folder):
@@ -162,12 +163,14 @@ def test_frames_with_a_bad_monitor_are_nan_and_not_averaged(process, folder):
     assert "i0 or t is not a positive number, the first being 1" in warning
 
 
-@pytest.mark.parametrize("form", ["serial", "parallel"])
-def test_the_average_does_not_depend_on_batches(folder, form):
-    analyser = Analyser(folder, form, analyses={"iq": IQ | {"average": True}})
-    whole, *others = (analyser.process(SAMPLE, lost=[3], batch=batch) for batch in (None, 1, 3))
+@pytest.mark.kernels
+def test_the_average_does_not_depend_on_batches(tmp_path):
+    frames, folder = SAMPLE[:5, :6, 12:28], tmp_path
+    write_poni(folder / "g.poni", frames.shape[1:])
+    analyser = Analyser(folder, analyses={"iq": IQ | {"average": True}})
+    whole, *others = (analyser.process(frames, lost=[3], batch=batch) for batch in (None, 1, 3))
     assert all(bits_of(other) == bits_of(whole) for other in others)
-    assert_curves(whole.summary("iq"), reference(folder, np.delete(SAMPLE, 3, 0), np.ones(6), scale=1)[1])
+    assert_curves(whole.summary("iq"), reference(folder, np.delete(frames, 3, 0), np.ones(4), scale=1)[1])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Each worker writes its own data files, and the coordinator one master."""
+"""Each worker writes its own data files, and the coordinator one master. It also joins side streams."""
 
 import itertools
 import os
@@ -7,17 +7,28 @@ import signal
 import pytest
 
 import ingestd
+from tests.analyses import test_curves as curves
+from tests.analyses.azimuthal_reference import write_poni
 from tests.cluster.support import Cluster, needs_ray
 from tests.files.kept import FRAMES, HIT, HITS, assert_kept, counts, master_of, read_master, stream_of
+from tests.harness import free_address
 from tests.service.web import free_http_address
 
 pytestmark = [needs_ray, pytest.mark.timeout(240)]
 
 
-def test_files_and_prepared_series_through_a_workers_death_and_a_stop(tmp_path):
+def test_averages_files_and_prepared_series_through_a_workers_death_and_a_stop(tmp_path):
     control = ingestd.Control(address := free_http_address())
-    sections = {"analyses": {"stats": {}}, "output": {"files": {"folder": "kept"}}, "control": address}
-    with Cluster(tmp_path, 2, input={"end_wait": 0.5}, **sections) as cluster:
+    write_poni(tmp_path / "g.poni", curves.SHAPE, distance=curves.DISTANCE)
+    sections = curves.sections_for(side_stream := free_address())
+    sections["input"]["end_wait"] = 0.5
+    with Cluster(tmp_path, 2, control=address, **sections) as cluster:
+        motors = curves.check_buffer_then_sample(cluster, side_stream)
+        assert all(worker["counters"]["processed"] for worker in cluster.workers())
+        assert curves.reload(cluster, {"stats": {}})["outcome"] == "applied"
+        before = cluster.status()["counters"]["received"]
+
+        motors.send(1, range(300))
         saved = cluster.saved(cluster.run(stream_of(1, 300).messages()))
         assert (counts(saved), saved["complete"]) == ((300, 0, 0), True)
         assert sum("_data_" in name for name in saved["files"]) == 2
@@ -27,7 +38,8 @@ def test_files_and_prepared_series_through_a_workers_death_and_a_stop(tmp_path):
         settings = {"analyses": {"hit": HIT}, "output": {"files": {"frames": "hit.sum"}}}
         series, stream = control.prepare("hits", settings=settings), stream_of(2, 140)
         cluster.send([stream.start(), *map(stream.image, range(70))])
-        cluster.status(lambda status: status["files"]["written"] == 330)
+        motors.send(2, range(140))
+        cluster.status(lambda status: status["files"]["written"] == before + 330)
         os.kill((victim := cluster.workers()[0])["pid"], signal.SIGKILL)
         cluster.wait_for_restart(victim)
         cluster.run([*map(stream.image, range(70, 140)), stream.end()])
@@ -35,7 +47,8 @@ def test_files_and_prepared_series_through_a_workers_death_and_a_stop(tmp_path):
         assert counts(outcome.saved) == (60, 80, 0) and "has gone" in outcome.saved["error"]
         assert_kept(tmp_path / "kept/hits_master.h5", FRAMES, [n for n in range(140) if n % 7 in HITS])
 
+        # The stop comes while these frames' results wait for their values.
         cluster.send(itertools.islice(stream_of(3, 20).messages(), 11))
-        cluster.wait_for_counter("received", 450)
+        cluster.wait_for_counter("received", before + 450)
         assert cluster.stop() == 0
     assert read_master(tmp_path / "kept/series_000003_master.h5").present == [True] * 10 + [False] * 10

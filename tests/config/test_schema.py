@@ -45,6 +45,7 @@ def test_defaults(load):
         "heartbeat_timeout": 10,
         "every": 1,
         "frame_fields": {},
+        "streams": {},
         "copy_threads": "auto",
         "cpus": None,
         "curve": None,
