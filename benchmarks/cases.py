@@ -7,7 +7,7 @@ import importlib.util
 import itertools
 import statistics
 
-from benchmarks import from_file, on_device, peaks, peers, preparing, step_scan
+from benchmarks import from_file, on_device, peaks, peers, preparing, step_scan, xpcs
 from benchmarks.bench import median
 from benchmarks.on_device import shared_device
 from benchmarks.senders import LibzmqSender, SendfileSender
@@ -110,6 +110,15 @@ _with_files("files", "4M, I(q), one connection, with files in the page cache", F
 _with_files("files-4", "the same over four connections", FOUR_M.but(connections=4))
 _with_files("files-96", "96 x 96, four regions, with files in the page cache", STEM)
 _with_files("files-hits", "4M, I(q), with one frame in twenty kept", FOUR_M.but(header="hits"), "stats.hit")
+
+
+@case("xpcs")
+def correlation(bench):
+    """512 x 1024 over four connections: stats alone, with xpcs on half the frame, and scikit-beam"""
+    plain = bench.producer(workload := Workload("module", ("stats",), 4))
+    correlated = bench.producer(workload.but(analyses=("stats", "xpcs")), plain.count)
+    yield from bench.take_turns({"stats": bench.daemon(plain), "stats and xpcs": bench.daemon(correlated)})
+    yield from xpcs.scikit_beam(frames_of("module"), bench.runs)
 
 
 @case("prepare")

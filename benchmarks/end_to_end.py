@@ -135,6 +135,7 @@ class Trial:
         while (message := daemon.receive(daemon.reader))[0] != "end":
             pass
         assert message[1]["complete"] and message[1]["processed"] == total, message[1]
+        assert not any("too late for the window" in text for text in message[1]["warnings"]), message[1]
         if before.get("files"):
             self._check_and_remove_files(total)
 
@@ -169,7 +170,7 @@ class Trial:
     def _read_results(self, total):
         """Each result message, undecoded, with the time at which it came."""
         messages, rows = [], Counter()
-        while any(rows[name] < total for name in self._workload.analyses):
+        while any(rows[name] < total for name in self._workload.analyses if name != "xpcs"):
             parts = self.daemon.reader.recv_multipart()
             if parts[0].startswith(b"result/"):
                 messages.append((time.monotonic(), parts))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks import xpcs
 from benchmarks.headers import FRAME_FIELDS, StreamWithSpots, field_values, fields_appendix, hits_appendix
 from ingestd.formats.events import Codec, make_layout
 from ingestd.formats.host_decode import decode_chunk
@@ -182,6 +183,8 @@ class Workload:
             "peaks": {"type": "peaks", "poni": poni_file(self.shape)},
             "regions": {"type": "regions", "center_of_mass": True, "regions": regions},
         }
+        if "xpcs" in self.analyses:
+            known["xpcs"] = xpcs.settings(self.shape)
         sections = {"analyses": {name: known[name] for name in self.analyses}}
         if self.format == "sls":
             sections["input"] = {"endpoints": addresses, "socket": "sub"}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +57,9 @@ class Azimuthal(Analysis[CurveSettings], HasHostStage):
         path = file_for(self.settings.poni, channel)
         return None if path is None else self._builders[path].geometry
 
+    def _from_stream(self) -> Collection[str]:
+        return self.settings.from_stream
+
     def _referenced_files(self) -> list[Path]:
         return [file for builder in self._builders.values() for file in builder.geometry.referenced_files]
 
@@ -68,16 +71,21 @@ class Azimuthal(Analysis[CurveSettings], HasHostStage):
         # Compile before building the matrix. At start-up this may run for a made-up shape that has no pixel
         # in the ranges. Building the matrix then raises, but the kernels are already cached.
         kernels = _Kernels(feed)
-        key = (feed.device, path, feed.shape, id(feed.calibration))
+        announced = feed._announced.only(self.settings.from_stream)
+        key = (feed.device, path, feed.shape, feed.calibration, announced)
         if (matrix := self._uploaded.get(key)) is None:
-            built = builder.matrix(feed.shape, feed.calibration.mask, _patch_segments(feed.device))
+            built = builder.moved(announced).matrix(
+                feed.shape, feed.calibration.mask, _patch_segments(feed.device)
+            )
             matrix = self._uploaded[key] = _DeviceMatrix(feed, built)
         if self._background:
             # Only to refuse another axis before the first frame.
             self._background.curve(
                 feed.channel, matrix.radial, matrix.azimuth if self.settings.sectors else None
             )
-        return _AzimuthalPlan(feed, self.settings, kernels, matrix)
+        plan = _AzimuthalPlan(feed, self.settings, kernels, matrix)
+        plan.header |= {name: value for name, value in announced._asdict().items() if value}
+        return plan
 
     def _begin_host_stage(self, context: StageContext) -> HostStage | None:
         is_needed = self.settings.changes_curves or self.settings.average

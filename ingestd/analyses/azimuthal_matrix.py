@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import logging
@@ -17,9 +18,9 @@ from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
 from ingestd.analyses import tiling
 from ingestd.analyses.array_cache import Arrays, cached
 from ingestd.calibration.corrections import Shape
-from ingestd.calibration.geometry import Geometry
+from ingestd.calibration.geometry import Dimensions, Geometry
 from ingestd.calibration.poni import quiet_pyfai
-from ingestd.config.fields import AnalysisSettings, Count, PerChannelFile, SettingError, suggest
+from ingestd.config.fields import AnalysisSettings, Count, PerChannelFile, SettingError, as_list, suggest
 from ingestd.errors import ConfigError, UserError
 
 MAX_BINS = 1 << 22
@@ -46,6 +47,10 @@ Range = Annotated[tuple[FiniteFloat, FiniteFloat], BeforeValidator(_pair)]
 class AzimuthalSettings(AnalysisSettings):
     poni: PerChannelFile
     """pyFAI's geometry file."""
+    from_stream: Annotated[list[Literal["distance", "wavelength"]], BeforeValidator(as_list)] = Field(
+        default_factory=list
+    )
+    """What is taken from each series' start message, and not from the geometry file."""
     bins: Annotated[Count, Field(ge=1, le=MAX_BINS)] = 1000
     """Points along the radial axis."""
     unit: str = "q_nm^-1"
@@ -104,7 +109,7 @@ class MatrixBuilder:
     def __init__(self, path: Path, settings: AzimuthalSettings) -> None:
         self.path = path
         self._settings = settings
-        self.geometry = geometry = Geometry(path)
+        self.geometry = geometry = Geometry(path, settings.from_stream)
         self._integrator = integrator = geometry.integrator
         self._unit = _radial_unit(settings.unit)
         if not integrator.wavelength and not (self._unit.space in ("r", "2th") or "angle" in settings.unit):
@@ -121,6 +126,15 @@ class MatrixBuilder:
             [hashlib.sha256(file.read_bytes()).hexdigest() for file in geometry.referenced_files],
             settings.model_dump(include=_MATRIX_SETTINGS),
         ]
+
+    def moved(self, to: Dimensions) -> MatrixBuilder:
+        """The builder for the distance and wavelength that a series announces."""
+        if not any(to):
+            return self
+        moved = copy.copy(self)
+        moved.geometry = self.geometry.moved(to)
+        moved._integrator, moved._identity = moved.geometry.integrator, [*self._identity, to]
+        return moved
 
     def matrix(self, shape: Shape, mask: NDArray[np.bool_] | None, lanes: int) -> Matrix:
         """The matrix for frames of `shape`, with `lanes` segments a patch, from the disk cache if possible.

@@ -7,7 +7,7 @@ which launches kernels on batches and names what comes back. A plan may open a `
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
@@ -141,6 +141,10 @@ class Analysis(ABC, Generic[SettingsT]):
     def _referenced_files(self) -> list[Path]:
         """Files that the analysis reads but its settings do not name, such as a .poni file's spline."""
         return []
+
+    def _from_stream(self) -> Collection[str]:
+        """The dimensions in a start message that its plans depend on."""
+        return ()
 
     def _geometry(self, channel: str) -> Geometry | None:
         """The .poni file that it uses for a channel, which each series is compared with."""

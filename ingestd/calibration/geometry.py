@@ -1,7 +1,8 @@
 """A .poni file's geometry, and whether it agrees with the frames and with what their detector announces."""
 
+import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,14 @@ class Dimensions(NamedTuple):
     wavelength: float | None = None
     pixel_height: float | None = None
     pixel_width: float | None = None
+
+    def only(self, names: Collection[str]) -> "Dimensions":
+        """The named ones, to six digits, so that an encoder's noise does not make each series' differ."""
+        kept = {name: float(f"{value:.6g}") for name in names if (value := getattr(self, name))}
+        return Dimensions(**kept)
+
+
+UNKNOWN_DIMENSIONS = Dimensions()
 
 
 class _Quantity(NamedTuple):
@@ -40,10 +49,12 @@ _QUANTITIES = (
 class Geometry:
     """Raises ConfigError for what is wrong with the file."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, from_stream: Collection[str] = ()) -> None:
+        """`from_stream` names the `Dimensions` that each series brings along."""
         from pyFAI.detectors import Detector
 
         self.path = path
+        self._from_stream = from_stream
         self.integrator = integrator = load_geometry(path)
         detector = integrator.detector
         self.shape: Shape | None = detector.shape and (int(detector.shape[0]), int(detector.shape[1]))
@@ -75,10 +86,31 @@ class Geometry:
         if self._is_generic:
             self.integrator.detector.shape = shape
 
+    def moved(self, to: Dimensions) -> "Geometry":
+        """A copy with that distance and wavelength, where they are known.
+
+        The detector moves along the beam, so its tilt and the beam's place on it stay.
+        """
+        moved = copy.copy(self)
+        moved.integrator = integrator = copy.deepcopy(self.integrator)
+        if to.wavelength:
+            integrator.wavelength = to.wavelength
+        if to.distance:
+            further = integrator.dist * (to.distance / self._distance_along_beam - 1)
+            integrator.poni1 -= further * math.tan(integrator.rot2) / math.cos(integrator.rot1)
+            integrator.poni2 += further * math.tan(integrator.rot1)
+            integrator.dist += further
+        return moved
+
     def contradictions(self, shape: Shape, announced: Dimensions) -> Iterator[str]:
         """Sentences on why this may not be the geometry of frames that have passed `check_frames`."""
         for quantity, own, theirs in zip(_QUANTITIES, self._dimensions, announced, strict=True):
-            if not (own and theirs):
+            if quantity.name in self._from_stream and not theirs:
+                yield (
+                    f"The series announces no {quantity.name}, so that of {self.path} is used in spite of "
+                    "from_stream. Have the beamline set it in the detector."
+                )
+            if not (own and theirs) or quantity.name in self._from_stream:
                 continue
             accepted = (own, self._distance_along_beam) if quantity.name == "distance" else (own,)
             if all(abs(theirs - one) > quantity.tolerance * one for one in accepted):

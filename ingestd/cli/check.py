@@ -23,7 +23,7 @@ def check(config: Annotated[Path, typer.Argument(help="The YAML configuration.")
 
     settings = load_config(config, SETTINGS_BY_TYPE)
     processing = ProcessingConfig(settings)
-    warnings = settings.warnings() + channel_warnings(settings.input, processing.channels)
+    warnings = settings.warnings() + channel_warnings(settings, processing.channels)
     for warning in [*warnings, *processing.warnings]:
         print(f"warning: {warning}", file=sys.stderr)
     # The built-in analyses are checked without a device, so that any machine can do it.

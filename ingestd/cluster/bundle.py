@@ -42,7 +42,9 @@ class PackedConfig(ProcessingConfig):
             named = _paths_in(analysis.settings)
             for path in named:
                 # Send a plug-in's file whole unless a dataset is named, since the plug-in may read any part.
-                is_whole = is_plug_in(analysis.settings.type) and split_dataset(path)[1] is None
+                # So does `azimuthal` with a background.
+                kind = analysis.settings.type
+                is_whole = (is_plug_in(kind) or kind == "azimuthal") and split_dataset(path)[1] is None
                 if is_whole or _plain(path) not in files:
                     files[_plain(path)] = _content(path) if is_whole else _needed_part(path)
             for file in map(_plain, analysis._referenced_files()):

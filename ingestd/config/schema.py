@@ -400,6 +400,9 @@ class Config(BaseConfig):
             )
         if self.detector:
             self.detector.check_input(self.input.format, self._port_count, in_cluster=bool(self.cluster))
+        for name, analysis in self.analyses.items():
+            if analysis.type == "xpcs" and self.input.every > 1:
+                raise SettingError("needs every frame; leave out input.every", "analyses", name)
         if self.cluster:
             self._check_workers(self.cluster.workers)
         elif len(output.forward) not in (0, 1, connections):

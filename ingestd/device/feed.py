@@ -13,6 +13,7 @@ import pyopencl as cl
 from numpy.typing import DTypeLike, NDArray
 
 from ingestd.calibration.corrections import Calibration, Shape
+from ingestd.calibration.geometry import UNKNOWN_DIMENSIONS, Dimensions
 from ingestd.device.context import BuildError, Device, kernel_source
 from ingestd.errors import ConfigError
 
@@ -106,6 +107,7 @@ class Feed:
     flag_values: int
     maps: cl.Buffer
     _assembler: Assembler | None = None
+    _announced: Dimensions = UNKNOWN_DIMENSIONS
 
     @property
     def pixel_count(self) -> int:

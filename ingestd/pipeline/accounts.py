@@ -220,6 +220,7 @@ class Accounts:
         frames = (preparation and preparation.frames) or self.config.kept_frames
         if preparation:
             series.metadata = series.metadata | preparation.metadata
+            series.prepared_scan = preparation.scan
         if preparation and preparation.series_uid is None:
             preparation.series_uid = series.uid
             self._warn_of_mix_up(series)

@@ -17,6 +17,7 @@ from ingestd.analyses.base import Analysis, Plan
 from ingestd.analyses.registry import is_plug_in, runs_users_code
 from ingestd.calibration.assembly import Assembly
 from ingestd.calibration.corrections import Calibration, Shape, check_shape
+from ingestd.calibration.geometry import UNKNOWN_DIMENSIONS, Dimensions
 from ingestd.calibration.validity import SenderFlags, validity_rule
 from ingestd.device.assembler import Assembler
 from ingestd.device.context import BuildError, Device
@@ -24,7 +25,7 @@ from ingestd.device.feed import RULE_BYTES, Feed, frame_stride
 from ingestd.device.lone_buffer import LoneBuffer
 from ingestd.device.queues import MAX_BATCH_FRAMES, RESULT_ALIGNMENT
 from ingestd.errors import ConfigError, DeviceError, UserError
-from ingestd.formats.announced import sender_flags
+from ingestd.formats.announced import announced_dimensions, sender_flags
 from ingestd.formats.events import MAX_CHANNELS, Layout, Mask
 from ingestd.pipeline.batch_limit import BatchLimit
 from ingestd.pipeline.failures import failure_cause
@@ -52,6 +53,7 @@ class FrameSpec(NamedTuple):
     mask: Mask | None = None
     high_gain: bool | None = None
     assembly: Assembly | None = None
+    announced: Dimensions = UNKNOWN_DIMENSIONS
 
     @classmethod
     def of(cls, series: SeriesInfo, channel: str, layout: Layout, high_gain: bool | None = None) -> FrameSpec:
@@ -60,7 +62,8 @@ class FrameSpec(NamedTuple):
         )
         flags = sender_flags(series.key.family, metadata, layout)
         assembly = layout.assembly or (series.start.assembly if series.start else None)
-        return cls(channel, layout.shape, layout.dtype, flags, mask, high_gain, assembly)
+        announced = announced_dimensions(series.key.family, metadata)
+        return cls(channel, layout.shape, layout.dtype, flags, mask, high_gain, assembly, announced)
 
     def misfit_under(self, config: ProcessingConfig) -> UserError | None:
         return config.misfit(self.channel, self.shape, self.dtype, self.assembly)
@@ -72,6 +75,7 @@ class _ChainKey(NamedTuple):
     dtype: np.dtype[Any]
     flag_count: int
     assembly: Assembly | None
+    announced: Dimensions
 
 
 class Step:
@@ -212,7 +216,9 @@ class ChainCache:
         """The key of the chain, and the rule for valid values as the kernels read it."""
         rule = self._rule(spec.dtype, spec.flags)
         channel_class = self.config.channel_class(spec.channel)
-        return _ChainKey(channel_class, spec.shape, spec.dtype, rule.flag_count, spec.assembly), rule.content
+        announced = spec.announced.only(self.config.from_stream)
+        key = _ChainKey(channel_class, spec.shape, spec.dtype, rule.flag_count, spec.assembly, announced)
+        return key, rule.content
 
     def _mask(self, spec: FrameSpec) -> Mask | None:
         return spec.mask if self.config.corrections.stream_mask else None
@@ -226,7 +232,8 @@ class ChainCache:
         chain = Chain(feed, [], {}, limit, LRUCache(max(_CACHED_MASKS, len(config.channels))))
         blank = device.allocate(feed.stride_bytes), device.allocate(4), self._validity(chain, rule, None)
         for name, analysis in analyses.items():
-            step_key = (name, config.analysis_hashes[name], *key)
+            own_key = key._replace(announced=key.announced.only(analysis._from_stream()))
+            step_key = (name, config.analysis_hashes[name], *own_key)
             try:
                 step = self._steps.get(step_key) or self._new_step(name, analysis, feed, blank, is_trial)
             except (BuildError, MemoryError, cl.MemoryError):
@@ -247,7 +254,7 @@ class ChainCache:
         return chain
 
     def _feed(self, key: _ChainKey) -> Feed:
-        channel, shape, dtype, flag_count, assembly = key
+        channel, shape, dtype, flag_count, assembly, announced = key
         device, calibration = self.device, self.config.calibration(channel, assembly)
         if calibration not in self._maps:
             maps = calibration.maps()
@@ -255,17 +262,8 @@ class ChainCache:
         stride = frame_stride(shape[0] * shape[1] * dtype.itemsize)
         max_frames = max(1, min(MAX_BATCH_FRAMES, self._batch_bytes // stride))
         assembler = Assembler(device, assembly) if assembly and self.config.is_live else None
-        return Feed(
-            device,
-            channel,
-            shape,
-            dtype,
-            max_frames,
-            calibration,
-            flag_count,
-            self._maps[calibration],
-            assembler,
-        )
+        on_device = self._maps[calibration], assembler
+        return Feed(device, channel, shape, dtype, max_frames, calibration, flag_count, *on_device, announced)
 
     def _new_step(
         self, name: str, analysis: Analysis[Any], feed: Feed, blank: tuple[cl.Buffer, ...], is_trial: bool

@@ -107,6 +107,7 @@ class ProcessingConfig:
                 self.analyses[name] = analysis_class(settings.type)(settings)
             except UserError as error:
                 raise ConfigError(f"analyses.{name}: {error}") from error
+        self.from_stream = {name for analysis in self.analyses.values() for name in analysis._from_stream()}
         geometries = [getattr(settings, "poni", None) for settings in config.analyses.values()]
         files = {node for node in nodes_of(geometries) if isinstance(node, Path)}
         self.poni_texts = {str(file): read_text(file) for file in sorted(files)}

@@ -251,7 +251,8 @@ def _step(settings: Mapping[str, Any]) -> int | None:
 
 def _has_summary(settings: Mapping[str, Any]) -> bool:
     kind = settings.get("type")
-    return kind == "accumulate" or (kind == "regions" and bool(settings.get("scan")))
+    key = {"regions": "scan", "azimuthal": "average"}.get(str(kind))
+    return kind in ("accumulate", "xpcs") or bool(key and settings.get(key))
 
 
 def _rows(arrived: Iterable[_Arrived]) -> NDArray[np.int64]:

@@ -78,6 +78,8 @@ class Series:
         """Those that the start message announces or, with a socket for each channel, that are configured."""
         self.assembly: Assembly | None = start.assembly if start else None
         """Where its ports lie in its frames, if those are assembled."""
+        self.prepared_scan: Any = None
+        """The scan that a client has prepared it with."""
         self.skipped_channels: Collection[str] = ()
         """Those that the user has left out, by choosing one channel of stored frames."""
         self.least_frames = 0

@@ -3,17 +3,18 @@
 import re
 
 from ingestd.config.endpoint import channel_names
-from ingestd.config.schema import Input
+from ingestd.config.schema import Config
 from ingestd.formats.events import DEFAULT_CHANNEL
 from ingestd.pipeline.processing_config import OTHER_CHANNELS
 
 _PORT = re.compile(r"(.+:)?[0-9]{4,5}")
 
 
-def channel_warnings(settings: Input, named: list[str]) -> list[str]:
+def channel_warnings(config: Config, named: list[str]) -> list[str]:
     """`named` are the channels in `channels` lists and per-channel maps."""
     named = [name for name in named if name != OTHER_CHANNELS]
-    if settings.format in ("dectris-v1", "array"):
+    settings = config.input
+    if config.detector or settings.format in ("dectris-v1", "array"):
         possible = [DEFAULT_CHANNEL]
     elif settings.format == "sls" and settings.socket == "sub":
         possible = channel_names(settings.endpoints)

@@ -94,7 +94,7 @@ class Daemon:
         self._reloader = Reloader(config, source, self.backend, systemd, self.want_status)
         self._open_series = OpenSeriesStatus()
         processing = self.backend.processing
-        for warning in channel_warnings(config.input, processing.channels) + processing.warnings:
+        for warning in channel_warnings(config, processing.channels) + processing.warnings:
             logger.warning("%s", warning)
         self._http = None
         if config.http:

@@ -33,6 +33,7 @@ def test_the_names_are_those_of_the_arrays_that_each_analysis_publishes(tmp_path
         "azimuthal": {"poni": poni, "bins": 8},
         "cake": {"type": "azimuthal", "poni": poni, "bins": 8, "sectors": 2},
         "peaks": {"poni": poni},
+        "xpcs": {"poni": poni, "edges": [0, 1000], "window": 32},
         "sums": regions,
         "centres": regions | {"center_of_mass": True, "scan": [1, 2]},
     }
@@ -80,7 +81,7 @@ def test_a_reload_is_held_to_the_frame_fields_that_stay_in_force(tmp_path):
     ],
 )
 def test_channels_that_no_endpoint_can_give(load, input, impossible):
-    warnings = channel_warnings(load(text(input)).input, ["", "0", "30001", "30002", "threshold_1"])
+    warnings = channel_warnings(load(text(input)), ["", "0", "30001", "30002", "threshold_1"])
     assert [warning.split("'")[1] for warning in warnings] == impossible
 
 

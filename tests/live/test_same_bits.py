@@ -28,6 +28,7 @@ ANALYSES = {
     "peaks": {"poni": "geometry.poni"},
     "regions": {"regions": SHAPES, "center_of_mass": True, "scan": [6, 10]},
     "accumulate": {},
+    "xpcs": {"labels": "labels.npy", "window": 32},
     "projection": {},
 }
 
@@ -42,6 +43,7 @@ def test_an_array_and_a_compressed_file(tmp_path, start_daemon, monkeypatch, cor
     frames[::7, 30, 10:20] = 65535
     stack = write_stack(tmp_path / "frames.h5", frames, mask=np.eye(*SHAPE))
     write_poni(tmp_path / "geometry.poni", SHAPE)
+    np.save(tmp_path / "labels.npy", np.indices(SHAPE)[0] // 20)
     monkeypatch.syspath_prepend(site := install_plugin(tmp_path))
     analyses, address = ANALYSES | copy_photons(tmp_path), f"ipc://@ingestd-test-{uuid.uuid4().hex}"
     assert {one.get("type", name) for name, one in analyses.items()} == set(SETTINGS_BY_TYPE)

@@ -19,11 +19,12 @@ DESCRIPTION = "ingestd_json"
 NEXUS_ATTRIBUTES = frozenset({"NX_class", "signal", "axes", "interpretation", "target", "default"})
 
 _SIGNALS = {"azimuthal": "intensity", "accumulate": "mean", "image": "image", "peaks": "count"}
-_SIGNALS |= {"regions": "sum", "stats": "sum"}
+_SIGNALS |= {"regions": "sum", "stats": "sum", "xpcs": "g2"}
 # Which plot a file opens with, best first. Others come after these, and `stats` last.
 _PREFERRED = (
     (Summary, "azimuthal"),
     (Result, "azimuthal"),
+    (Summary, "xpcs"),
     (Summary, "regions"),
     (Summary, "accumulate"),
     (Result, "peaks"),
@@ -120,7 +121,7 @@ def _describe(group: h5py.Group, message: AnalysisMessage, candidates: list[str]
     axes = ["."] * len(shape)
     if isinstance(message, Result):
         axes[0] = "frame"
-    for name, position in (("radial", len(shape) - 1), ("azimuth", len(shape) - 2)):
+    for name, position in (("radial", len(shape) - 1), ("azimuth", len(shape) - 2), ("lag", len(shape) - 2)):
         is_free = position >= 0 and axes[position] == "."
         if is_free and name in message.arrays and message.arrays[name].shape == (shape[position],):
             axes[position] = name

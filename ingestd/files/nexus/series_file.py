@@ -14,6 +14,7 @@ from ingestd.files.nexus import plots, provenance
 from ingestd.files.nexus.names import channel_name, link, safe_name
 from ingestd.files.nexus.nodes import require_group, write_counts, write_fields, write_note
 from ingestd.files.nexus.snapshots import SnapshotFile
+from ingestd.files.nexus.xpcs import write_xpcs_entry
 from ingestd.results.audit import ALL_TOPICS, Audit
 from ingestd.results.messages import AnalysisMessage, End, Result, SeriesMessage, Start, Summary
 from ingestd.results.tables import table_key
@@ -65,6 +66,8 @@ class SeriesFile:
             self._add_result(message)
         elif isinstance(message, Summary):
             plots.write_summary(self._new_plot("summaries", message), message)
+            if message.header.get("type") == "xpcs":
+                write_xpcs_entry(self._entry, message)
         elif isinstance(message, End):
             self._add_end(message)
         if isinstance(message, AnalysisMessage) and message.lost:

@@ -77,7 +77,8 @@ class Workspace:
                 'start workers with multiprocessing.get_context("spawn")'
             )
         self.device.timeout_s = settings.config.device_timeout
-        if (steps_are_for := (settings.processing.name, [spec[:4] for spec in specs])) != self._steps_are_for:
+        kinds = [(*spec[:4], spec.announced.only(settings.processing.from_stream)) for spec in specs]
+        if (steps_are_for := (settings.processing.name, kinds)) != self._steps_are_for:
             self.steps.clear()
             self._steps_are_for = steps_are_for
         try:
