@@ -80,6 +80,8 @@ class Bench:
         return producer
 
     def daemon(self, producer, **options):
+        if "workload" in options:
+            fill_caches(options["workload"], self.device)
         self._daemons.append(self._scopes[-1].enter_context(Trial(producer, self.device, **options)))
         return self._daemons[-1]
 

@@ -9,6 +9,7 @@ import statistics
 
 from benchmarks import from_file, on_device, peaks, peers, preparing, step_scan, xpcs
 from benchmarks.bench import median
+from benchmarks.modules import Jungfrau4M
 from benchmarks.on_device import shared_device
 from benchmarks.senders import LibzmqSender, SendfileSender
 from benchmarks.workloads import Workload, frames_of, is_available
@@ -115,10 +116,48 @@ _with_files("files-hits", "4M, I(q), with one frame in twenty kept", FOUR_M.but(
 @case("xpcs")
 def correlation(bench):
     """512 x 1024 over four connections: stats alone, with xpcs on half the frame, and scikit-beam"""
-    plain = bench.producer(workload := Workload("module", ("stats",), 4))
-    correlated = bench.producer(workload.but(analyses=("stats", "xpcs")), plain.count)
-    yield from bench.take_turns({"stats": bench.daemon(plain), "stats and xpcs": bench.daemon(correlated)})
-    yield from xpcs.scikit_beam(frames_of("module"), bench.runs)
+    producer = bench.producer(workload := Workload("module", ("stats",), 4))
+    daemons = {
+        "stats": bench.daemon(producer),
+        "stats and xpcs": bench.daemon(producer, workload=workload.but(analyses=("stats", "xpcs"))),
+    }
+    return itertools.chain(bench.take_turns(daemons), xpcs.scikit_beam(frames_of("module"), bench.runs))
+
+
+@case("jungfrau-4m")
+def assembly(bench):
+    """a JUNGFRAU 4M from eight ports: stats on each port, and assembled through peaks"""
+    producer = bench.producer(Jungfrau4M())
+    assembled = Jungfrau4M(analyses=("peaks",))
+    daemons = {
+        "stats by port": bench.daemon(producer),
+        "assembled": bench.daemon(producer, workload=assembled),
+        "with track": bench.daemon(producer, workload=assembled.but(track=1000)),
+        "with hits as photons": bench.daemon(
+            producer, workload=assembled, files="peaks.hit", pixels="photons"
+        ),
+    }
+    return bench.take_turns(daemons, bench.yardsticks(producer, LIMIT))
+
+
+@case("96-stream")
+def side_stream(bench):
+    """96 x 96, four regions, one connection: alone, and with three fields from a side stream in blocks"""
+    producer = bench.producer(STEM)
+    joined = bench.daemon(producer, workload=STEM.but(side_stream=True))
+    return bench.take_turns({"ingestd": bench.daemon(producer), "with a side stream": joined})
+
+
+def _normalised(name, description, workload):
+    @case(name, description)
+    def measure(bench):
+        producer = bench.producer(workload.but(header="monitor"))
+        plain = bench.daemon(producer, workload=workload)
+        return bench.take_turns({"ingestd": plain, "normalised and averaged": bench.daemon(producer)})
+
+
+_normalised("average", "4M, I(q), one connection: plain, and with normalize and average", FOUR_M)
+_normalised("average-4", "the same over four connections", FOUR_M.but(connections=4))
 
 
 @case("prepare")

@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.producer import Line
 from benchmarks.remote import Remote
-from benchmarks.workloads import frames_of
+from benchmarks.side_stream import SideSender, side_values
 from benchmarks.yardsticks import ForwardReader
 from testbed.daemon import Daemon, cpu_seconds_by_thread, decode, free_address
 
@@ -51,7 +51,8 @@ class Trial:
     """One daemon on a line of a producer. It starts in the background: see `wait_until_started`.
 
     `input` and `ring` are added to those sections. `ablation` names what benchmarks.ablated is to take away.
-    `files` is a value of `output.files.frames`.
+    `files` is a value of `output.files.frames`, and `pixels` one of `output.files.pixels`.
+    `workload` is what to do with the producer's frames, if that is not its own workload.
     `checkout` is the folder of another version of ingestd, to run in place of this one.
     """
 
@@ -60,24 +61,30 @@ class Trial:
         producer,
         device,
         *,
+        workload=None,
         input=None,
         ring=None,
         forward=False,
         files=None,
+        pixels="raw",
         workers=None,
         ablation=None,
         checkout=None,
     ):
-        self._producer, self._workload, self._line = producer, producer.workload, Line(producer)
+        self._producer, self._workload, self._line = producer, workload or producer.workload, Line(producer)
         sections = self._workload.sections(self._line.addresses)
         sections["input"] |= input or {}
         if workers:
             sections["input"]["connections"] //= workers
             sections["cluster"] = {"workers": workers}
         forwards = [free_address() for _ in range(self._workload.connections)] if forward else []
-        kept = {"files": {"folder": "kept", "frames": files}} if files else {}
+        kept = {"files": {"folder": "kept", "frames": files, "pixels": pixels}} if files else {}
         with contextlib.ExitStack() as stack:
             self._forward_reader = stack.enter_context(Remote(ForwardReader)) if forward else None
+            self._side = stack.enter_context(Remote(SideSender)) if self._workload.side_stream else None
+            if self._side:
+                stream = {"endpoint": self._side.call("address"), "fields": list(side_values(0))}
+                sections["input"]["streams"] = {"motors": stream}
             self.daemon = stack.enter_context(
                 Daemon(
                     Path(stack.enter_context(tempfile.TemporaryDirectory())),
@@ -100,6 +107,8 @@ class Trial:
 
     def wait_until_started(self):
         self.daemon.status(lambda status: all(entry["connected"] for entry in status["connections"]))
+        if self._side:
+            self.daemon.status(lambda status: status["streams"]["motors"]["connected"])
         if self._forward_reader:
             self._forward_reader.call("connect", self.daemon.output["forward"])
 
@@ -111,6 +120,9 @@ class Trial:
         line, daemon, workload = self._line, self.daemon, self._workload
         self._producer.prepare()
         total = self._producer.total_frames
+        rows = total // workload.parts_of_a_frame
+        if self._side:
+            self._side.call("prepare", rows)
         before = daemon.status()
         line.call("start")
         if workload.format != "sls":
@@ -118,7 +130,9 @@ class Trial:
         processes = [daemon.process.pid, *(worker["pid"] for worker in before.get("workers", []))]
         cpu_before = [*map(cpu_seconds_by_thread, processes)]
         line.begin(*(("send_paced", rate, copying) if rate else ("send",)))
-        messages = self._read_results(total)
+        if self._side:
+            self._side.call("send")
+        messages = self._read_results(rows)
         ended = messages[-1][0]
         if before.get("files"):
             daemon.status(lambda status: not status["ring"]["slots_for_files"])
@@ -132,21 +146,27 @@ class Trial:
             )
         )
         line.call("end")
+        summaries = {}
         while (message := daemon.receive(daemon.reader))[0] != "end":
-            pass
-        assert message[1]["complete"] and message[1]["processed"] == total, message[1]
+            if message[0].startswith("summary/"):
+                summaries[message[0].split("/")[1]] = message[2]
+        assert message[1]["complete"] and message[1]["processed"] == rows, message[1]
         assert not any("too late for the window" in text for text in message[1]["warnings"]), message[1]
         if before.get("files"):
-            self._check_and_remove_files(total)
+            self._check_and_remove_files(rows)
+        workload.check_summaries(summaries, rows)
 
         latencies = []
+        ports = {address.rpartition(":")[2]: index for index, address in enumerate(line.addresses)}
         for received_at, parts in messages:
-            topic, _, arrays = decode(parts)
-            workload.check(topic.split("/")[1], arrays)
+            topic, header, arrays = decode(parts)
+            workload.check(topic.split("/")[1], arrays, ports.get(header["channel"], 0))
             if rate and topic == f"result/{workload.analyses[-1]}/":
                 latencies += [received_at - sent_at[frame] for frame in arrays["frame"]]
         seconds = ended - began
         figures = self._producer.rates(seconds) | self._profile(before, after, cpu_of_each, seconds)
+        if workload.parts_of_a_frame > 1:
+            figures["whole_frames_per_s"] = rows / seconds
         if rate:
             figures |= {f"latency_p{p}_ms": np.percentile(latencies, p) * 1e3 for p in (50, 99)}
             # A daemon that holds the sender back delays frames before their clocks start.
@@ -155,15 +175,12 @@ class Trial:
 
     def _check_and_remove_files(self, total):
         topic, saved, _ = self.daemon.receive(self.daemon.reader)
-        wanted = list(range(0, total, 20 if self._workload.header == "hits" else 1))
+        wanted = self._workload.kept_frames(total)
         assert (topic, saved["complete"], saved["written"]) == ("saved", True, len(wanted)), saved
-        frames = frames_of(self._workload.source)
         with h5py.File(next(name for name in saved["files"] if name.endswith("_master.h5"))) as master:
             assert master["entry/ingestd/frame"][...].tolist() == wanted
             for row in (0, len(wanted) // 2, len(wanted) - 1):
-                np.testing.assert_array_equal(
-                    master["entry/data/data"][row], frames[wanted[row] % len(frames)]
-                )
+                self._workload.check_kept(wanted[row], master["entry/data/data"][row])
         for name in saved["files"]:
             Path(name).unlink()
 

@@ -42,3 +42,12 @@ class StreamWithSpots(DectrisV2Stream):
 def hits_appendix(frame):
     """One frame in twenty is a hit."""
     return {"hit": int(frame % 20 == 0)}
+
+
+def monitor_value(frame):
+    """Of one frame number or an array of them."""
+    return 0.5 + frame % 7 / 4
+
+
+def monitor_appendix(frame):
+    return {"i0": monitor_value(frame)}

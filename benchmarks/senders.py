@@ -81,14 +81,19 @@ class SendfileSender:
 
     def __init__(self, make_series, connections, ports):
         self._make_series, self._connections, self._ports = make_series, connections, ports
-        stream = make_series(0)
-        self._is_sls = stream.name == "sls"
-        self._payloads = stream.frames.payloads
+        streams = self._streams(0)
+        self._is_sls = streams[0].name == "sls"
+        self._payloads = [payload for stream in streams for payload in stream.frames.payloads]
         self._offsets = [0, *itertools.accumulate(map(len, self._payloads))]
         self._file = _memory_file("payloads")
         os.write(self._file, b"".join(self._payloads))
         self._accepting = ThreadPoolExecutor(32)
         self._lines = []
+
+    def _streams(self, count):
+        """One for all ports, or one for each."""
+        made = self._make_series(count)
+        return made if isinstance(made, list) else [made]
 
     def listen(self):
         """Open a line. Its connections are accepted in the background, so that daemons can start together."""
@@ -118,7 +123,8 @@ class SendfileSender:
 
     def prepare(self, count):
         """Build all headers of a series ahead. Returns the bytes that its frames take on the wire."""
-        self._series = self._make_series(count)
+        streams = self._streams(count)
+        self._series = streams[0]
         self._whole_streams = []
         if len(self._payloads[0]) < SMALL_PAYLOAD_BYTES:
             # A call for each small frame would be slower than the receiver, so each connection gets one file.
@@ -130,9 +136,15 @@ class SendfileSender:
                 file.flush()
                 self._whole_streams.append(file)
             return sum(file.tell() for file in self._whole_streams)
-        self._series, self._frames = _surroundings(self._series)
-        return self._ports * sum(
-            len(before) + len(self._payloads[which]) + len(after) for before, which, after in self._frames
+        self._frames = []
+        for index, stream in enumerate(streams):
+            self._series, frames = _surroundings(stream)
+            first = index * len(stream.frames.payloads)
+            self._frames.append([(before, first + which, after) for before, which, after in frames])
+        self._frames *= self._ports // len(streams)
+        return sum(
+            len(before) + len(self._payloads[which]) + len(after)
+            for before, which, after in itertools.chain(*self._frames)
         )
 
     def start(self, line):
@@ -156,8 +168,8 @@ class SendfileSender:
                 ]
             else:
                 # Like PUSH, deal each frame to a connection that has room.
-                frames = self._frames if self._is_sls else iter(self._frames)
-                work = [pool.submit(self._send_frames, sock, frames) for sock in sockets]
+                frames = self._frames if self._is_sls else [iter(self._frames[0])] * len(sockets)
+                work = [pool.submit(self._send_frames, *pair) for pair in zip(sockets, frames, strict=True)]
             for sending in work:
                 sending.result()
         return began
@@ -169,7 +181,7 @@ class SendfileSender:
         """
         [sock] = self._sockets(line)
         began, sent_at = time.monotonic(), []
-        for number, frame in enumerate(self._frames):
+        for number, frame in enumerate(self._frames[0]):
             time.sleep(max(0, began + number / rate - time.monotonic()))
             self._send_frames(sock, [frame], copying)
             sent_at.append(time.monotonic())

@@ -13,10 +13,13 @@ QUICK_GROUPS = (
     ("96", "96-3", "96-fields", "96-fields-3", "strips"),
     ("copy-threads", "spots", "jungfrau-4"),
     ("files", "files-4", "files-96", "files-hits"),
+    ("jungfrau-4m", "96-stream"),
+    ("xpcs", "average", "average-4"),
     ("16m-4", "prepare"),
 )
 _UNITS = {
     "frames_per_s": "frames/s",
+    "whole_frames_per_s": "whole frames/s",
     "latency_p50_ms": "ms (median)",
     "latency_p99_ms": "ms (99th percentile)",
     "cpu_s_per_gb": "CPU s/GB",
@@ -36,13 +39,17 @@ def _with_range(runs, key):
 
 
 class Target(NamedTuple):
-    """A bound on the median of one figure or, with `yardsticks`, on its ratio to the lowest of theirs."""
+    """A bound on the median of one figure or, with `yardsticks`, on its ratio to the lowest of theirs.
+
+    A figure that reaches `enough` meets the target whatever its ratio is.
+    """
 
     label: str
     yardsticks: tuple[str, ...] = ()
     key: str = "frames_per_s"
     least: float | None = None
     most: float | None = None
+    enough: float | None = None
 
     def verdict(self, figures):
         """`met`, `MISSED` or `not judged`, and a line with the figures behind that."""
@@ -61,13 +68,18 @@ class Target(NamedTuple):
             return "no target", text
         if self.least is None:
             return "met" if value <= self.most else "MISSED", f"{text}, at most {_number(self.most)}"
-        return "met" if value >= self.least else "MISSED", f"{text}, at least {_number(self.least)}"
+        is_met, text = value >= self.least, f"{text}, at least {_number(self.least)}"
+        if self.enough is not None:
+            is_met |= median(figures[self.label], self.key) >= self.enough
+            text += f" or {_number(self.enough)} {_UNITS[self.key]}"
+        return "met" if is_met else "MISSED", text
 
 
 _ONE_CONNECTION = [Target("ingestd", (LIMIT,), least=0.85), Target("ingestd", ("libzmq",), least=1.15)]
 _LARGE_FRAMES = Target("ingestd", (LIMIT,), least=0.75)
 _FORWARDING = Target("forwarding", ("ingestd", READER), least=0.85)
 _WRITING = Target("with files", ("ingestd", WRITEV), least=0.8)
+_AVERAGING = Target("normalised and averaged", ("ingestd",), least=0.95)
 
 TARGETS = {
     "sustained": _ONE_CONNECTION,
@@ -80,6 +92,20 @@ TARGETS = {
     "96-3": [Target("ingestd", (BARE,), least=0.65)],
     "96-fields": [Target("ingestd", (BARE,), least=0.5)],
     "96-fields-3": [Target("ingestd", (BARE,), least=0.5)],
+    "96-stream": [Target("with a side stream", ("ingestd",), least=0.8)],
+    "jungfrau-4m": [
+        Target("assembled", ("stats by port",), least=0.85),
+        *(
+            Target(label, key="whole_frames_per_s")
+            for label in ("assembled", "with track", "with hits as photons")
+        ),
+    ],
+    "average": [_AVERAGING],
+    "average-4": [_AVERAGING],
+    "xpcs": [
+        Target("stats and xpcs", ("stats",), least=0.75, enough=20_000),
+        Target("stats and xpcs", ("scikit-beam",)),
+    ],
     "files": [_WRITING],
     "files-4": [_WRITING],
     "files-96": [Target("with files", least=300_000)],

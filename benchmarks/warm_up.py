@@ -24,7 +24,7 @@ def fill_caches(workload, device):
         work = []
         if "azimuthal" in workload.analyses and workload.shape not in _shapes_with_matrix:
             _shapes_with_matrix.add(workload.shape)
-            config = {"device": device, "analyses": workload.sections([])["analyses"]}
+            config = {"device": device, "analyses": workload.but(header="plain").sections([])["analyses"]}
             work.append(process.submit(_cache_matrix, workload.shape, config))
         frames_of(workload.source)
         work.append(thread.submit(encoded, workload.source))

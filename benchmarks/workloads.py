@@ -11,7 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks import xpcs
-from benchmarks.headers import FRAME_FIELDS, StreamWithSpots, field_values, fields_appendix, hits_appendix
+from benchmarks.headers import (
+    FRAME_FIELDS,
+    StreamWithSpots,
+    field_values,
+    fields_appendix,
+    hits_appendix,
+    monitor_appendix,
+    monitor_value,
+)
+from benchmarks.side_stream import side_values
 from ingestd.formats.events import Codec, make_layout
 from ingestd.formats.host_decode import decode_chunk
 from ingestd.simulator.frames import bragg_spots, jungfrau_gains, jungfrau_pedestals, make_frames
@@ -102,10 +111,15 @@ def expected_sums(source):
     frames = frames_of(source)
     if source != "jungfrau":
         return np.array([frame.sum(dtype=np.int64, where=frame != 65535) for frame in frames])
-    stage = np.minimum(frames >> 14, 2)
     pedestals, gains = jungfrau_pedestals(frames.shape[1:]), jungfrau_gains(frames.shape[1:])
-    energy = ((frames & 0x3FFF) - np.choose(stage, pedestals).astype(float)) / np.choose(stage, gains)
-    return energy.sum(axis=(1, 2), where=~np.isin(frames, [0xFFFF, 0xC000, 0x4000]))
+    return np.nansum(jungfrau_energies(frames, pedestals, gains), axis=(1, 2))
+
+
+def jungfrau_energies(words, pedestals, gains):
+    """In keV, and NaN where a word marks its pixel as saturated or invalid."""
+    stage = np.minimum(words >> 14, 2)
+    energy = ((words & 0x3FFF) - np.choose(stage, pedestals).astype(float)) / np.choose(stage, gains)
+    return np.where(np.isin(words, [0xFFFF, 0xC000, 0x4000]), np.nan, energy)
 
 
 @functools.cache
@@ -141,13 +155,16 @@ def planted_spots(source, which):
 
 @dataclass(frozen=True)
 class Workload:
-    """`header` is `plain`, `fields` for two `frame_fields`, `hits` for a flag, or `spots` for a list."""
+    """`header` is `plain`, `fields` for two `frame_fields`, `hits` for a flag, `spots` for a list, or
+    `monitor` for an i0, by which I(q) is then normalised and averaged.
+    """
 
     source: str
     analyses: tuple[str, ...] = ("stats", "azimuthal")
     connections: int = 1
     format: str = "dectris-v2"
     header: str = "plain"
+    side_stream: bool = False
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -165,10 +182,17 @@ class Workload:
         """slsReceiver has a socket for each connection, and every one of them sends every frame."""
         return self.connections if self.format == "sls" else 1
 
+    @property
+    def parts_of_a_frame(self):
+        """How many of the frames sent make one frame of the results."""
+        return 1
+
     def series_maker(self):
         """A function from a number of frames to a `Stream`. Unlike a stream, it can go to another process."""
         kind = StreamWithSpots if self.header == "spots" else FORMATS[self.format]
-        appendix = {"fields": fields_appendix, "hits": hits_appendix}.get(self.header)
+        appendix = {"fields": fields_appendix, "hits": hits_appendix, "monitor": monitor_appendix}.get(
+            self.header
+        )
         return functools.partial(kind, encoded(self.source), appendix=appendix)
 
     def sections(self, addresses):
@@ -194,6 +218,9 @@ class Workload:
             sections["input"]["frame_fields"] = FRAME_FIELDS
         if self.header == "hits":
             sections["input"]["frame_fields"] = {"hit": "hit"}
+        if self.header == "monitor":
+            sections["input"]["frame_fields"] = {"i0": "user_data.i0"}
+            sections["analyses"]["azimuthal"] |= {"normalize": "i0", "average": True}
         if self.source == "jungfrau":
             sections["corrections"] = {"jungfrau": _jungfrau_files(self.shape)}
         return sections
@@ -203,8 +230,11 @@ class Workload:
         for name in expected.keys() & self.analyses:
             expected[name](self.source)
 
-    def check(self, name, arrays):
-        """Raises unless a result message is right."""
+    def check(self, name, arrays, port=0):
+        """Raises unless a result message is right. `port` counts the sender's sockets."""
+        if self.side_stream:
+            for field, values in side_values(arrays["frame"]).items():
+                np.testing.assert_array_equal(arrays[field], values)
         if self.header == "fields":
             for field, values in field_values(arrays["frame"]).items():
                 np.testing.assert_array_equal(arrays[field], values)
@@ -218,8 +248,28 @@ class Workload:
             np.testing.assert_allclose(arrays["center_of_mass"], centres[which], rtol=1e-5)
         elif name == "peaks":
             self._check_peaks(arrays, which)
+        elif self.header == "monitor":
+            self.check_intensities(arrays["intensity"] * monitor_value(arrays["frame"])[:, None], which)
         else:
             self.check_intensities(arrays["intensity"], which)
+
+    def check_summaries(self, summaries, count):
+        """`summaries` has each one's arrays by name, for a series of `count` frames."""
+        if "xpcs" in self.analyses:
+            xpcs.check_summary(summaries["xpcs"], frames_of(self.source), count)
+        if self.header == "monitor":
+            # All frames have the same valid pixels, so summing their curves is summing their signals.
+            curves, frames = expected_intensities(self.source), np.arange(count)
+            total = np.bincount(frames % len(curves), minlength=len(curves)) @ curves.astype(float)
+            expected = np.where(curves[0] == 65535, np.nan, total / monitor_value(frames).sum())
+            np.testing.assert_allclose(summaries["azimuthal"]["intensity"], expected, rtol=1e-4)
+
+    def kept_frames(self, count):
+        return list(range(0, count, 20 if self.header == "hits" else 1))
+
+    def check_kept(self, frame, image):
+        frames = frames_of(self.source)
+        np.testing.assert_array_equal(image, frames[frame % len(frames)])
 
     def _check_peaks(self, arrays, which):
         lists = np.split(np.column_stack([arrays["row"], arrays["column"]]), np.cumsum(arrays["count"])[:-1])

@@ -38,6 +38,23 @@ def settings(shape):
     return {"type": "xpcs", "labels": labels, "buffers": BUFFERS, "levels": LEVELS}
 
 
+def check_summary(summary, frames, count):
+    """Check the first level's lags for a series that cycles through `frames`, and that all others are there.
+
+    The reference would take minutes on the whole series, so each distinct pair is weighted by its number.
+    """
+    labels = np.where((frames == _INVALID).any(axis=0), 0, labels_for(frames.shape[1:]))
+    assert np.isfinite(summary["g2"]).all()
+    assert summary["lag"][-1] >= min(count // 2, (BUFFERS - 1) << (LEVELS - 1)), summary["lag"]
+    for region in range(REGIONS):
+        values = frames[:, labels == region + 1].astype(np.float64)
+        products, means = values @ values.T / values.shape[1], values.mean(axis=1)
+        for lag in range(BUFFERS):
+            earlier, later = np.arange(count - lag) % len(frames), np.arange(lag, count) % len(frames)
+            expected = products[earlier, later].mean() / (means[earlier].mean() * means[later].mean())
+            np.testing.assert_allclose(summary["g2"][lag, region], expected, rtol=1e-5)
+
+
 def scikit_beam(frames, runs):
     """Its rate on decoded frames in memory, if it is installed. The frames repeat, and g2 must be right."""
     if importlib.util.find_spec("skbeam") is None:

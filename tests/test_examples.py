@@ -9,16 +9,19 @@ import numpy as np
 import pytest
 import yaml
 
+from ingestd.cli.main import app
 from ingestd.cli.options import DETECTOR_ENDPOINT, RESULTS_ENDPOINT
 from ingestd.simulator.frames import bragg_spots, diffraction_expectations, make_frames
-from ingestd.simulator.geometry import RING_Q
+from ingestd.simulator.geometry import RING_Q, Geometry, module_gaps
 from ingestd.simulator.modules import ModuleGrid
+from ingestd.simulator.small_angle import decay_frames, sphere_intensity
 from tests.analyses.peaks_reference import distances, peak_lists
 from tests.commands import Command
 from tests.files.kept import master_of, read_master
 from tests.harness import DEVICE, Daemon, assert_stats, free_address, valid_pixels
 
 EXAMPLES = Path(__file__).parent.parent / "config"
+SAXS = EXAMPLES / "saxs.yaml"
 COUNT, DISTINCT = 40, 8
 
 
@@ -66,12 +69,25 @@ def check_jungfrau(outcome):
     check_spots(outcome, grid.shape)
 
 
+def check_xpcs(outcome):
+    summary, q = outcome.summary("g2"), Geometry((96, 96), small_angle=True).q()
+    lag, g2 = summary["lag"][1:], summary["g2"][1:]  # lag 0 has the shot noise too
+    assert lag[-1] == 448
+    for ring, middle in enumerate([0.65, 0.95, 1.25, 1.55, 1.85]):
+        decays = decay_frames(q[(np.abs(q - middle) < 0.15) & ~module_gaps(q.shape)])
+        early = lag <= decays.mean()
+        slope, _ = np.polyfit(lag[early], np.log(g2[early, ring] - 1), 1)
+        assert -1 / slope == pytest.approx(decay_frames(middle), rel=0.1)
+        np.testing.assert_allclose(g2[:, ring], 1 + np.exp(-lag[:, None] / decays).mean(axis=1), atol=0.04)
+
+
 CHECKS = {
     "minimal": check_minimal,
     "powder": check_powder,
     "serial-crystallography": lambda outcome: check_spots(outcome, (1062, 1028)),
     "4d-stem": check_stem,
     "jungfrau": check_jungfrau,
+    "xpcs": check_xpcs,
 }
 
 
@@ -94,7 +110,7 @@ def with_free_ports(text):
     return text
 
 
-@pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.yaml")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", sorted(set(EXAMPLES.glob("*.yaml")) - {SAXS}), ids=lambda file: file.stem)
 def test_example(tmp_path, file):
     text = with_free_ports(file.read_text())
     *preparations, run, watch, feed = map(shlex.split, re.findall(r"^#   ingestd (.*)$", text, re.MULTILINE))
@@ -117,9 +133,53 @@ def test_example(tmp_path, file):
     with ExampleDaemon(tmp_path / "config", **sections) as daemon, Command(*feed) as simulator:
         outcome = daemon.next_outcome()
         simulator.finish()
-        if files := sections["output"].get("files"):
+        if (files := sections["output"].get("files")) and files.get("frames") == "none":
+            assert daemon.saved(outcome)["complete"]
+        elif files:
             kept = read_master(master_of(daemon.saved(outcome)))
             assert kept.complete and kept.frame == list(range(0, COUNT, 2 if "frames" in files else 1))
     assert outcome.ledger["complete"], outcome.ledger
     assert "WARNING" not in re.sub(".*no working GPU.*", "", daemon.log)
     CHECKS[file.stem](outcome)
+
+
+def test_saxs_leads_from_the_buffer_to_the_exported_curve(tmp_path, monkeypatch, capsys):
+    text = SAXS.read_text()
+    calibrate, run, *steps = map(
+        shlex.split, re.findall(r"^#   (?:id=\$\()?ingestd (.*?)\)?$", text, re.MULTILINE)
+    )
+    sections = yaml.safe_load(text)
+    assert run == ["run", "config/saxs.yaml"]
+    assert (sections["input"]["endpoints"], sections["control"]) == (DETECTOR_ENDPOINT, "127.0.0.1:8561")
+    del sections["output"]["publish"]
+    sections["input"]["endpoints"], sections["control"] = (
+        free_address(),
+        free_address().removeprefix("tcp://"),
+    )
+    monkeypatch.setenv("INGESTD_CONTROL", sections["control"])
+    monkeypatch.chdir(tmp_path)
+
+    with Command(*calibrate) as command:
+        command.finish()
+    with ExampleDaemon(tmp_path / "config", **sections) as daemon:
+        printed = ""
+        for name, *arguments in steps:
+            if name == "simulate":
+                with Command(name, sections["input"]["endpoints"], *arguments) as simulator:
+                    daemon.saved(daemon.next_outcome())
+                    simulator.finish()
+            else:
+                app(
+                    [name, *(word.replace("$id", printed.strip()) for word in arguments)],
+                    standalone_mode=False,
+                )
+                printed, said = capsys.readouterr()
+                assert "warning" not in said
+    assert "WARNING" not in re.sub(".*no working GPU.*", "", daemon.log)
+
+    q, intensity, sigma = np.loadtxt("config/data/spheres.dat").T
+    assert len(q) == 100
+    planted = sphere_intensity(10 * q)
+    # Where the curve is steep, the width of bins and pixels shows.
+    assert (np.abs(intensity - planted) < 0.015 * planted + 4 * sigma).all()
+    assert 0.4 < np.std(((intensity - planted) / sigma)[q > 0.14]) < 1.5

@@ -10,6 +10,7 @@ from ingestd.cli.check import check
 from ingestd.cli.control import prepare, reload, wait
 from ingestd.cli.demo.command import demo
 from ingestd.cli.doctor import doctor
+from ingestd.cli.export import export
 from ingestd.cli.init import init, schema
 from ingestd.cli.pedestal import pedestal
 from ingestd.cli.process import process
@@ -65,6 +66,7 @@ app.command()(reload)
 app.command()(record)
 app.command()(replay)
 app.command()(save)
+app.command()(export)
 app.command()(unit)
 app.command()(schema)
 

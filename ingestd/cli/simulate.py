@@ -15,16 +15,20 @@ from ingestd.cli.signals import exit_on_signal, stop_on_signal
 from ingestd.errors import UserError
 
 _DEFAULT_SHAPES = {"stem": (96, 96), "jungfrau": (512, 1024)}
+_DEFAULT_SHAPES |= {"buffer": (192, 192), "spheres": (192, 192), "speckle": (96, 96)}
 _EIGER2_4M = (2162, 2068)
 _DEFAULT_DISTINCT = 8
 _MOST_PORTS = 256
+_BRIGHTEST_BEAM = 1000
 
 
 def simulate(
     endpoint: SendEndpoint = DETECTOR_ENDPOINT,
     format: Annotated[str, typer.Option(help="dectris-v1, dectris-v2, array or sls.")] = "dectris-v2",
     dialect: Annotated[str | None, typer.Option(help="Of array: array-1.0, stins or pyzmq.")] = None,
-    pattern: Annotated[str, typer.Option(help="powder, crystal, stem or jungfrau.")] = "powder",
+    pattern: Annotated[
+        str, typer.Option(help="powder, crystal, stem, jungfrau, buffer, spheres or speckle.")
+    ] = "powder",
     shape: Annotated[str | None, typer.Option(help="ROWSxCOLUMNS. Left out, it suits the pattern.")] = None,
     dtype: Annotated[
         str, typer.Option(help="uint8, uint16, uint32, int8, int16, int32 or float32.")
@@ -45,7 +49,10 @@ def simulate(
     ] = False,
     distinct: Annotated[
         int | None,
-        typer.Option(min=1, help="Different frames to cycle through. Left out: 8; for stem or --dark, all."),
+        typer.Option(
+            min=1,
+            help="Different frames to cycle through. Left out: 8 for powder, crystal and jungfrau, else all.",
+        ),
     ] = None,
     header_detail: Annotated[str, typer.Option(help="none, basic, or all, which sends the mask.")] = "basic",
     socket: Annotated[SendingSocket | None, typer.Option(help="Left out: pub for sls, else push.")] = None,
@@ -54,6 +61,12 @@ def simulate(
     side_stream: Annotated[
         str | None, typer.Option(help="Bind a PUSH socket here, and send each frame's x, y and i0 as JSON.")
     ] = None,
+    monitor: Annotated[
+        float | None,
+        typer.Option(
+            help="Let the beam swing about this intensity, such as 1, and send it as each frame's i0."
+        ),
+    ] = None,
     write_calibration: Annotated[
         Path | None, typer.Option(help="Write the pattern's calibration files to this folder; send nothing.")
     ] = None,
@@ -61,8 +74,8 @@ def simulate(
     """Be a detector: send synthetic frames in any input format."""
     exit_on_signal()
     from ingestd.cli.progress import say, show_progress
-    from ingestd.simulator import calibration, jungfrau
-    from ingestd.simulator.frames import make_frames
+    from ingestd.simulator import calibration, jungfrau, small_angle
+    from ingestd.simulator.frames import PATTERNS_WITH_GAPS, beam_intensity, make_frames, monitor_values
     from ingestd.simulator.geometry import module_gaps
     from ingestd.simulator.modules import ModuleGrid
     from ingestd.simulator.playback import play
@@ -98,11 +111,26 @@ def simulate(
         raise UserError(
             f"{jungfrau_option} sends raw words: use --format sls, without --dtype and --encoding"
         )
+    if monitor is not None and not 0 < monitor <= _BRIGHTEST_BEAM:
+        raise UserError(
+            f"--monitor is the beam's relative intensity: give above 0 and up to {_BRIGHTEST_BEAM}"
+        )
+    if monitor and (jungfrau_option or channels != 1):
+        raise UserError("--monitor is for one lit channel: leave out --channels, --modules and --dark")
     endpoints = _consecutive_ports(endpoint, len(grid.ports) if grid else channels if format == "sls" else 1)
 
-    distinct = min(count, distinct or (count if pattern == "stem" or dark else _DEFAULT_DISTINCT))
+    is_small_angle = pattern in small_angle.PATTERNS
+    # Repeated frames would spoil a scan's map, the errors of an average, and g2.
+    all_differ = pattern == "stem" or dark or is_small_angle
+    distinct = min(count, distinct or (count if all_differ else _DEFAULT_DISTINCT))
+    if pattern == "speckle" and distinct < count:
+        say(f"The speckle repeats, so g2 holds only for lags well below {distinct // 2} frames")
+    i0 = [1.0 if is_small_angle else beam_intensity(index) for index in range(distinct)]
     frame_time = 1 / rate if rate else 0.001
     format_options: dict[str, Any] = {"dialect": dialect} if dialect else {}
+    if monitor:
+        i0 = monitor_values(monitor, distinct)
+        format_options["appendix"] = lambda frame: {"i0": i0[frame % len(i0)]}
     # The series that are sent in turn, each as a stream for each port.
     cycle: Sequence[Sequence[Stream]]
     try:
@@ -115,13 +143,21 @@ def simulate(
         else:
             stream = make_stream(
                 format,
-                make_frames(pattern, frame_shape, dtype, distinct),
+                make_frames(
+                    pattern,
+                    frame_shape,
+                    dtype,
+                    distinct,
+                    monitor=i0 if monitor else None,
+                    cycled=distinct < count,
+                ),
                 encoding,
                 count=count,
                 frame_time=frame_time,
                 channels=channels,
                 header_detail=header_detail,
-                mask=module_gaps(frame_shape) if pattern in ("powder", "crystal") else None,
+                mask=module_gaps(frame_shape) if pattern in PATTERNS_WITH_GAPS else None,
+                small_angle=is_small_angle,
                 **format_options,
             )
             cycle = [stream.ports()]
@@ -130,7 +166,7 @@ def simulate(
     total = series * len(cycle)
 
     stop = stop_on_signal()
-    side = SideStream(side_stream, count, distinct, rate) if side_stream else None
+    side = SideStream(side_stream, count, i0, rate) if side_stream else None
     with side or nullcontext(), suppress(StoppedError), ExitStack() as stack:
         senders = [
             stack.enter_context(

@@ -1,18 +1,21 @@
 """Synthetic frames that look and compress like real ones."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ingestd.errors import UserError
+from ingestd.simulator import small_angle
 from ingestd.simulator.geometry import PHOTON_ENERGY_KEV, RING_Q, Geometry, Shape, module_gaps, poni_text
 
 __all__ = ["PATTERNS", "bragg_spots", "jungfrau_gains", "jungfrau_pedestals", "make_frames", "poni_text"]
 
-PATTERNS = ("powder", "crystal", "stem", "jungfrau")
+PATTERNS = ("powder", "crystal", "stem", "jungfrau", *small_angle.PATTERNS)
+PATTERNS_WITH_GAPS = ("powder", "crystal", *small_angle.PATTERNS)
 
 _RING_HEIGHTS = (8.0, 12.0, 6.0, 3.0, 6.0, 4.0, 1.5, 4.0, 3.0)
 _SPOT_REACH = 3  # pixels on each side of a spot's centre that get its photons
@@ -26,7 +29,7 @@ STAGE_SWITCHES_KEV = (280.0, 8000.0)
 READ_NOISE_ADU = 8.0
 
 # Seeds for random streams that must be independent of each other.
-_NOISE, _SPOTS, _PEDESTALS, _GAINS = range(4)
+_NOISE, _SPOTS, _PEDESTALS, _GAINS, _SPECKLE = range(5)
 
 
 def make_frames(
@@ -39,6 +42,8 @@ def make_frames(
     brightness: float = 1.0,
     gaps: bool = True,
     scan: Shape | None = None,
+    monitor: Sequence[float] | None = None,
+    cycled: bool = False,
 ) -> NDArray[Any]:
     """Make `count` different frames, as one array of (count, rows, columns).
 
@@ -47,12 +52,17 @@ def make_frames(
     pattern
         `powder`: rings at `geometry.RING_Q`. `crystal`: the same, with `bragg_spots` on even frames.
         `stem`: a disc that shifts and dims over a scan. `jungfrau`: `crystal` without gaps, as raw words.
+        `buffer`, `spheres` and `speckle`: see `small_angle`.
     brightness
         Scales the expected counts. Integer pixels saturate one below the type's maximum.
     gaps
-        Whether `powder` and `crystal` have `module_gaps`: the type's maximum, or NaN in float frames.
+        Whether `PATTERNS_WITH_GAPS` have `module_gaps`: the type's maximum, or NaN in float frames.
     scan
         The (rows, columns) of a `stem` scan. Left out, it is the smallest square that holds `count`.
+    monitor
+        The beam's intensity in each frame, in the place of the rings' usual flicker.
+    cycled
+        Whether the first frame will follow the last. `speckle` then has no jump there.
     """
     pixel_type: np.dtype[Any] = np.dtype(dtype)
     if pattern not in PATTERNS:
@@ -62,8 +72,16 @@ def make_frames(
     if pattern == "stem":
         side = smallest_square(count)
         expectations = _stem_expectations(shape, count, scan or (side, side))
+    elif pattern == "speckle":
+        expectations = small_angle.speckle_expectations(shape, count, [seed, _SPECKLE], cycled)
+    elif pattern in small_angle.PATTERNS:
+        expectations = itertools.repeat(small_angle.solution(shape, with_spheres=pattern == "spheres"), count)
     else:
-        expectations = diffraction_expectations(shape, count, seed, with_spots=pattern != "powder")
+        expectations = diffraction_expectations(
+            shape, count, seed, with_spots=pattern != "powder", flicker=monitor is None
+        )
+    if monitor is not None:
+        expectations = (expected * i0 for expected, i0 in zip(expectations, monitor, strict=True))
 
     random = np.random.default_rng([seed, _NOISE])
     frames = np.empty((count, *shape), pixel_type)
@@ -75,7 +93,7 @@ def make_frames(
             frame[...] = _jungfrau_words(photons, *calibration, random)
         else:
             frame[...] = photons if is_float else np.minimum(photons, np.iinfo(pixel_type).max - 1)
-    if gaps and pattern in ("powder", "crystal"):
+    if gaps and pattern in PATTERNS_WITH_GAPS:
         np.copyto(frames, np.nan if is_float else np.iinfo(pixel_type).max, where=module_gaps(shape))
     return frames
 
@@ -101,6 +119,11 @@ def smallest_square(count: int) -> int:
 def beam_intensity(index: int) -> float:
     """The beam flickers: this factor scales the rings of one frame."""
     return 1 + 0.05 * math.sin(index)
+
+
+def monitor_values(level: float, count: int) -> list[float]:
+    """A beam that swings by 30% about `level`, so that frames which are not normalised stand out."""
+    return [round(1 + 0.3 * math.sin(index), 4) * level for index in range(count)]
 
 
 def jungfrau_pedestals(shape: Shape, module: int = 0) -> NDArray[np.float32]:
@@ -133,11 +156,13 @@ def _jungfrau_words(
     return words
 
 
-def diffraction_expectations(shape: Shape, count: int, seed: int, with_spots: bool) -> Iterator[NDArray[Any]]:
+def diffraction_expectations(
+    shape: Shape, count: int, seed: int, with_spots: bool, flicker: bool = True
+) -> Iterator[NDArray[Any]]:
     """Each frame's expected photons, without module gaps."""
     powder = _powder(shape)
     for index in range(count):
-        expected = powder * beam_intensity(index)
+        expected = powder * (beam_intensity(index) if flicker else 1.0)
         if with_spots:
             for row, column, photons in bragg_spots(shape, index, seed):
                 (rows, row_share), (columns, column_share) = _spot_profile(row), _spot_profile(column)

@@ -28,10 +28,12 @@ class Geometry:
     """Where a detector of this shape stands. Smaller ones stand nearer, so all see the same rings."""
 
     shape: Shape
+    small_angle: bool = False
+    """Twenty times as far away, so that the edges are at about 2.2 nm^-1."""
 
     @property
     def distance_m(self) -> float:
-        return 0.7 * max(self.shape) * PIXEL_SIZE_M
+        return (14 if self.small_angle else 0.7) * max(self.shape) * PIXEL_SIZE_M
 
     @property
     def beam_center(self) -> tuple[float, float]:
@@ -49,9 +51,9 @@ class Geometry:
         return np.asarray(np.sin(two_theta / 2) * (4e-9 * math.pi / WAVELENGTH_M), np.float32)
 
 
-def poni_text(shape: Shape) -> str:
-    """The pyFAI .poni file that describes `powder` and `crystal` frames of this shape."""
-    geometry = Geometry(shape)
+def poni_text(shape: Shape, small_angle: bool = False) -> str:
+    """The pyFAI .poni file that describes simulated frames of this shape."""
+    geometry = Geometry(shape, small_angle)
     detector = {"pixel1": PIXEL_SIZE_M, "pixel2": PIXEL_SIZE_M, "max_shape": list(shape)}
     row, column = geometry.beam_center
     return (

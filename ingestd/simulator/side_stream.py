@@ -4,12 +4,13 @@ import json
 import math
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import Self
 
 import zmq
 
 from ingestd.errors import UserError
-from ingestd.simulator.frames import beam_intensity, smallest_square
+from ingestd.simulator.frames import smallest_square
 from ingestd.util.zmq_sockets import attach
 
 _LARGEST_BLOCK = 64
@@ -25,13 +26,15 @@ class SideStream:
 
     Parameters
     ----------
-    count, distinct, rate
-        The frames in a series, how many of them differ, and how many are sent a second (0 for no limit).
+    count, rate
+        The frames in a series, and how many are sent a second (0 for no limit).
+    i0
+        The beam's intensity in each of the frames that the series cycles through.
     """
 
-    def __init__(self, endpoint: str, count: int, distinct: int, rate: float) -> None:
+    def __init__(self, endpoint: str, count: int, i0: Sequence[float], rate: float) -> None:
         self._count, self._side = count, smallest_square(count)
-        self._distinct = distinct
+        self._i0 = i0
         self._block = min(math.ceil(rate * _BLOCK_S), _LARGEST_BLOCK) or _LARGEST_BLOCK
         self._waiting: deque[bytes] = deque(maxlen=_KEPT_MESSAGES)
         #: How many messages no reader has taken so far.
@@ -56,7 +59,7 @@ class SideStream:
             "frame": list(frames),
             "x": [frame % self._side for frame in frames],
             "y": [frame // self._side for frame in frames],
-            "i0": [beam_intensity(frame % self._distinct) for frame in frames],
+            "i0": [self._i0[frame % len(self._i0)] for frame in frames],
         }
         self._waiting.append(json.dumps(message).encode())
         self.unsent += 1

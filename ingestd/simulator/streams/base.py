@@ -55,6 +55,8 @@ class Stream(ABC):
     start_appendix, appendix
         The user's data in the start message and in each image: `user_data` in Stream V2, more header keys
         in `array`, `addJsonHeader` in `sls`. `appendix` may be a function of the frame number.
+    small_angle
+        Which `Geometry` a simulated detector announces.
     """
 
     name: ClassVar[str]
@@ -75,6 +77,7 @@ class Stream(ABC):
     metadata: Mapping[str, Any] = field(default_factory=dict)
     start_appendix: Any = None
     appendix: Any = None
+    small_angle: bool = False
 
     def __post_init__(self) -> None:
         if self.frames.dtype.name not in self.pixel_types:

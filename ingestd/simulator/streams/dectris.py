@@ -15,7 +15,7 @@ def experiment(stream: Stream) -> Mapping[str, Any]:
     """The stream's own experiment or else the simulated one, in Stream V1's names and units."""
     if stream.experiment is not None:
         return stream.experiment
-    geometry = Geometry(stream.frames.shape)
+    geometry = Geometry(stream.frames.shape, stream.small_angle)
     dtype = stream.frames.dtype
     return {
         "beam_center_x": geometry.beam_center[1],

@@ -1,0 +1,1 @@
+"""Saved results in the formats that other programs read."""
