@@ -182,4 +182,4 @@ def test_saxs_leads_from_the_buffer_to_the_exported_curve(tmp_path, monkeypatch,
     planted = sphere_intensity(10 * q)
     # Where the curve is steep, the width of bins and pixels shows.
     assert (np.abs(intensity - planted) < 0.015 * planted + 4 * sigma).all()
-    assert 0.4 < np.std(((intensity - planted) / sigma)[q > 0.14]) < 1.5
+    assert 0.7 < np.std(((intensity - planted) / sigma)[q > 0.14]) < 1.3

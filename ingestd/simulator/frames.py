@@ -29,7 +29,7 @@ STAGE_SWITCHES_KEV = (280.0, 8000.0)
 READ_NOISE_ADU = 8.0
 
 # Seeds for random streams that must be independent of each other.
-_NOISE, _SPOTS, _PEDESTALS, _GAINS, _SPECKLE = range(5)
+_NOISE, _SPOTS, _PEDESTALS, _GAINS, _SPECKLE, _SAMPLE_NOISE = range(6)
 
 
 def make_frames(
@@ -83,7 +83,8 @@ def make_frames(
     if monitor is not None:
         expectations = (expected * i0 for expected, i0 in zip(expectations, monitor, strict=True))
 
-    random = np.random.default_rng([seed, _NOISE])
+    # A sample that shared its buffer's noise would lose some of it in the subtraction.
+    random = np.random.default_rng([seed, _SAMPLE_NOISE if pattern == "spheres" else _NOISE])
     frames = np.empty((count, *shape), pixel_type)
     is_float = pixel_type.kind == "f"
     calibration = (jungfrau_pedestals(shape), jungfrau_gains(shape)) if pattern == "jungfrau" else None
