@@ -3,6 +3,7 @@
 import contextlib
 import re
 import shlex
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -158,23 +159,20 @@ def test_saxs_leads_from_the_buffer_to_the_exported_curve(tmp_path, monkeypatch,
     )
     monkeypatch.setenv("INGESTD_CONTROL", sections["control"])
     monkeypatch.chdir(tmp_path)
+    # The commands run in this process, which keeps its own signal handlers.
+    monkeypatch.setattr("ingestd.cli.simulate.exit_on_signal", lambda: None)
+    monkeypatch.setattr("ingestd.cli.simulate.stop_on_signal", threading.Event)
 
-    with Command(*calibrate) as command:
-        command.finish()
+    app(calibrate, standalone_mode=False)
     with ExampleDaemon(tmp_path / "config", **sections) as daemon:
-        printed = ""
+        series_id = ""
         for name, *arguments in steps:
             if name == "simulate":
-                with Command(name, sections["input"]["endpoints"], *arguments) as simulator:
-                    daemon.saved(daemon.next_outcome())
-                    simulator.finish()
-            else:
-                app(
-                    [name, *(word.replace("$id", printed.strip()) for word in arguments)],
-                    standalone_mode=False,
-                )
-                printed, said = capsys.readouterr()
-                assert "warning" not in said
+                arguments.insert(0, sections["input"]["endpoints"])
+            app([name, *(word.replace("$id", series_id) for word in arguments)], standalone_mode=False)
+            printed, said = capsys.readouterr()
+            assert "warning" not in said
+            series_id = printed.strip() if name == "prepare" else series_id
     assert "WARNING" not in re.sub(".*no working GPU.*", "", daemon.log)
 
     q, intensity, sigma = np.loadtxt("config/data/spheres.dat").T
