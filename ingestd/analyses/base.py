@@ -7,7 +7,7 @@ which launches kernels on batches and names what comes back. A plan may open a `
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
@@ -55,6 +55,18 @@ class Summary(ABC):
     @abstractmethod
     def finish(self) -> list[Array]:
         """Return the arrays to publish. Runs on a worker thread after the last batch, and may block."""
+
+    def _snapshot(self) -> list[Array] | None:
+        """What `finish` would return now, or None if it cannot tell.
+
+        It runs on the same worker thread as `finish`, while batches go on, and may block.
+        """
+        return None
+
+    @property
+    def _warnings(self) -> list[str]:
+        """Sentences for the series' `warnings`. They are read after `finish`."""
+        return []
 
 
 @dataclass
@@ -129,6 +141,10 @@ class Analysis(ABC, Generic[SettingsT]):
     def _referenced_files(self) -> list[Path]:
         """Files that the analysis reads but its settings do not name, such as a .poni file's spline."""
         return []
+
+    def _from_stream(self) -> Collection[str]:
+        """The dimensions in a start message that its plans depend on."""
+        return ()
 
     def _geometry(self, channel: str) -> Geometry | None:
         """The .poni file that it uses for a channel, which each series is compared with."""

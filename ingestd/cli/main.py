@@ -10,7 +10,9 @@ from ingestd.cli.check import check
 from ingestd.cli.control import prepare, reload, wait
 from ingestd.cli.demo.command import demo
 from ingestd.cli.doctor import doctor
+from ingestd.cli.export import export
 from ingestd.cli.init import init, schema
+from ingestd.cli.pedestal import pedestal
 from ingestd.cli.process import process
 from ingestd.cli.record import record
 from ingestd.cli.replay import replay
@@ -50,6 +52,7 @@ def _options(
 
 app.command()(run)
 app.command()(process)
+app.command()(pedestal)
 app.command()(init)
 app.command()(check)
 app.command()(demo)
@@ -63,6 +66,7 @@ app.command()(reload)
 app.command()(record)
 app.command()(replay)
 app.command()(save)
+app.command()(export)
 app.command()(unit)
 app.command()(schema)
 

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from ingestd.config.corrections import Corrections
+from ingestd.config.detector import Detector
 from ingestd.config.endpoint import Endpoint
 from ingestd.config.fields import (
     Address,
@@ -33,6 +34,7 @@ from ingestd.config.files import Files
 from ingestd.config.given import dotted
 from ingestd.config.http_address import HttpAddress
 from ingestd.config.quantities import GIB, KIB, MIB
+from ingestd.config.streams import SideStream
 from ingestd.util.limits import SLOTS_PER_CONNECTION
 
 VERSION = 1
@@ -46,13 +48,19 @@ _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 _Z85_KEY = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
 
 
-def _check_name(name: str) -> None:
+def _check_name(name: str, *key: str | int) -> None:
     if not _NAME.fullmatch(name):
         raise SettingError(
             "a name goes into topics and HDF5 files, so it takes up to 64 letters, digits, _, - and . "
             "and starts with neither - nor .",
-            name,
+            *(key or [name]),
         )
+
+
+def check_field_name(name: str, *key: str | int) -> None:
+    _check_name(name, *key)
+    if name in ("frame", "time"):
+        raise SettingError(f"every result already has an array {name!r}; choose another name", *key)
 
 
 def _curve_key(key: str) -> str:
@@ -107,6 +115,8 @@ class Input(Section):
     """The sender streams only every n-th frame, so the others are not missing."""
     frame_fields: dict[str, str] = Field(default_factory=dict)
     """Name -> dotted path of a number in a frame's appendix, user_data or header."""
+    streams: dict[str, SideStream] = Field(default_factory=dict)
+    """Name -> a sender of positions or monitors, which are joined to frames by number."""
     copy_threads: Literal["auto"] | Annotated[Count, Field(le=MAX_COPY_THREADS)] = "auto"
     """How many threads copy one connection's bytes into the ring; 0 leaves it to the receiving thread."""
     cpus: Annotated[list[Count], BeforeValidator(as_list), Field(min_length=1)] | None = None
@@ -118,13 +128,35 @@ class Input(Section):
         """Whether an endpoint goes to one worker of a cluster, since a second could not share its frames."""
         return self.socket == "sub" or self.bind
 
+    @property
+    def field_keys(self) -> dict[str, Key]:
+        """The name of each field that frames have, with the key that gives it."""
+        keys: dict[str, Key] = {name: ("input", "frame_fields", name) for name in self.frame_fields}
+        for name, stream in self.streams.items():
+            keys |= dict.fromkeys(stream.fields, ("input", "streams", name, "fields"))
+        return keys
+
+    @model_validator(mode="after")
+    def _check_streams(self) -> Self:
+        owners = dict.fromkeys(self.frame_fields, "input.frame_fields")
+        for name, stream in self.streams.items():
+            _check_name(name, "streams", name)
+            if stream.endpoint.bind_only:
+                raise SettingError("cannot connect to *; name the sender's host", "streams", name, "endpoint")
+            for field in stream.fields:
+                check_field_name(field, *(key := ("streams", name, "fields")))
+                if field == "series":
+                    raise SettingError("`series` says which series a message is for; leave it out here", *key)
+                if field in owners:
+                    raise SettingError(f"{field!r} is already in {owners[field]}; name each field once", *key)
+                owners[field] = f"input.streams.{name}"
+        return self
+
     @field_validator("frame_fields")
     @classmethod
     def _check_frame_fields(cls, fields: dict[str, str]) -> dict[str, str]:
         for name, path in fields.items():
-            _check_name(name)
-            if name in ("frame", "time"):
-                raise SettingError(f"every result already has an array {name!r}; choose another name", name)
+            check_field_name(name, name)
             if not all(path.split(".")):
                 raise SettingError(f"{path!r} is not a path; write it as in monitor.counts", name)
         return fields
@@ -232,6 +264,7 @@ class BaseConfig(Section):
     ring: Ring = Ring()
     device: str = "auto"
     """auto, gpu, cpu, or part of a device's name."""
+    detector: Detector | None = None
     corrections: Corrections = Corrections()
     analyses: dict[str, SerializeAsAny[AnalysisSettings]] = Field(
         default_factory=lambda: {DEFAULT_ANALYSIS: AnalysisSettings(type=DEFAULT_ANALYSIS)}
@@ -275,6 +308,17 @@ class BaseConfig(Section):
         for name in analyses:
             _check_name(name)
         return analyses
+
+    @model_validator(mode="after")
+    def _check_photons(self) -> Self:
+        jungfrau, files = self.corrections.jungfrau, self.output.files
+        if files and files.pixels == "photons" and not (jungfrau and jungfrau.photon_energy):
+            raise SettingError(
+                "only a JUNGFRAU's frames are converted to photons; set corrections.jungfrau, "
+                "with its photon_energy",
+                *("output", "files", "pixels"),
+            )
+        return self
 
 
 class Config(BaseConfig):
@@ -354,6 +398,11 @@ class Config(BaseConfig):
                 "ring",
                 "slots",
             )
+        if self.detector:
+            self.detector.check_input(self.input.format, self._port_count, in_cluster=bool(self.cluster))
+        for name, analysis in self.analyses.items():
+            if analysis.type == "xpcs" and self.input.every > 1:
+                raise SettingError("needs every frame; leave out input.every", "analyses", name)
         if self.cluster:
             self._check_workers(self.cluster.workers)
         elif len(output.forward) not in (0, 1, connections):
@@ -366,7 +415,15 @@ class Config(BaseConfig):
         self._check_addresses_differ()
         return self
 
+    @property
+    def _port_count(self) -> int | None:
+        """slsFrameSynchronizer's one endpoint does not show how many ports there are."""
+        return len(self.input.endpoints) if self.input.socket == "sub" else None
+
     def _check_workers(self, workers: int) -> None:
+        for name, analysis in self.analyses.items():
+            if reason := analysis._needs_one_device():
+                raise SettingError(f"cannot run in a cluster, since {reason}", "analyses", name)
         given, listed = self.input, len(self.output.forward)
         if given.is_dealt_out and len(given.endpoints) < workers:
             setting = "bind: true" if given.bind else "socket: sub"
@@ -389,6 +446,8 @@ class Config(BaseConfig):
         """Each address with its key, and whether the daemon binds it."""
         for index, endpoint in enumerate(self.input.endpoints):
             yield ("input", "endpoints", index), endpoint, self.input.bind
+        for name, stream in self.input.streams.items():
+            yield ("input", "streams", name, "endpoint"), stream.endpoint, False
         for name, lone in (("publish", self.output.publish), ("push", self.output.push)):
             if lone:
                 yield ("output", name), lone, True
@@ -407,6 +466,6 @@ class Config(BaseConfig):
             )
             if first == second or (overlap and first.port == second.port):
                 remedy = "give each socket its own"
-                if key[0] == "input" and not first_bound:
+                if key[1:2] == ("endpoints",) and not first_bound:
                     remedy = "for several connections to one sender, set input.connections"
                 raise SettingError(f"{first} is already in {dotted(first_key[:2])}; {remedy}", *key)

@@ -1,32 +1,35 @@
 """Synthetic frames that look and compress like real ones."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ingestd.errors import UserError
+from ingestd.simulator import small_angle
 from ingestd.simulator.geometry import PHOTON_ENERGY_KEV, RING_Q, Geometry, Shape, module_gaps, poni_text
 
 __all__ = ["PATTERNS", "bragg_spots", "jungfrau_gains", "jungfrau_pedestals", "make_frames", "poni_text"]
 
-PATTERNS = ("powder", "crystal", "stem", "jungfrau")
+PATTERNS = ("powder", "crystal", "stem", "jungfrau", *small_angle.PATTERNS)
+PATTERNS_WITH_GAPS = ("powder", "crystal", *small_angle.PATTERNS)
 
 _RING_HEIGHTS = (8.0, 12.0, 6.0, 3.0, 6.0, 4.0, 1.5, 4.0, 3.0)
 _SPOT_REACH = 3  # pixels on each side of a spot's centre that get its photons
 _SPOT_SIGMA = 0.8
 
 # One entry for each JUNGFRAU gain stage.
-_STAGE_CODES = np.array([0x0000, 0x4000, 0xC000], np.uint16)
+STAGE_CODES = np.array([0x0000, 0x4000, 0xC000], np.uint16)
 _STAGE_PEDESTALS_ADU = (2446.0, 13584.0, 14100.0)
 _STAGE_GAINS_ADU_PER_KEV = (41.0, -1.44, -0.115)
-_STAGE_SWITCHES_KEV = (280.0, 8000.0)
-_READ_NOISE_ADU = 8.0
+STAGE_SWITCHES_KEV = (280.0, 8000.0)
+READ_NOISE_ADU = 8.0
 
 # Seeds for random streams that must be independent of each other.
-_NOISE, _SPOTS, _PEDESTALS, _GAINS = range(4)
+_NOISE, _SPOTS, _PEDESTALS, _GAINS, _SPECKLE, _SAMPLE_NOISE = range(6)
 
 
 def make_frames(
@@ -39,6 +42,8 @@ def make_frames(
     brightness: float = 1.0,
     gaps: bool = True,
     scan: Shape | None = None,
+    monitor: Sequence[float] | None = None,
+    cycled: bool = False,
 ) -> NDArray[Any]:
     """Make `count` different frames, as one array of (count, rows, columns).
 
@@ -47,12 +52,17 @@ def make_frames(
     pattern
         `powder`: rings at `geometry.RING_Q`. `crystal`: the same, with `bragg_spots` on even frames.
         `stem`: a disc that shifts and dims over a scan. `jungfrau`: `crystal` without gaps, as raw words.
+        `buffer`, `spheres` and `speckle`: see `small_angle`.
     brightness
         Scales the expected counts. Integer pixels saturate one below the type's maximum.
     gaps
-        Whether `powder` and `crystal` have `module_gaps`: the type's maximum, or NaN in float frames.
+        Whether `PATTERNS_WITH_GAPS` have `module_gaps`: the type's maximum, or NaN in float frames.
     scan
         The (rows, columns) of a `stem` scan. Left out, it is the smallest square that holds `count`.
+    monitor
+        The beam's intensity in each frame, in the place of the rings' usual flicker.
+    cycled
+        Whether the first frame will follow the last. `speckle` then has no jump there.
     """
     pixel_type: np.dtype[Any] = np.dtype(dtype)
     if pattern not in PATTERNS:
@@ -60,12 +70,21 @@ def make_frames(
     if pattern == "jungfrau" and (pixel_type.kind, pixel_type.itemsize) != ("u", 2):
         raise UserError(f"the jungfrau pattern has uint16 pixels, not {pixel_type.name}")
     if pattern == "stem":
-        side = math.isqrt(max(count, 1) - 1) + 1
+        side = smallest_square(count)
         expectations = _stem_expectations(shape, count, scan or (side, side))
+    elif pattern == "speckle":
+        expectations = small_angle.speckle_expectations(shape, count, [seed, _SPECKLE], cycled)
+    elif pattern in small_angle.PATTERNS:
+        expectations = itertools.repeat(small_angle.solution(shape, with_spheres=pattern == "spheres"), count)
     else:
-        expectations = _diffraction_expectations(shape, count, seed, with_spots=pattern != "powder")
+        expectations = diffraction_expectations(
+            shape, count, seed, with_spots=pattern != "powder", flicker=monitor is None
+        )
+    if monitor is not None:
+        expectations = (expected * i0 for expected, i0 in zip(expectations, monitor, strict=True))
 
-    random = np.random.default_rng([seed, _NOISE])
+    # A sample that shared its buffer's noise would lose some of it in the subtraction.
+    random = np.random.default_rng([seed, _SAMPLE_NOISE if pattern == "spheres" else _NOISE])
     frames = np.empty((count, *shape), pixel_type)
     is_float = pixel_type.kind == "f"
     calibration = (jungfrau_pedestals(shape), jungfrau_gains(shape)) if pattern == "jungfrau" else None
@@ -75,7 +94,7 @@ def make_frames(
             frame[...] = _jungfrau_words(photons, *calibration, random)
         else:
             frame[...] = photons if is_float else np.minimum(photons, np.iinfo(pixel_type).max - 1)
-    if gaps and pattern in ("powder", "crystal"):
+    if gaps and pattern in PATTERNS_WITH_GAPS:
         np.copyto(frames, np.nan if is_float else np.iinfo(pixel_type).max, where=module_gaps(shape))
     return frames
 
@@ -93,18 +112,33 @@ def bragg_spots(shape: Shape, index: int, seed: int = 0) -> NDArray[np.float64]:
     return np.column_stack([rows, columns, 10 ** random.uniform(2.3, 4.0, count)])
 
 
-def jungfrau_pedestals(shape: Shape) -> NDArray[np.float32]:
+def smallest_square(count: int) -> int:
+    """The side of the smallest square scan that has `count` positions."""
+    return math.isqrt(max(count, 1) - 1) + 1
+
+
+def beam_intensity(index: int) -> float:
+    """The beam flickers: this factor scales the rings of one frame."""
+    return 1 + 0.05 * math.sin(index)
+
+
+def monitor_values(level: float, count: int) -> list[float]:
+    """A beam that swings by 30% about `level`, so that frames which are not normalised stand out."""
+    return [round(1 + 0.3 * math.sin(index), 4) * level for index in range(count)]
+
+
+def jungfrau_pedestals(shape: Shape, module: int = 0) -> NDArray[np.float32]:
     """The pedestals of `jungfrau` frames, in ADU: planes G0, G1, G2."""
-    return _scattered_planes(_STAGE_PEDESTALS_ADU, shape, _PEDESTALS)
+    return _scattered_planes(_STAGE_PEDESTALS_ADU, shape, [_PEDESTALS, module])
 
 
-def jungfrau_gains(shape: Shape) -> NDArray[np.float32]:
+def jungfrau_gains(shape: Shape, module: int = 0) -> NDArray[np.float32]:
     """The gains of `jungfrau` frames, in ADU per keV: planes G0, G1, G2."""
-    return _scattered_planes(_STAGE_GAINS_ADU_PER_KEV, shape, _GAINS)
+    return _scattered_planes(_STAGE_GAINS_ADU_PER_KEV, shape, [_GAINS, module])
 
 
-def _scattered_planes(typical: tuple[float, ...], shape: Shape, stream: int) -> NDArray[np.float32]:
-    scatter = np.random.default_rng(stream).uniform(0.96, 1.04, (len(typical), *shape))
+def _scattered_planes(typical: tuple[float, ...], shape: Shape, seeds: list[int]) -> NDArray[np.float32]:
+    scatter = np.random.default_rng(seeds).uniform(0.96, 1.04, (len(typical), *shape))
     return np.asarray(np.reshape(typical, (-1, 1, 1)) * scatter, np.float32)
 
 
@@ -115,20 +149,21 @@ def _jungfrau_words(
     random: np.random.Generator,
 ) -> NDArray[np.uint16]:
     energy_kev = photons * PHOTON_ENERGY_KEV
-    stage = np.digitize(energy_kev, _STAGE_SWITCHES_KEV)
+    stage = np.digitize(energy_kev, STAGE_SWITCHES_KEV)
     adc = stage.choose(pedestals) + energy_kev * stage.choose(gains)
-    adc += random.normal(0, _READ_NOISE_ADU, adc.shape)
+    adc += random.normal(0, READ_NOISE_ADU, adc.shape)
     # G2 falls with the signal, so clipping at 0 gives 0xC000, the detector's own mark of saturation.
-    words: NDArray[np.uint16] = np.clip(np.rint(adc), 0, 0x3FFE).astype(np.uint16) | _STAGE_CODES[stage]
+    words: NDArray[np.uint16] = np.clip(np.rint(adc), 0, 0x3FFE).astype(np.uint16) | STAGE_CODES[stage]
     return words
 
 
-def _diffraction_expectations(
-    shape: Shape, count: int, seed: int, with_spots: bool
+def diffraction_expectations(
+    shape: Shape, count: int, seed: int, with_spots: bool, flicker: bool = True
 ) -> Iterator[NDArray[Any]]:
+    """Each frame's expected photons, without module gaps."""
     powder = _powder(shape)
     for index in range(count):
-        expected = powder * (1 + 0.05 * math.sin(index))  # the beam flickers
+        expected = powder * (beam_intensity(index) if flicker else 1.0)
         if with_spots:
             for row, column, photons in bragg_spots(shape, index, seed):
                 (rows, row_share), (columns, column_share) = _spot_profile(row), _spot_profile(column)

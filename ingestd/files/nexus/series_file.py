@@ -14,6 +14,7 @@ from ingestd.files.nexus import plots, provenance
 from ingestd.files.nexus.names import channel_name, link, safe_name
 from ingestd.files.nexus.nodes import require_group, write_counts, write_fields, write_note
 from ingestd.files.nexus.snapshots import SnapshotFile
+from ingestd.files.nexus.xpcs import write_xpcs_entry
 from ingestd.results.audit import ALL_TOPICS, Audit
 from ingestd.results.messages import AnalysisMessage, End, Result, SeriesMessage, Start, Summary
 from ingestd.results.tables import table_key
@@ -65,6 +66,8 @@ class SeriesFile:
             self._add_result(message)
         elif isinstance(message, Summary):
             plots.write_summary(self._new_plot("summaries", message), message)
+            if message.header.get("type") == "xpcs":
+                write_xpcs_entry(self._entry, message)
         elif isinstance(message, End):
             self._add_end(message)
         if isinstance(message, AnalysisMessage) and message.lost:
@@ -153,8 +156,9 @@ class SeriesFile:
     def _add_result(self, result: Result) -> None:
         if (key := table_key(result)) not in self._tables:
             group = self._new_plot("results", result)
-            frame_fields = frozenset(self._audit.settings.get("input", {}).get("frame_fields", ()))
-            plots.create_table(group, result, frame_fields)
+            given = self._audit.settings.get("input", {})
+            from_streams = (stream["fields"] for stream in given.get("streams", {}).values())
+            plots.create_table(group, result, frozenset(given.get("frame_fields", ())).union(*from_streams))
             self._tables[key] = plots.ResultTable(group)
         self._tables[key].append(result)
 

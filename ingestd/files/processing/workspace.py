@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pyopencl as cl
 
+from ingestd.analyses.drift import DRIFT
 from ingestd.config.quantities import KIB, MIB
 from ingestd.config.schema import Ring as RingSettings
 from ingestd.device.choice import choose_device
@@ -19,9 +20,9 @@ from ingestd.device.ring_memory import allocate_ring
 from ingestd.errors import DeviceError, UserError
 from ingestd.files.frames.source import FrameSource
 from ingestd.files.processing.settings import Settings
-from ingestd.pipeline.assembly import usual_batch_bytes
 from ingestd.pipeline.chains import FrameSpec, Step
 from ingestd.pipeline.processor import Processor
+from ingestd.pipeline.resources import usual_batch_bytes
 from ingestd.receive.ring import Ring
 from ingestd.util.limits import PIPELINE_DEPTH, SLOTS_PER_CONNECTION
 
@@ -76,7 +77,8 @@ class Workspace:
                 'start workers with multiprocessing.get_context("spawn")'
             )
         self.device.timeout_s = settings.config.device_timeout
-        if (steps_are_for := (settings.processing.name, [spec[:4] for spec in specs])) != self._steps_are_for:
+        kinds = [(*spec[:4], spec.announced.only(settings.processing.from_stream)) for spec in specs]
+        if (steps_are_for := (settings.processing.name, kinds)) != self._steps_are_for:
             self.steps.clear()
             self._steps_are_for = steps_are_for
         try:
@@ -100,8 +102,11 @@ class Workspace:
         except cl.Error as error:
             raise DeviceError(f"the device failed: {error}") from error
         finally:
-            # No hash covers a plug-in's own files, which may be edited before the next call.
-            self.steps = {key: step for key, step in self.steps.items() if not step.is_plug_in}
+            # No hash covers a plug-in's own files, which may be edited before the next call. And results must
+            # not depend on the pedestals' drift in an earlier call.
+            self.steps = {
+                key: step for key, step in self.steps.items() if not (step.is_plug_in or step.name == DRIFT)
+            }
 
     def release(self) -> None:
         """Give back the buffers, the plans and the threads. No batch may be under way."""
@@ -146,7 +151,7 @@ class Workspace:
 
 def _check_suits(spec: FrameSpec, settings: Settings) -> None:
     """The Processor prepares for further channels as their frames come, and drops frames that misfit."""
-    if error := settings.processing.misfit(spec.channel, spec.shape, spec.dtype):
+    if error := spec.misfit_under(settings.processing):
         raise UserError(f"channel {spec.channel}: {error}")
 
 
