@@ -8,6 +8,7 @@ _ALWAYS = {
     "azimuthal": ("intensity", "sigma", "radial"),
     "peaks": ("count", "found", "hit", "overflow", "row", "column", "intensity", "snr"),
     "regions": ("sum",),
+    "dpc": ("sum", "center_of_mass", "field"),
 }
 
 

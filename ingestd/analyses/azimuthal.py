@@ -88,7 +88,7 @@ class Azimuthal(Analysis[CurveSettings], HasHostStage):
         return plan
 
     def _begin_host_stage(self, context: StageContext) -> HostStage | None:
-        is_needed = self.settings.changes_curves or self.settings.average
+        is_needed = self.settings.changes_curves or self.settings.average or self.settings.maps
         return CurveStage(self.settings, self._background, context) if is_needed else None
 
 

@@ -1,4 +1,4 @@
-"""`normalize`, `scale`, `average` and `background` of `azimuthal`. They are applied on the host."""
+"""`normalize`, `scale`, `average`, `background` and `maps` of `azimuthal`. They are applied on the host."""
 
 from typing import Annotated, Any
 
@@ -7,9 +7,12 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, FiniteFloat
 
 from ingestd.analyses.azimuthal_background import NORMALIZATION, SavedBackground, TextBackground
+from ingestd.analyses.azimuthal_maps import RadialMaps, RadialRanges
 from ingestd.analyses.azimuthal_matrix import AzimuthalSettings
 from ingestd.analyses.host_stage import Columns, HostStage, StageContext, StageSummary
+from ingestd.analyses.scan_maps import NO_SCAN_WARNING
 from ingestd.config.fields import FilePath, Section, as_list
+from ingestd.config.scan import MakesMaps
 from ingestd.config.streams import UsesFields
 from ingestd.errors import UserError
 from ingestd.results.encoding import Array
@@ -31,7 +34,7 @@ def _as_background(given: Any) -> Any:
     return given if given is None or isinstance(given, dict | Background) else {"file": given}
 
 
-class CurveSettings(AzimuthalSettings, UsesFields):
+class CurveSettings(AzimuthalSettings, UsesFields, MakesMaps):
     normalize: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
     """Divide by this field of the frames, or by the product of these."""
     scale: Annotated[FiniteFloat, Field(gt=0)] = 1.0
@@ -39,6 +42,11 @@ class CurveSettings(AzimuthalSettings, UsesFields):
     average: bool = False
     """Publish the series' average as a summary."""
     background: Annotated[Background | None, BeforeValidator(_as_background)] = None
+    maps: RadialRanges = Field(default_factory=dict)
+    """Name -> [lowest, highest] in `unit`: the mean intensity in that range, over the scan."""
+
+    def _bytes_per_position(self) -> int:
+        return 8 * len(self.maps)
 
     def _fields_used(self) -> dict[str, list[str]]:
         return {"normalize": self.normalize}
@@ -71,6 +79,7 @@ class CurveStage(HostStage):
         self._sums = np.empty(0)
         self._averaged = 0
         self._has_warned = False
+        self._maps: RadialMaps | None = None
 
     def process(self, columns: Columns, arrays: list[Array]) -> list[Array]:
         settings, by_name = self._settings, {array.name: array for array in arrays}
@@ -83,11 +92,20 @@ class CurveStage(HostStage):
         if settings.changes_curves:
             factors = (settings.scale / monitor).astype(np.float32).reshape(-1, *[1] * (intensity.ndim - 1))
             intensity, sigma = self._subtracted(intensity * factors, sigma * factors)
+        if self._maps:
+            self._maps.add(columns, intensity)
         return self._arrays(intensity, sigma, per_frame=True)
 
     def summary(self) -> StageSummary | None:
+        maps = self._maps.summary(self._unit) if self._maps else None
         if not self._settings.average:
-            return None
+            return maps
+        average = self._average()
+        if maps is None:
+            return average
+        return StageSummary(average.arrays + maps.arrays, average.header | maps.header, maps.warnings)
+
+    def _average(self) -> StageSummary:
         signal, variance, norm = self._sums
         factors = self._settings.scale / np.where(norm > 0, norm, np.nan)
         intensity, sigma = self._subtracted(signal * factors, np.sqrt(variance) * factors)
@@ -104,6 +122,10 @@ class CurveStage(HostStage):
         self._axes = [by_name[name] for name in ("radial", "azimuth") if name in by_name]
         self._sums = np.zeros((3, *by_name["intensity"].values.shape[1:]) if settings.average else 0)
         self._unit = None if settings.normalize or settings.scale != 1 else by_name["intensity"].unit
+        if settings.maps and (scan := self._context.scan):
+            self._maps = RadialMaps(settings.maps, by_name["radial"].values, scan, self._context.warn)
+        elif settings.maps:
+            self._context.warn(NO_SCAN_WARNING)
         if not (self._file and settings.background):
             return
         azimuth = by_name["azimuth"].values if settings.sectors else None

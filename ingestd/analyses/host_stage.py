@@ -6,12 +6,13 @@ thread that publishes, and must be quick. If one raises, the analysis gives noth
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from ingestd.calibration.corrections import Shape
+from ingestd.config.scan import Scan
 from ingestd.results.encoding import Array
 
 Columns = Mapping[str, NDArray[Any]]
@@ -26,12 +27,16 @@ class StageContext(NamedTuple):
     metadata: Mapping[str, Any]
     warn: Callable[[str], None]
     """Adds a sentence to the series' warnings, after `analyses.NAME `."""
+    scan: Scan | None = None
+    """The one that this analysis is to make its maps over."""
 
 
 class StageSummary(NamedTuple):
     arrays: list[Array]
     header: dict[str, Any]
     """Further keys for the message."""
+    warnings: Sequence[str] = ()
+    """As for `StageContext.warn`, but given only with the last summary: until then frames may yet come."""
 
 
 class HostStage(ABC):

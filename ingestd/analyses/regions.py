@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from ingestd.analyses.base import Analysis, Output, Plan, Summary
+from ingestd.analyses.base import Analysis, Output, Plan
+from ingestd.analyses.host_stage import Columns, HasHostStage, HostStage, StageContext, StageSummary
 from ingestd.analyses.region_runs import RUN_LANES, Runs, annulus_runs, rect_runs, tabulate, weighted_runs
-from ingestd.analyses.scan_maps import ScanMaps
+from ingestd.analyses.scan_maps import begin_maps
 from ingestd.calibration.corrections import Shape, check_shape
 from ingestd.calibration.images import read_image
 from ingestd.config.fields import AnalysisSettings, Count, PerChannelFile, Section, SettingError, file_for
-from ingestd.config.quantities import format_size
+from ingestd.config.scan import MakesMaps, Scan, ScanShape, check_map_size, own_scan
 from ingestd.errors import ConfigError, UserError
 from ingestd.results.encoding import Array
 
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
     from ingestd.device.feed import Batch, Feed
 
-MAX_SCAN_BYTES = 4 << 30
 _MAX_COORDINATE = 10_000_000
 _MAX_GROUP = 128
 
@@ -37,18 +36,10 @@ def _not_empty(span: tuple[int, int]) -> tuple[int, int]:
     return span
 
 
-def _scan_shape(given: object) -> object:
-    shape = re.split(r"\s*[xX\N{MULTIPLICATION SIGN}]\s*", given.strip()) if isinstance(given, str) else given
-    if not isinstance(shape, list | tuple) or len(shape) != 2:
-        raise ValueError(f"expected rows and columns, as in [256, 256] or 256x256, not {given!r}")
-    return shape
-
-
 _Index = Annotated[Count, Field(ge=0, le=_MAX_COORDINATE)]
 _Span = Annotated[tuple[_Index, _Index], AfterValidator(_not_empty)]
-_Coordinate = Annotated[float, Field(ge=-_MAX_COORDINATE, le=_MAX_COORDINATE)]
-_Radius = Annotated[float, Field(ge=0, le=_MAX_COORDINATE)]
-_Steps = Annotated[Count, Field(ge=1)]
+Coordinate = Annotated[float, Field(ge=-_MAX_COORDINATE, le=_MAX_COORDINATE)]
+Radius = Annotated[float, Field(ge=0, le=_MAX_COORDINATE)]
 
 
 class Rect(Section):
@@ -60,10 +51,10 @@ class Rect(Section):
 class Annulus(Section):
     """The pixels with inner <= distance < outer."""
 
-    center: tuple[_Coordinate, _Coordinate]
+    center: tuple[Coordinate, Coordinate]
     """[row, column]."""
-    inner: _Radius = 0
-    outer: _Radius
+    inner: Radius = 0
+    outer: Radius
 
     @model_validator(mode="after")
     def _check_radii(self) -> Self:
@@ -85,12 +76,15 @@ class Region(Section):
         return self
 
 
-class RegionsSettings(AnalysisSettings):
+class RegionsSettings(AnalysisSettings, MakesMaps):
     regions: dict[str, Region]
     """Name -> region, in the order of the results."""
     center_of_mass: bool = False
-    scan: Annotated[tuple[_Steps, _Steps], BeforeValidator(_scan_shape)] | None = None
-    """[rows, columns] or ROWSxCOLUMNS of a raster scan, for maps in the summary."""
+    scan: ScanShape | None = None
+    """[rows, columns] or ROWSxCOLUMNS of a plain raster, in the place of the top-level scan."""
+
+    def _bytes_per_position(self) -> int:
+        return len(self.regions) * (24 if self.center_of_mass else 8)
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -98,18 +92,12 @@ class RegionsSettings(AnalysisSettings):
             raise SettingError(
                 "is empty; name one, as in corner: {rect: {rows: [0, 8], columns: [0, 8]}}", "regions"
             )
-        if self.scan:
-            size_bytes = self.scan[0] * self.scan[1] * len(self.regions) * (24 if self.center_of_mass else 8)
-            if size_bytes > MAX_SCAN_BYTES:
-                raise SettingError(
-                    f"its maps would take {format_size(size_bytes)}, and the limit is "
-                    f"{format_size(MAX_SCAN_BYTES)}; use fewer regions, or build the maps from the results",
-                    "scan",
-                )
+        if scan := own_scan(self):
+            check_map_size(scan, self, "its maps")
         return self
 
 
-class Regions(Analysis[RegionsSettings]):
+class Regions(Analysis[RegionsSettings], HasHostStage):
     Settings = RegionsSettings
 
     def __init__(self, settings: RegionsSettings) -> None:
@@ -131,7 +119,10 @@ class Regions(Analysis[RegionsSettings]):
 
     def prepare(self, feed: Feed) -> Plan:
         regions = {name: self._runs(name, region, feed) for name, region in self.settings.regions.items()}
-        return _RegionsPlan(feed, regions, self.settings)
+        return RegionsPlan(feed, regions, center_of_mass=self.settings.center_of_mass)
+
+    def _begin_host_stage(self, context: StageContext) -> HostStage | None:
+        return _MapStage(context.scan) if context.scan else None
 
     def _runs(self, name: str, region: Region, feed: Feed) -> Runs:
         if rect := region.rect:
@@ -155,15 +146,35 @@ def _read_weights(file: Path) -> tuple[Shape, Runs]:
     return (weights.shape[0], weights.shape[1]), weighted_runs(weights)
 
 
-class _RegionsPlan(Plan):
-    def __init__(self, feed: Feed, regions: dict[str, Runs], settings: RegionsSettings) -> None:
+class _MapStage(HostStage):
+    def __init__(self, scan: Scan) -> None:
+        self._maps = begin_maps(scan)
+        self._units: dict[str, str | None] = {}
+
+    def process(self, columns: Columns, arrays: list[Array]) -> list[Array]:
+        self._units = self._units or {array.name: array.unit for array in arrays}
+        self._maps.add(columns, [array.values for array in arrays])
+        return arrays
+
+    def summary(self) -> StageSummary:
+        maps = self._maps.now()
+        return maps.summary(
+            [
+                Array(name, np.ascontiguousarray(np.moveaxis(image, 2, 0)), per_frame=False, unit=unit)
+                for (name, unit), image in zip(self._units.items(), maps.images, strict=True)
+            ]
+        )
+
+
+class RegionsPlan(Plan):
+    def __init__(self, feed: Feed, regions: dict[str, Runs], *, center_of_mass: bool) -> None:
         tables = tabulate(list(regions.values()), feed.shape)
         self._integer = feed.exact and all(runs.weights is None for runs in regions.values())
-        terms = 3 if settings.center_of_mass else 1
+        terms = 3 if center_of_mass else 1
         shape = (tables.tile_count, terms)
         tiles = Output(np.int64, shape) if self._integer else Output(np.float32, (*shape, 2))
         super().__init__({"tiles": tiles}, {"regions": list(regions)})
-        self._settings = settings
+        self._center_of_mass = center_of_mass
         self._unit = feed.unit
         self._empty = [
             f"The region {name!r} has no pixel in frames of {feed.shape[0]} x {feed.shape[1]}, "
@@ -192,23 +203,11 @@ class _RegionsPlan(Plan):
         self._kernel(batch, (self._width, batch.count), (self._group, 1), *self._tables, outputs["tiles"])
 
     def arrays(self, rows: Mapping[str, NDArray[Any]]) -> list[Array]:
-        return self._named(rows["tiles"])
-
-    def begin_series(self) -> Summary | None:
-        if self._settings.scan is None:
-            return None
-        tiles = self.outputs["tiles"]
-        return ScanMaps(self._settings.scan, self._named(np.empty((0, *tiles.shape), tiles.dtype)))
-
-    @property
-    def summarises(self) -> bool:
-        return self._settings.scan is not None
-
-    def _named(self, tiles: NDArray[Any]) -> list[Array]:
+        tiles = rows["tiles"]
         with np.errstate(invalid="ignore"):
             total = self._per_region(tiles[:, :, 0], np.int64 if self._integer else np.float64)
             arrays = [Array("sum", total, unit=self._unit)]
-            if self._settings.center_of_mass:
+            if self._center_of_mass:
                 divisor = total.astype(np.float64)
                 divisor[total == 0] = np.nan
                 centers = np.empty((*total.shape, 2))

@@ -25,7 +25,10 @@ _TokenFile = Annotated[
 def prepare(
     name: Annotated[str | None, typer.Option(help="In the place of output.files.name.")] = None,
     sample: Annotated[str | None, typer.Option(help="The sample's name.")] = None,
-    scan: Annotated[str | None, typer.Option(help="ROWSxCOLUMNS.")] = None,
+    scan: Annotated[
+        list[str] | None,
+        typer.Option(help="ROWSxCOLUMNS, or KEY=VALUE as in flyback=1 or step=0.2nm. May be repeated."),
+    ] = None,
     metadata: Annotated[list[str] | None, typer.Option(help="KEY=VALUE. May be repeated.")] = None,
     settings: Annotated[
         list[str] | None,
@@ -40,7 +43,7 @@ def prepare(
         name,
         sample,
         metadata=_nested(metadata or []),
-        scan={"shape": scan.lower().split("x")} if scan else None,
+        scan=_nested([one if "=" in one else f"shape={one}" for one in scan]) if scan else None,
         settings=_nested(settings or []),
         keep=keep,
     )

@@ -54,14 +54,8 @@ class PackedConfig(ProcessingConfig):
                 # not exist on the worker, the spline is looked for beside the .poni file.
                 for path in named:
                     files.setdefault(_plain(path).with_name(file.name), files[file])
-        # Workers get no `scan`: the coordinator builds scan maps from the results, so no map has to be sent,
-        # or can be lost with a worker.
-        analyses = {
-            name: settings.model_copy(update={"scan": None}) if settings.type == "regions" else settings
-            for name, settings in config.analyses.items()
-        }
         identity = self.serial, self.analysis_hashes, self.unchanged_since
-        self.bundle = Bundle(config.model_copy(update={"analyses": analyses}), files, referenced, identity)
+        self.bundle = Bundle(config, files, referenced, identity)
 
 
 class UnpackedConfig(ProcessingConfig):

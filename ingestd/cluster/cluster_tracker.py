@@ -273,10 +273,6 @@ class ClusterTracker:
             self._latency_s += batch.latency_s
         for label in batch.summarised_by:
             self._gathering(account, batch.config, batch.source, label).add_batch(batch)
-        analyses = self.accounts.config_of(batch.series_uid, batch.config).analyses
-        for rows in batch.results:
-            if rows.label.type_name == "regions" and analyses[rows.label.name].settings.scan:
-                self._gathering(account, batch.config, batch.source, rows.label).add_batch(batch, rows)
         self.accounts.record(batch._replace(origin=batch.origin._replace(worker=member.index)))
 
     def _gathering(self, account: Account, serial: int, source: Source, label: Label) -> Gathering:

@@ -6,9 +6,8 @@ from functools import partial
 from typing import Any
 
 from ingestd.analyses.base import Analysis
-from ingestd.analyses.scan_maps import ScanMaps
 from ingestd.pipeline.failures import failure_cause
-from ingestd.pipeline.outcomes import AnalysisFailed, Label, Outcome, Processed, Rows, Source, Summarised
+from ingestd.pipeline.outcomes import AnalysisFailed, Label, Outcome, Processed, Source, Summarised
 from ingestd.results.encoding import check_arrays
 from ingestd.util.logs import RateLimitedLog
 from ingestd.util.threads import Worker
@@ -26,17 +25,12 @@ class Gathering:
         self._analysis = analysis
         self._merger = merger
         self._config = self._processed = self._frames_shared = 0
-        self._maps: ScanMaps | None = None
         self._shares: list[Summarised] = []
         self._merges: list[Future[None]] = []
 
-    def add_batch(self, batch: Processed, rows: Rows | None = None) -> None:
-        """`rows` is given for a scan, whose maps are filled here, so that none can be lost with a worker."""
+    def add_batch(self, batch: Processed) -> None:
         self._processed += batch.sound_count
         self._config = max(self._config, batch.config)
-        if rows:
-            self._maps = self._maps or ScanMaps(self._analysis.settings.scan, rows.arrays)
-            self._maps.add(rows.columns[0].values, rows.arrays)
 
     def add_share(self, share: Summarised) -> None:
         self._frames_shared += share.frames
@@ -54,8 +48,6 @@ class Gathering:
                 merge.result()
         except Exception as error:
             return [AnalysisFailed(blank.series_uid, blank.label.name, failure_cause(error))]
-        if self._maps:
-            return [blank._replace(arrays=self._maps.finish(), frames=self._processed)]
         if (lost := self._processed - self._frames_shared) and has_failed:
             return []
         is_partial = blank.partial or lost > 0 or len(self._shares) > 1

@@ -85,19 +85,21 @@ def _check(
 
 
 def _unknown_fields(config: BaseConfig, fields: Collection[str]) -> list[Mistake]:
-    """The fields that analyses name, and that are not among `fields`."""
-    remedy = "add it to input.frame_fields or input.streams, which takes a restart"
-    return [
-        Mistake(
-            ("analyses", name, key),
-            f"frames have no field {field!r}; {suggest(field, fields) if fields else remedy}",
-        )
+    """The fields that analyses and the scan name, and that are not among `fields`."""
+    named: list[tuple[Key, str]] = [
+        (("analyses", name, key), field)
         for name, settings in config.analyses.items()
         if isinstance(settings, UsesFields)
         for key, used in settings._fields_used().items()
         for field in used
-        if field not in fields
     ]
+    named += [(("scan", key), field) for key, field in config.scan.fields.items()] if config.scan else []
+    return [Mistake(key, no_such_field(field, fields)) for key, field in named if field not in fields]
+
+
+def no_such_field(field: str, fields: Collection[str]) -> str:
+    remedy = "add it to input.frame_fields or input.streams, which takes a restart"
+    return f"frames have no field {field!r}; {suggest(field, fields) if fields else remedy}"
 
 
 def _flag_mistakes(
@@ -204,5 +206,6 @@ def json_schema(settings_by_type: SettingsByType) -> dict[str, Any]:
     # A lone value may stand for these lists.
     for section, key in (("Input", "endpoints"), ("Output", "forward")):
         definitions[section]["properties"][key]["type"] = ["array", "string"]
+    root["properties"]["scan"]["anyOf"].append({"type": ["array", "string"]})
     root["properties"]["control"]["anyOf"].append({"type": ["string", "integer"]})
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root, "$defs": definitions}

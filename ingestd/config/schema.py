@@ -34,6 +34,7 @@ from ingestd.config.files import Files
 from ingestd.config.given import dotted
 from ingestd.config.http_address import HttpAddress
 from ingestd.config.quantities import GIB, KIB, MIB
+from ingestd.config.scan import Scan, as_scan, check_map_size, own_scan
 from ingestd.config.streams import SideStream
 from ingestd.util.limits import SLOTS_PER_CONNECTION
 
@@ -270,6 +271,8 @@ class BaseConfig(Section):
         default_factory=lambda: {DEFAULT_ANALYSIS: AnalysisSettings(type=DEFAULT_ANALYSIS)}
     )
     """Name -> settings."""
+    scan: Annotated[Scan | None, BeforeValidator(as_scan)] = None
+    """Where on the sample each frame was taken, for maps and for the frames on disk."""
     output: Output = Output()
     http: HttpAddress | None = None
     """HOST:PORT of the dashboard, /metrics, /status and /healthz; a lone port is on loopback."""
@@ -308,6 +311,13 @@ class BaseConfig(Section):
         for name in analyses:
             _check_name(name)
         return analyses
+
+    @model_validator(mode="after")
+    def _check_map_sizes(self) -> Self:
+        for name, analysis in self.analyses.items():
+            if self.scan and not own_scan(analysis):
+                check_map_size(self.scan, analysis, f"the maps of analyses.{name}")
+        return self
 
     @model_validator(mode="after")
     def _check_photons(self) -> Self:

@@ -14,7 +14,7 @@ from ingestd.config.load import SettingsByType, load_config
 from ingestd.config.schema import Config
 from ingestd.errors import ConfigError
 
-RELOADABLE = ("corrections", "analyses")
+RELOADABLE = ("corrections", "analyses", "scan")
 
 Stamps = dict[Path, tuple[int, ...] | None]
 

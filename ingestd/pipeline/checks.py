@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ingestd.config.scan import own_scan
 from ingestd.formats.announced import announced_dimensions
 from ingestd.pipeline.outcomes import Source
 from ingestd.pipeline.processing_config import ProcessingConfig
@@ -25,7 +26,7 @@ def check_frames(series: Series, config: ProcessingConfig, source: Source) -> It
             yield from geometry.contradictions(source.shape, announced)
     # Said early where it is certain, since a long series may still be worth stopping.
     if series.expected is not None:
-        yield from _scans_unlike(series.expected, "announces", config)
+        yield from _scans_unlike(series.expected, "announces", series, config)
     if channel in series.due_channels:
         yield from _unmatched_channels(series, config)
 
@@ -37,7 +38,7 @@ def check_whole_series(series: Series, config: ProcessingConfig) -> Iterator[str
     if not series.ledgers.keys() & series.due_channels:
         yield from _unmatched_channels(series, config)
     if series.expected is None:
-        yield from _scans_unlike(series.frame_span[1] + 1, "has", config)
+        yield from _scans_unlike(series.frame_span[1] + 1, "has", series, config)
     for name, stream in () if config.is_live else config.streams.items():
         yield (
             f"Stored frames have no side streams, so {', '.join(stream.fields)} of input.streams.{name} "
@@ -64,10 +65,18 @@ def _unmatched_channels(series: Series, config: ProcessingConfig) -> Iterator[st
                 )
 
 
-def _scans_unlike(count: int, verb: str, config: ProcessingConfig) -> Iterator[str]:
-    for name, (rows, columns) in config.scans.items():
-        if rows * columns != count:
+def _scans_unlike(count: int, verb: str, series: Series, config: ProcessingConfig) -> Iterator[str]:
+    if series.prepared_scan:
+        scans = {"The prepared scan": series.prepared_scan}
+    else:
+        scans = {f"analyses.{name}.scan": own_scan(one.settings) for name, one in config.analyses.items()}
+        scans["scan"] = config.scan
+    for subject, scan in scans.items():
+        # A scan may stop without the flyback of its last row.
+        if scan and scan.is_raster and count not in (scan.frame_count, scan.frame_count - scan.flyback):
+            flyback = f" with a flyback of {scan.flyback}" if scan.flyback else ""
             yield (
-                f"analyses.{name}.scan is {rows} x {columns}, or {rows * columns} frames, but the series "
-                f"{verb} {count}, so its maps may be sheared or cut. Set scan to the shape of this scan."
+                f"{subject} is {scan.shape[0]} x {scan.shape[1]}{flyback}, or {scan.frame_count} frames, "
+                f"but the series {verb} {count}, so its maps may be sheared or cut. "
+                "Set scan to the shape of this scan."
             )

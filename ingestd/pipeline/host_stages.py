@@ -1,5 +1,6 @@
 """Runs the analyses' host stages for one series. See analyses/host_stage.py."""
 
+import functools
 from dataclasses import dataclass
 
 from ingestd.analyses.host_stage import HasHostStage, HostStage, StageContext
@@ -45,6 +46,8 @@ class HostStages:
                 series.mark_analysis_failed(name, failure_cause(error))
                 continue
             if summary:
+                for text in summary.warnings:
+                    self._warn(name, text)
                 label = running.label._replace(header=running.label.header | summary.header)
                 partial = going_on is not None or running.frames != series.ledgers[source.channel].processed
                 outcome = Summarised(
@@ -61,7 +64,7 @@ class HostStages:
         try:
             if running is None:
                 running = self._running[key] = _Running(rows.label, config)
-                running.stage = analysis._begin_host_stage(self._context(name, batch.source))
+                running.stage = analysis._begin_host_stage(self._context(name, batch.source, config))
             if running.stage is None:
                 return None if running.has_failed else rows
             arrays = running.stage.process({one.name: one.values for one in rows.columns}, rows.arrays)
@@ -73,10 +76,10 @@ class HostStages:
         running.frames += batch.sound_count
         return rows._replace(arrays=arrays) if arrays else None
 
-    def _context(self, name: str, source: Source) -> StageContext:
+    def _context(self, name: str, source: Source, config: ProcessingConfig) -> StageContext:
         series = self._series
+        warn, scan = functools.partial(self._warn, name), config.scan_for(name, series.prepared_scan)
+        return StageContext(source.channel, source.shape, series.expected, series.metadata, warn, scan)
 
-        def warn(text: str) -> None:
-            series.warn("analysis", f"analyses.{name} {text}")
-
-        return StageContext(source.channel, source.shape, series.expected, series.metadata, warn)
+    def _warn(self, name: str, text: str) -> None:
+        self._series.warn("analysis", f"analyses.{name} {text}")

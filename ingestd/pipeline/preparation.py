@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from ingestd.config.scan import Scan
 from ingestd.pipeline.processing_config import ProcessingConfig
 
 
@@ -15,7 +16,7 @@ class Preparation:
     name: str | None = None
     sample: str | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
-    scan: tuple[int, int] | None = None
+    scan: Scan | None = None
     frames: str | None = None
     config: ProcessingConfig | None = None
     """Settings that every Processor has prepared. A reload does not change them under an open series."""
@@ -28,7 +29,7 @@ class Preparation:
             "id": self.id,
             "name": self.name,
             "sample": self.sample,
-            "scan": self.scan,
+            "scan": self.scan and self.scan.model_dump(),
             "frames": self.frames,
         }
 

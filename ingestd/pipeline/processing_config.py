@@ -28,6 +28,7 @@ from ingestd.calibration.validity import MAX_FLAG_VALUES
 from ingestd.config.endpoint import channel_names
 from ingestd.config.fields import is_per_channel
 from ingestd.config.files import NO_FRAMES
+from ingestd.config.scan import Scan, makes_maps, own_scan
 from ingestd.config.schema import BaseConfig
 from ingestd.config.text import read_text
 from ingestd.errors import ConfigError, UserError
@@ -112,19 +113,22 @@ class ProcessingConfig:
         files = {node for node in nodes_of(geometries) if isinstance(node, Path)}
         self.poni_texts = {str(file): read_text(file) for file in sorted(files)}
         self._file_digest = functools.cache(file_digest)
-        self.name = self._hash_of(config, list(self.analyses))
-        self.analysis_hashes = {name: self._hash_of(config, [name]) for name in self.analyses}
+        self.scan = config.scan
+        self._scans = {
+            name: own_scan(settings) or config.scan
+            for name, settings in config.analyses.items()
+            if makes_maps(settings)
+        }
+        self.name = self._hash_of(config, list(self.analyses), config.scan)
+        self.analysis_hashes = {
+            name: self._hash_of(config, [name], self._scans.get(name)) for name in self.analyses
+        }
         """Each covers all that the results of that one analysis depend on."""
         self.preview = Preview() if config.http and is_live else None
         # These serve the dashboard and change no result, so they are in neither the name nor the settings.
         self._unlisted = {PREVIEW: self.preview, RECALL: Recall()} if self.preview else {}
         self.analysis_hashes |= dict.fromkeys(self._unlisted, str(self.serial)) | {GAPS: self.name}
         self.analysis_hashes[DRIFT] = self._hash([self.corrections.model_dump()])
-        self.scans: dict[str, tuple[int, int]] = {
-            name: analysis.settings.scan
-            for name, analysis in self.analyses.items()
-            if analysis.settings.type == "regions" and analysis.settings.scan
-        }
         self.unchanged_since: dict[str, int] = {
             name: previous.unchanged_since[name]
             if previous and previous.analysis_hashes.get(name) == own
@@ -152,6 +156,10 @@ class ProcessingConfig:
     def description(self) -> dict[str, Any]:
         """What results and saved files say of these settings."""
         return {"config": self.name, "settings": self.settings, "poni": self.poni_texts}
+
+    def scan_for(self, name: str, prepared: Scan | None) -> Scan | None:
+        """What an analysis makes its maps over, if it makes any, in a series that was prepared so."""
+        return prepared or self._scans[name] if name in self._scans else None
 
     def channel_class(self, channel: str) -> str:
         has_own_drift = self.tracks_pedestals and not self.detector
@@ -259,11 +267,12 @@ class ProcessingConfig:
             raise ConfigError(where + str(error).replace("the frames are", "the other files are")) from error
         return shape
 
-    def _hash_of(self, config: BaseConfig, names: list[str]) -> str:
+    def _hash_of(self, config: BaseConfig, names: list[str], scan: Scan | None) -> str:
         analyses = {name: config.analyses[name].model_dump() for name in names}
         referenced = [file for name in names for file in self.analyses[name]._referenced_files()]
         sources: list[Any] = [stream.fields for stream in self.streams.values()]
         sources += [self.detector.model_dump(exclude={"wait"})] if self.detector else []
+        sources += [scan.model_dump()] if scan else []
         return self._hash([self.corrections.model_dump(), analyses, self.frame_fields, referenced, *sources])
 
     def _hash(self, settings: list[Any]) -> str:

@@ -26,7 +26,7 @@ from ingestd.results.messages import (
 ALL_TOPICS = ("",)
 
 # These give a row for each processed frame (or each `every`-th). A plug-in may choose its frames.
-_ROW_FOR_EACH_FRAME = frozenset({"stats", "image", "azimuthal", "regions", "peaks", "kernel"})
+_ROW_FOR_EACH_FRAME = frozenset({"stats", "image", "azimuthal", "regions", "dpc", "peaks", "kernel"})
 _UNMERGED_BYTES = 64 << 10
 _RANGES_NAMED = 5
 
@@ -87,6 +87,11 @@ class Audit:
     def configurations(self) -> list[Configuration]:
         """Those that the start and the end describe, in order."""
         return ([self.start.configuration] if self.start else []) + (self.end.reloads if self.end else [])
+
+    @property
+    def _has_scan(self) -> bool:
+        prepared = (self.start and self.start.header.get("prepared")) or {}
+        return bool(prepared.get("scan") or self.settings.get("scan"))
 
     def add(self, message: SeriesMessage) -> None:
         header = message.header
@@ -159,7 +164,9 @@ class Audit:
         summarising = [
             config
             for config, one in settings.items()
-            if _has_summary(one) or (_step(one) and config in arrived and arrived[config].has_summary)
+            # A reload that has changed an analysis may also have removed the scan.
+            if _has_summary(one, has_scan=self._has_scan and one is at_start)
+            or (_step(one) and config in arrived and arrived[config].has_summary)
         ]
         if wants_summary and summarising:
             # One summary can span several configs, so frames are counted, and not summaries.
@@ -249,10 +256,16 @@ def _step(settings: Mapping[str, Any]) -> int | None:
     return step
 
 
-def _has_summary(settings: Mapping[str, Any]) -> bool:
-    kind = settings.get("type")
-    key = {"regions": "scan", "azimuthal": "average"}.get(str(kind))
-    return kind in ("accumulate", "xpcs") or bool(key and settings.get(key))
+def _has_summary(settings: Mapping[str, Any], *, has_scan: bool) -> bool:
+    match settings.get("type"):
+        case "regions":
+            return has_scan or bool(settings.get("scan"))
+        case "dpc":
+            return has_scan
+        case "azimuthal":
+            return bool(settings.get("average") or (has_scan and settings.get("maps")))
+        case kind:
+            return kind in ("accumulate", "xpcs")
 
 
 def _rows(arrived: Iterable[_Arrived]) -> NDArray[np.int64]:

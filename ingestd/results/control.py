@@ -101,7 +101,7 @@ class Control:
         metadata
             Added to that of the start message.
         scan
-            Its rows and columns.
+            Its rows and columns, or keys of the configuration's `scan`, whose other keys then still hold.
         settings
             A merge patch on `analyses`, `corrections` and `output.files.frames`. None removes a key.
         keep

@@ -59,14 +59,16 @@ def settings(tmp_path_factory):
         "stats": {},
         "image": {"every": 3},
         "accumulate": {},
-        "azimuthal": {"poni": "geometry.poni", "bins": 50},
+        "azimuthal": {"poni": "geometry.poni", "bins": 50, "maps": {"all": [0, 1000]}},
         "peaks": {"poni": "geometry.poni"},
         "regions": {"regions": regions, "center_of_mass": True, "scan": [10, 25]},
+        "dpc": {"rotation": 30},
     }
     analyses |= example_analyses(ROOT / "examples/kernel/photons.yaml")
     analyses |= example_analyses(PLUGIN_EXAMPLE / "projection.yaml")
     return folder, {
         "analyses": analyses,
+        "scan": {"shape": [10, 24], "flyback": 1, "serpentine": True},
         "corrections": {"mask": "calibration.h5::/entry/mask"},
         "env": finding(install_plugin(folder)),
     }

@@ -82,6 +82,33 @@ def test_a_series_goes_from_prepared_to_saved(daemon, series_numbers):
     assert master_of(daemon.saved(later)).name.startswith("series_unnumbered") and not later.summaries
 
 
+def test_a_prepared_scan_adds_to_a_reloaded_one_and_needs_no_new_settings(daemon, series_numbers):
+    def reload(**sections):
+        daemon.config_file.write_text(yaml.safe_dump(daemon.config | sections))
+        return daemon.control.reload()
+
+    def corners(count):
+        outcome = run(daemon, next(series_numbers), count)
+        [(header, arrays)] = outcome.summaries["hit"]
+        assert not outcome.ledger["warnings"]
+        return header["config"], arrays["sum"][0].tolist(), header["scan"]["unit"]
+
+    reloaded = reload(scan={"shape": [2, 2], "flyback": 1})
+    try:
+        assert (reloaded["outcome"], reloaded["needs_restart"]) == ("applied", [])
+        assert corners(6) == (reloaded["config"], [[0, 9], [0, 9]], None)
+        options = ["--scan", "2x3", "--scan", "serpentine=true", "--scan", "step=2 um"]
+        with Command("prepare", "--control", daemon.address, "--keep", *options) as command:
+            kept = daemon.control.series(command.finish()[0].strip())
+        assert corners(8) == (reloaded["config"], [[0, 9, 0], [0, 9, 9]], "um")
+        daemon.control.prepare(scan=[3, 1])
+        assert corners(6) == (reloaded["config"], [[0], [0], [9]], "um")
+    finally:
+        reloaded = reload()
+    assert corners(6) == (reloaded["config"], [[0, 9, 0], [9, 9, 0]], "um")
+    kept.abort()
+
+
 @pytest.mark.timeout(300)
 def test_200_series_back_to_back_each_get_their_own_name_and_geometry(daemon):
     prepared, distances = [], [round(1.1 + step / 100, 2) for step in range(200)]
@@ -237,6 +264,9 @@ def iq(**keys):
         ("[]", 400, "JSON object"),
         ({"metadata": {"x": "y" * 70_000}}, 413, "65536 bytes"),
         ({"scan": [0, 3]}, 400, "scan"),
+        ({"scan": {"shape": [2, 3], "step": 2}}, 400, "scan.step: needs a unit"),
+        ({"scan": {"shape": [2, 3], "x": "px", "y": "py"}}, 422, "frames have no field 'py'"),
+        ({"scan": [100_000, 100_000]}, 422, "the maps of analyses.hit would take"),
         ({"settings": {"output": {"files": {"folder": "/tmp"}}}}, 400, "unknown key"),
         ({"settings": {"output": {"files": {"frames": "spots.hit"}}}}, 422, "there is no analysis 'spots'"),
         ({"settings": {"analyses": {"x": {"type": " Kernel", "file": "base.poni"}}}}, 403, "built-in"),

@@ -42,12 +42,13 @@ def heading_for(start: StartReport, source: Source, opened_at: datetime, setting
     calibration = Calibration()
     with contextlib.suppress(UserError):  # such frames are dropped from analysis, and still kept
         calibration = config.calibration(channel, series.assembly)
+    scan = series.prepared_scan or config.scan
     facts = {
         "series": series.key.number,
         "series_uid": series.uid,
         "channel": channel,
         "selection": start.frames,
-        "scan_shape": np.array(preparation.scan) if preparation and preparation.scan else None,
+        "scan_shape": np.array(scan.shape) if scan else None,
         "assembly": series.assembly and series.assembly.to_json(),
     }
     experiment = describe_experiment(metadata, channel, poni, settings)
@@ -69,6 +70,7 @@ def heading_for(start: StartReport, source: Source, opened_at: datetime, setting
         facts,
         series.metadata,
         peaks_analysis(start, channel) is not None,
+        scan,
     )
 
 

@@ -19,12 +19,13 @@ DESCRIPTION = "ingestd_json"
 NEXUS_ATTRIBUTES = frozenset({"NX_class", "signal", "axes", "interpretation", "target", "default"})
 
 _SIGNALS = {"azimuthal": "intensity", "accumulate": "mean", "image": "image", "peaks": "count"}
-_SIGNALS |= {"regions": "sum", "stats": "sum", "xpcs": "g2"}
+_SIGNALS |= {"regions": "sum", "stats": "sum", "xpcs": "g2", "dpc": "phase"}
 # Which plot a file opens with, best first. Others come after these, and `stats` last.
 _PREFERRED = (
     (Summary, "azimuthal"),
     (Result, "azimuthal"),
     (Summary, "xpcs"),
+    (Summary, "dpc"),
     (Summary, "regions"),
     (Summary, "accumulate"),
     (Result, "peaks"),

@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 
 from ingestd.files.nexus import plots, provenance
+from ingestd.files.nexus.maps import has_maps, write_maps
 from ingestd.files.nexus.names import channel_name, link, safe_name
 from ingestd.files.nexus.nodes import require_group, write_counts, write_fields, write_note
 from ingestd.files.nexus.snapshots import SnapshotFile
@@ -65,9 +66,7 @@ class SeriesFile:
         elif isinstance(message, Result):
             self._add_result(message)
         elif isinstance(message, Summary):
-            plots.write_summary(self._new_plot("summaries", message), message)
-            if message.header.get("type") == "xpcs":
-                write_xpcs_entry(self._entry, message)
+            self._add_summary(message)
         elif isinstance(message, End):
             self._add_end(message)
         if isinstance(message, AnalysisMessage) and message.lost:
@@ -155,12 +154,28 @@ class SeriesFile:
 
     def _add_result(self, result: Result) -> None:
         if (key := table_key(result)) not in self._tables:
-            group = self._new_plot("results", result)
+            _, group = self._new_plot("results", result)
             given = self._audit.settings.get("input", {})
             from_streams = (stream["fields"] for stream in given.get("streams", {}).values())
             plots.create_table(group, result, frozenset(given.get("frame_fields", ())).union(*from_streams))
             self._tables[key] = plots.ResultTable(group)
         self._tables[key].append(result)
+
+    def _add_summary(self, summary: Summary) -> None:
+        part, group = self._new_plot("summaries", summary)
+        plots.write_summary(group, summary)
+        kind = summary.header.get("type")
+        if kind == "xpcs":
+            write_xpcs_entry(self._entry, summary)
+        if has_maps(summary):
+            parent = self._entry
+            for name in ("maps", safe_name(summary.name), part):
+                parent.attrs.setdefault("default", name)
+                parent = require_group(parent, name)
+            first = write_maps(parent, summary)
+            # Programs find the stack of all regions under `data`, and an average is a plot of its own.
+            if kind != "regions" and "averaged" not in summary.header and self._entry["data"] == group:
+                link(self._entry, "data", first)
 
     def _add_end(self, end: End) -> None:
         fields: dict[str, Any] = {
@@ -175,8 +190,8 @@ class SeriesFile:
         _write_ledger(self._entry, "ledger", end.ledger).attrs[plots.DESCRIPTION] = json.dumps(end.ledger)
         provenance.write_reloads(self._entry, end)
 
-    def _new_plot(self, section: str, message: AnalysisMessage) -> h5py.Group:
-        """Make `section/analysis/channel`, numbered if the arrays have changed within the series."""
+    def _new_plot(self, section: str, message: AnalysisMessage) -> tuple[str, h5py.Group]:
+        """Make `section/analysis/channel`, numbered if the arrays have changed. Gives its name, and it."""
         analyses = require_group(self._entry, section)
         channels = require_group(analyses, safe_name(message.name))
         name, number = channel_name(message.channel), 1
@@ -190,7 +205,7 @@ class SeriesFile:
             self._best_plot = plots.preference(message)
             link(self._entry, "data", group)
             self._entry.attrs["default"] = "data"
-        return group
+        return name, group
 
 
 def _time_sent(message: SeriesMessage) -> str:

@@ -11,12 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingestd.config.files import Files
+from ingestd.config.scan import Scan
 from ingestd.files.nexus.nodes import require_group, write_fields, write_note
 from ingestd.files.nexus.snapshots import SnapshotFile
 from ingestd.files.nxmx.crystfel import Peaks, PeakTable
 from ingestd.files.nxmx.description import create_sample_axis, write_description, write_tables
 from ingestd.files.nxmx.experiment import Experiment
 from ingestd.files.nxmx.rows import Numbers, Rows
+from ingestd.files.nxmx.scan_view import create_scan_view
 from ingestd.files.nxmx.virtual import Contents, create_virtual
 from ingestd.util.version import installed_version
 
@@ -42,6 +44,7 @@ class Heading(NamedTuple):
     """Fields for `/entry/ingestd`."""
     metadata: Mapping[str, Any]
     has_peaks: bool
+    scan: Scan | None = None
 
 
 class MasterFile:
@@ -51,6 +54,8 @@ class MasterFile:
         """With `every`, lost frames keep their rows. If `path` is taken, a number is added to its name."""
         self._shape, self._dtype, self._rotation = heading.shape, heading.dtype, heading.experiment.rotation
         self._rows = Rows(every)
+        # Where only some frames have rows, each would need a mapping of its own.
+        self._raster = heading.scan if heading.scan and heading.scan.is_raster and every == 1 else None
         self._files: dict[str, Contents] = {}
         self._marks: list[tuple[Numbers, bool]] = []
         self._peaks: list[Peaks] = []
@@ -93,6 +98,13 @@ class MasterFile:
     def close(self, span: tuple[int, int], ended_at: datetime, facts: Mapping[str, Any]) -> None:
         self._update(span)
         write_fields(self._file["entry"], {"end_time": _iso(ended_at), "ingestd": facts})
+        if self._raster:
+            # The oldest format lists every block of a regular selection: 7 MB for a serpentine of 512 x 512.
+            self._file.close()
+            self._file = h5py.File(self._storage, "r+", libver=("v110", "v110"))
+            create_scan_view(
+                self._file["entry/ingestd"], self._file["entry/data/data"], self._rows, self._raster
+            )
         self._file.close()
         self._storage.publish(last=True)
         self._storage.close()

@@ -19,8 +19,8 @@ from ingestd.pipeline.failures import is_fatal, refusal_cause
 from ingestd.pipeline.preparation import Preparation
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.pipeline.reports import EndReport, Report, StartReport
-from ingestd.service.control.request import RefusalError, SeriesRequest, SettingsPatch
-from ingestd.service.control.settings import SeriesSettings, SettingsReader
+from ingestd.service.control.request import RefusalError, SeriesRequest, SettingsPatch, prepared_scan
+from ingestd.service.control.settings import SettingsReader
 from ingestd.service.reload import Reloader
 from ingestd.util.supervisor import Supervisor
 from ingestd.util.threads import Worker
@@ -38,6 +38,7 @@ class _Ticket:
 
     preparation: Preparation
     patches: list[SettingsPatch]
+    scan_changes: list[dict[str, Any]]
     state: str = "prepared"
     facts: dict[str, Any] = field(
         default_factory=lambda: dict.fromkeys(("series", "series_uid", "ledger", "warnings", "saved"))
@@ -88,12 +89,15 @@ class PreparedSeries:
                 request.name or under.name,
                 request.sample or under.sample,
                 under.metadata | request.metadata,
-                request.scan.shape if request.scan else under.scan,
                 keep=request.keep,
             )
-            ticket = _Ticket(preparation, [*(kept.patches if kept else ()), request.settings])
+            ticket = _Ticket(
+                preparation,
+                [*(kept.patches if kept else ()), request.settings],
+                [*(kept.scan_changes if kept else ()), *([request.scan] if request.scan else ())],
+            )
             await self._check_name(request.name)
-            preparation.config, preparation.frames = await self._settings_for(ticket)
+            await self._fill_in(ticket)
             self._waiting[preparation.id] = ticket
             await self._backend.on_accounts(lambda accounts: accounts.preparations.add(preparation))
             await self._discard_unused()
@@ -148,12 +152,15 @@ class PreparedSeries:
             except OutsideError as error:
                 raise RefusalError(403, f"name: {error.strerror}") from None
 
-    async def _settings_for(self, ticket: _Ticket) -> SeriesSettings:
-        read = partial(
-            self._reader.settings_for, self._reloader.in_force, ticket.patches, ticket.preparation.scan
-        )
+    async def _fill_in(self, ticket: _Ticket) -> None:
+        """Give its preparation the settings and the scan that follow from the configuration in force."""
+        in_force, preparation = self._reloader.in_force, ticket.preparation
+        read = partial(self._reader.settings_for, in_force, ticket.patches)
         try:
             settings = await asyncio.wrap_future(self._thread.submit(read))
+            scan = prepared_scan(
+                ticket.scan_changes, in_force.config, settings.processing or in_force.processing
+            )
             if settings.processing and settings.processing not in self._ready:
                 await self._backend.get_ready_for(settings.processing)
                 self._ready.add(settings.processing)
@@ -163,13 +170,13 @@ class PreparedSeries:
             if is_fatal(error):
                 self._supervisor.fail(DeviceError(f"while trying out the settings of a series: {error}"))
             raise RefusalError(422, refusal_cause(error)) from None
-        return settings
+        preparation.config, preparation.frames, preparation.scan = settings.processing, settings.frames, scan
 
     async def _renew_kept(self) -> None:
         """After a reload, what is kept applies to the new configuration."""
         for ticket in [one for one in (self._kept, *self._waiting.values()) if one and one.preparation.keep]:
             try:
-                ticket.preparation.config, ticket.preparation.frames = await self._settings_for(ticket)
+                await self._fill_in(ticket)
             except RefusalError as error:
                 logger.error(
                     "the kept settings do not fit the reload, so it does not apply to them: %s", error

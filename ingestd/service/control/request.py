@@ -1,18 +1,21 @@
 """The body of `POST /series`."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
-from ingestd.config.fields import Count, Section
+from ingestd.config.fields import Section, SettingError
 from ingestd.config.given import GivenDict
+from ingestd.config.load import no_such_field
 from ingestd.config.messages import mistakes_in, report
 from ingestd.config.name_template import check_template
+from ingestd.config.scan import Scan, as_scan, check_map_size
+from ingestd.config.schema import Config
 from ingestd.errors import UserError
 from ingestd.formats.events import FormatError
 from ingestd.formats.headers import read_json
-
-_Extent = Annotated[Count, Field(ge=1, lt=2**31)]
+from ingestd.pipeline.processing_config import ProcessingConfig
 
 
 class RefusalError(UserError):
@@ -21,10 +24,6 @@ class RefusalError(UserError):
     def __init__(self, status: int, cause: str) -> None:
         super().__init__(cause)
         self.status = status
-
-
-class Scan(Section):
-    shape: tuple[_Extent, _Extent]
 
 
 class _KeptFrames(Section):
@@ -43,17 +42,42 @@ class SettingsPatch(Section):
     output: _OutputChanges = _OutputChanges()
 
 
-def _as_scan(given: Any) -> Any:
-    return {"shape": given} if isinstance(given, list) else given
-
-
 class SeriesRequest(Section):
     name: Annotated[str, AfterValidator(check_template)] | None = None
     sample: Annotated[str, Field(max_length=256)] | None = None
     metadata: dict[str, Any] = Field(default_factory=dict)
-    scan: Annotated[Scan | None, BeforeValidator(_as_scan)] = None
+    scan: Annotated[dict[str, Any] | None, BeforeValidator(as_scan)] = None
+    """Keys in the place of those of the configuration's `scan`."""
     settings: SettingsPatch = SettingsPatch()
     keep: bool = False
+
+
+class _WholeScan(Section):
+    scan: Scan
+
+
+def prepared_scan(
+    changes: Sequence[dict[str, Any]], running: Config, processing: ProcessingConfig
+) -> Scan | None:
+    """The configuration's scan with these changes, or None if there are none. Raises RefusalError."""
+    if not changes:
+        return None
+    keys = running.scan.model_dump() if running.scan else {}
+    for change in changes:
+        keys |= change
+    document = GivenDict({"scan": keys}, "the request")
+    try:
+        scan = _WholeScan.model_validate(document.value).scan
+        for name, analysis in processing.analyses.items():
+            check_map_size(scan, analysis.settings, f"the maps of analyses.{name}")
+    except ValidationError as error:
+        raise RefusalError(400, report(mistakes_in(error, document), document)) from None
+    except SettingError as error:
+        raise RefusalError(422, f"scan: {error}") from None
+    for key, field in scan.fields.items():
+        if field not in running.input.field_keys:
+            raise RefusalError(422, f"scan.{key}: {no_such_field(field, running.input.field_keys)}")
+    return scan
 
 
 def read_request(body: bytes) -> SeriesRequest:

@@ -37,14 +37,10 @@ class SettingsReader:
         self._read = read
         self._last_for: tuple[InForce, dict[str, Any], Stamps] | None = None
 
-    def settings_for(
-        self, in_force: InForce, patches: Sequence[SettingsPatch], scan: tuple[int, int] | None
-    ) -> SeriesSettings:
+    def settings_for(self, in_force: InForce, patches: Sequence[SettingsPatch]) -> SeriesSettings:
         """Files that have changed since they were read are read again. Raises UserError."""
-        unpatched = _patched(in_force.given, (), None)
-        if (given := _patched(in_force.given, patches, scan)) == unpatched and _are_unchanged(
-            in_force.stamps
-        ):
+        unpatched = _patched(in_force.given, ())
+        if (given := _patched(in_force.given, patches)) == unpatched and _are_unchanged(in_force.stamps):
             is_named = any(patch.analyses or patch.corrections for patch in patches)
             return SeriesSettings(in_force.processing if is_named else None, None)
         last_for = self._last_for
@@ -91,20 +87,18 @@ class SettingsReader:
                 )
 
 
-def _patched(
-    base: dict[str, Any], patches: Sequence[SettingsPatch], scan: tuple[int, int] | None
-) -> dict[str, Any]:
+def _patched(base: dict[str, Any], patches: Sequence[SettingsPatch]) -> dict[str, Any]:
     given: dict[str, Any] = {
         "analyses": base.get("analyses") or {DEFAULT_ANALYSIS: None},
         "corrections": base.get("corrections") or {},
+        "scan": base.get("scan"),
         "frames": None,
     }
     for patch in patches:
         given = _merged(given, {"analyses": patch.analyses, "corrections": patch.corrections})
         if "frames" in patch.output.files.model_fields_set:
             given["frames"] = patch.output.files.frames or ALL_FRAMES
-    scanned = [name for name, keys in given["analyses"].items() if scan and _type_of(name, keys) == "regions"]
-    return dict(_merged(given, {"analyses": {name: {"scan": list(scan or ())} for name in scanned}}))
+    return given
 
 
 def _merged(target: Any, patch: Any) -> Any:

@@ -119,9 +119,12 @@ class DashboardBuffer:
             elif label.type_name != "image":
                 results[label.name] = columns, arrays
                 size_bytes += sum(array.values.nbytes for array in arrays)
-                if label.type_name == "regions" and config.settings["analyses"][label.name]["scan"]:
+                scan = config.scan_for(label.name, series.prepared_scan)
+                if label.type_name == "regions" and scan and scan.is_raster:
                     maps = self._maps.setdefault((channel, label.name), ThinnedMaps())
-                    maps.add(config, label.name, columns[0].values, arrays)
+                    maps.add(config, label.name, scan, columns[0].values, arrays)
+                else:
+                    self._maps.pop((channel, label.name), None)
         sample = Sample(
             last.serial + 1 if last else 1,
             batch.origin,

@@ -42,16 +42,16 @@ class ChannelView:
                 for name, entry in self._histories.items()
                 if not has_gap and entry[0] == _version(new[-1], name)
             }
-            self._results = {key: panel for key, panel in self._results.items() if key[1] in self._histories}
+            self._results = {
+                (kind, name): panel
+                for (kind, name), panel in self._results.items()
+                if name in self._histories and (kind != "maps" or (self._channel, name) in snapshot.maps)
+            }
             for name in dict.fromkeys(name for sample in new for name in sample.results):
                 self._extend_history(name, new, now)
             self._serial, self._extended_at = new[-1].serial, now
             for (channel, name), maps in snapshot.maps.items():
-                if (
-                    channel == self._channel
-                    and name in new[-1].results
-                    and new[-1].settings["analyses"][name].get("scan")
-                ):
+                if channel == self._channel and name in new[-1].results:
                     self._results["maps", name] = Panel(
                         "maps", name, new[-1], maps.header, {"images": maps.images}
                     )
