@@ -7,14 +7,15 @@
 
 input:
   endpoints: tcp://127.0.0.1:31001
+scan: {shape: [64, 64], step: 0.2 nm}  # rows, columns; `ingestd prepare --scan` changes it for a series
 analyses:
   virtual:
     type: regions
-    scan: [64, 64]  # rows, columns
     center_of_mass: true
     regions:  # in pixels, as (row, column)
       bright_field: {annulus: {center: [48, 48], outer: 16}}
       dark_field: {annulus: {center: [48, 48], inner: 20, outer: 46}}
+  phase: {type: dpc, center: [48, 48]}  # the beam's deflection, and its integral
   pattern: {type: accumulate}  # the mean diffraction pattern
 output:
   publish: tcp://127.0.0.1:5560

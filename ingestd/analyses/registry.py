@@ -20,6 +20,7 @@ _BUILT_IN = {
     "azimuthal": "ingestd.analyses.azimuthal:Azimuthal",
     "peaks": "ingestd.analyses.peaks:Peaks",
     "regions": "ingestd.analyses.regions:Regions",
+    "dpc": "ingestd.analyses.dpc:Dpc",
     "accumulate": "ingestd.analyses.accumulate:Accumulate",
     "xpcs": "ingestd.analyses.xpcs.analysis:Xpcs",
     "kernel": "ingestd.analyses.kernel:UserKernel",

@@ -64,9 +64,9 @@ def run_series(motors, number, frames):
     return daemon.next_outcome()
 
 
-def reload(daemon, analyses):
+def reload(daemon, analyses, **sections):
     before = daemon.status()["last_reload"]
-    daemon.config_file.write_text(yaml.safe_dump(daemon.config | {"analyses": analyses}))
+    daemon.config_file.write_text(yaml.safe_dump(daemon.config | {"analyses": analyses} | sections))
     daemon.process.send_signal(signal.SIGHUP)
     return daemon.status(lambda status: status["last_reload"] != before)["last_reload"]
 
@@ -75,7 +75,9 @@ def check_buffer_then_sample(daemon, address):
     motors, folder = Motors(daemon, address), daemon.folder
     daemon.saved(run_series(motors, 11, BUFFER))
     subtracting = NORMALISED | {"background": {"file": BACKGROUND, "scale": 0.98}}
-    assert reload(daemon, {name: keys | subtracting for name, keys in FORMS.items()})["error"] is None
+    analyses = {name: keys | subtracting | {"maps": {"all": [0, 1000]}} for name, keys in FORMS.items()}
+    # Both fields rise with the frame's number, so the frames lie on the diagonal.
+    assert reload(daemon, analyses, scan={"shape": [7, 7], "x": "x", "y": "i0"})["error"] is None
     outcome = run_series(motors, 12, SAMPLE)
     assert outcome.ledger["complete"] and outcome.ledger["warnings"] == []
     saved = ingestd.open(daemon.saved(outcome)["files"][0])
@@ -86,6 +88,8 @@ def check_buffer_then_sample(daemon, address):
         assert_curves(saved.result(name), curves, background)
         assert_curves(summary := saved.summary(name), average, background)
         assert [summary.header[key] for key in ("frames", "averaged", "partial")] == [7, 7, False]
+        means = np.nanmean(saved.result(name)["intensity"].reshape(7, -1), axis=1)
+        np.testing.assert_allclose(summary["all"], np.where(np.eye(7), means, np.nan), rtol=1e-5)
     return motors
 
 

@@ -34,6 +34,7 @@ def test_the_names_are_those_of_the_arrays_that_each_analysis_publishes(tmp_path
         "cake": {"type": "azimuthal", "poni": poni, "bins": 8, "sectors": 2},
         "peaks": {"poni": poni},
         "xpcs": {"poni": poni, "edges": [0, 1000], "window": 32},
+        "dpc": {},
         "sums": regions,
         "centres": regions | {"center_of_mass": True, "scan": [1, 2]},
     }
