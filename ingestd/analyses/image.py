@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
 from ingestd.analyses.base import Analysis, Output, Plan
+from ingestd.calibration.corrections import Shape
 from ingestd.config.fields import AnalysisSettings, Count
 
 if TYPE_CHECKING:
@@ -30,14 +31,22 @@ class Image(Analysis[ImageSettings]):
         return ImagePlan(feed, self.settings.every, self.settings.bin)
 
 
+def image_layout(
+    shape: Shape, dtype: np.dtype[Any], is_corrected: bool, bin_size: int
+) -> tuple[np.dtype[Any], Shape]:
+    """The type and shape of the images of such frames."""
+    if bin_size == 1 and not is_corrected:
+        return dtype, shape
+    return np.dtype(np.float32), (-(-shape[0] // bin_size), -(-shape[1] // bin_size))
+
+
 class ImagePlan(Plan):
     selects = True
 
     def __init__(self, feed: Feed, every: int, bin_size: int) -> None:
-        rows, columns = feed.shape
-        shape = (-(-rows // bin_size), -(-columns // bin_size))
+        dtype, shape = image_layout(feed.shape, feed.dtype, feed.corrected, bin_size)
         as_sent = bin_size == 1 and not feed.corrected
-        super().__init__({"image": Output(feed.dtype if as_sent else np.float32, shape, feed.unit)})
+        super().__init__({"image": Output(dtype, shape, feed.unit)})
         self._every = every
         self._size = shape[0] * shape[1]
         self._extra = () if as_sent else (bin_size,)

@@ -23,6 +23,7 @@ _BUILT_IN = {
     "accumulate": "ingestd.analyses.accumulate:Accumulate",
     "xpcs": "ingestd.analyses.xpcs.analysis:Xpcs",
     "kernel": "ingestd.analyses.kernel:UserKernel",
+    "python": "ingestd.analyses.python.analysis:PythonFunction",
 }
 
 
@@ -51,8 +52,12 @@ def is_plug_in(type_name: str) -> bool:
     return type_name not in _BUILT_IN and type_name not in (PREVIEW, RECALL, DRIFT)
 
 
-def runs_users_code(type_name: str) -> bool:
+def runs_users_kernels(type_name: str) -> bool:
     return type_name == "kernel" or is_plug_in(type_name)
+
+
+def runs_users_code(type_name: str) -> bool:
+    return type_name == "python" or runs_users_kernels(type_name)
 
 
 def analysis_class(type_name: str) -> type[Analysis[Any]]:

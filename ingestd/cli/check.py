@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 
 def check(config: Annotated[Path, typer.Argument(help="The YAML configuration.")]) -> None:
-    """Validate a configuration and the files that it names, and compile your own kernels. Opens no socket."""
-    from ingestd.analyses.registry import SETTINGS_BY_TYPE, runs_users_code
+    """Validate a configuration and the files that it names, and try out your own code. Opens no port."""
+    from ingestd.analyses.registry import SETTINGS_BY_TYPE, runs_users_kernels
     from ingestd.cli.memory_bound import data_path_bound, memory_bound, output_bound
     from ingestd.config.load import load_config
     from ingestd.pipeline.processing_config import ProcessingConfig
@@ -27,8 +27,9 @@ def check(config: Annotated[Path, typer.Argument(help="The YAML configuration.")
     for warning in [*warnings, *processing.warnings]:
         print(f"warning: {warning}", file=sys.stderr)
     # The built-in analyses are checked without a device, so that any machine can do it.
-    if any(runs_users_code(analysis.type) for analysis in settings.analyses.values()):
+    if any(runs_users_kernels(analysis.type) for analysis in settings.analyses.values()):
         print(f"The kernels compile on {_prepare_on_device(settings, processing)}")
+    _try_out_functions(settings, processing)
     channels = max(len(processing.channels), len(settings.input.endpoints))
     if settings.cluster:
         uplink = {"results for the coordinator": 2 * UPLINK_BYTES}
@@ -43,6 +44,19 @@ def _print_memory_bound(terms: dict[str, int], whose: str = "") -> None:
     print(f"Host memory{whose} for streams and readers, at most:")
     for purpose, size_bytes in (terms | {"in all": sum(terms.values())}).items():
         print(f"  {math.ceil(size_bytes / 2**20):>9,} MiB  {purpose}")
+
+
+def _try_out_functions(settings: "Config", processing: "ProcessingConfig") -> None:
+    from ingestd.analyses.python.analysis import PythonFunction
+
+    for name, analysis in processing.analyses.items():
+        if isinstance(analysis, PythonFunction):
+            channel = (analysis.settings.channels or processing.channels)[0]
+            shape = processing.shapes.get(channel) or analysis.frame_shape(channel)
+            corrections = settings.corrections
+            is_corrected = bool(corrections.dark or corrections.flat or corrections.jungfrau)
+            analysis.try_out(shape, is_corrected, settings.input.field_keys)
+            print(f"The function of analyses.{name} runs on a blank batch")
 
 
 def _prepare_on_device(settings: "Config", processing: "ProcessingConfig") -> str:

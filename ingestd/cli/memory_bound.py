@@ -1,5 +1,7 @@
 """The most host memory that a stream, or a reader, can make the daemon take. See docs/guarantees.md."""
 
+from ingestd.analyses.python import runner
+from ingestd.analyses.python.settings import PythonSettings
 from ingestd.config.schema import Config
 from ingestd.live.stream_reader import stream_bound_bytes
 from ingestd.pipeline.held_reports import HELD_BYTES
@@ -54,10 +56,13 @@ def output_bound(config: Config, channels: int) -> dict[str, int]:
     if streams := config.input.streams.values():
         terms["input.streams"] = sum(stream_bound_bytes(len(stream.fields)) for stream in streams)
         terms["results that wait for input.streams"] = HELD_BYTES
+    functions = {name: one for name, one in config.analyses.items() if isinstance(one, PythonSettings)}
+    for name, function in functions.items():
+        terms[f"analyses.{name}: its process and its queue"] = function.memory + runner.BOUND_BYTES
     terms["ledgers"] = (
         (
             open_series_limit(config.connection_count * (config.cluster.workers if config.cluster else 1))
-            + MAX_CLOSING_SERIES * (2 if streams else 1)
+            + MAX_CLOSING_SERIES * (1 + bool(streams) + bool(functions))
         )
         * channels
         * (MAX_PAGES * PAGE_FRAMES + 48 * MAX_RANGES)  # seen, failed and damaged ranges

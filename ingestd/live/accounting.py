@@ -150,4 +150,4 @@ class LocalAccounting:
             self._keeper.record(outcome)
 
     def flush(self) -> None:
-        self._publisher.publish_reports(self.accounts.take_reports())
+        self._publisher.publish_reports(self.accounts.take_reports(outputs_have_room=self.fullness < 1))

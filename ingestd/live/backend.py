@@ -1,5 +1,6 @@
 """What a daemon asks of whatever processes its frames, and the answer for a single device."""
 
+import time
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -78,6 +79,7 @@ class LocalBackend(DataPath):
         accounting = LocalAccounting(config.input, resources.processor.config, publisher)
         super().__init__(config, resources, accounting, supervisor)
         self._accounts = accounting.accounts
+        self._accounts.functions.wake = self.engine.wake
         self._keeper = publisher.keeper
         if self._keeper:
             self._keeper.wake = self.engine.wake
@@ -90,6 +92,10 @@ class LocalBackend(DataPath):
         super().start()
         for stream in self._accounts.streams:
             self._supervisor.watch(StreamReader(stream, self.engine.wake).serve())
+
+    async def stop(self, timeout_s: float) -> None:
+        self._accounts.functions.give_up_at = time.monotonic() + timeout_s
+        await super().stop(timeout_s)
 
     def status(self) -> dict[str, Any]:
         return super().status() | {"streams": {one.name: one.status() for one in self._accounts.streams}}

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ingestd.pipeline.checks import check_frames, check_whole_series
-from ingestd.pipeline.held_reports import Ending, HeldReports, Retiring
+from ingestd.pipeline.function_calls import Ending
+from ingestd.pipeline.held_reports import HeldReports, Retiring
 from ingestd.pipeline.outcomes import (
     AnalysisFailed,
     Dropped,
@@ -92,6 +93,8 @@ class Accounts:
         """Those that never wait. The keeper of the files needs a series' start before it can take a frame."""
         self._held_reports = HeldReports(config, rules.every)
         self.streams = self._held_reports.joins
+        self.functions = self._held_reports.functions
+        self._keep_functions_running()
 
     @property
     def has_waiting_reports(self) -> bool:
@@ -115,6 +118,7 @@ class Accounts:
 
     def reconfigure(self, config: ProcessingConfig) -> None:
         earlier, self.config = self.config, config
+        self._keep_functions_running()
         for series in self.tracker.open:
             if (settings := self._settings[series.uid]).is_own:
                 continue
@@ -141,9 +145,11 @@ class Accounts:
     def hold(self, config: ProcessingConfig) -> None:
         """Keep settings for prepared series, whether or not they are in force, until `release`."""
         self._held.add(config)
+        self._keep_functions_running()
 
     def release(self, config: ProcessingConfig) -> None:
         self._held.remove(config)
+        self._keep_functions_running()
         if config is not self.config:
             self._commands.append(Discarded(config.serial))
 
@@ -151,7 +157,7 @@ class Accounts:
         """From the keeper of the files, which outlasts a series' ledger."""
         if isinstance(notice, Named):
             self._commands.append(notice)
-        elif series := self.tracker.series.get(uid := notice.series_uid) or self._held_reports.ending.get(
+        elif series := self.tracker.series.get(uid := notice.series_uid) or self._held_reports.ending_series(
             uid
         ):
             series.warn("files", notice.text)
@@ -198,9 +204,12 @@ class Accounts:
         commands, self._commands = self._commands, []
         return commands
 
-    def take_reports(self) -> list[Report]:
+    def take_reports(self, *, outputs_have_room: bool = True) -> list[Report]:
         reports, self._reports = self._reports, []
-        return reports + self._held_reports.take()
+        return reports + self._held_reports.take(outputs_have_room)
+
+    def _keep_functions_running(self) -> None:
+        self.functions.keep_running([self.config, *self._held])
 
     def _note(self, decisions: list[Decision]) -> None:
         for decision in decisions:
@@ -225,6 +234,7 @@ class Accounts:
             preparation.series_uid = series.uid
             self._warn_of_mix_up(series)
         self._held_reports.open(series)
+        self.functions.open(config)
         tables = {}
         if series.start:
             tables, series.start.tables = series.start.tables, {}

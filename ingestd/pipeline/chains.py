@@ -14,7 +14,7 @@ import pyopencl as cl
 from cachetools import LRUCache
 
 from ingestd.analyses.base import Analysis, Plan
-from ingestd.analyses.registry import is_plug_in, runs_users_code
+from ingestd.analyses.registry import is_plug_in, runs_users_kernels
 from ingestd.calibration.assembly import Assembly
 from ingestd.calibration.corrections import Calibration, Shape, check_shape
 from ingestd.calibration.geometry import UNKNOWN_DIMENSIONS, Dimensions
@@ -227,7 +227,7 @@ class ChainCache:
         device, config, feed = self.device, self.config, self._feed(key)
         analyses = config.analyses_to_run(feed.channel, feed.dtype)
         # Nothing is known of the speed of users' code until it has run.
-        is_untimed = any(runs_users_code(analysis.settings.type) for analysis in analyses.values())
+        is_untimed = any(runs_users_kernels(analysis.settings.type) for analysis in analyses.values())
         limit = BatchLimit(device.timeout_s, 1 if is_untimed else feed.max_frames)
         chain = Chain(feed, [], {}, limit, LRUCache(max(_CACHED_MASKS, len(config.channels))))
         blank = device.allocate(feed.stride_bytes), device.allocate(4), self._validity(chain, rule, None)
@@ -272,7 +272,7 @@ class ChainCache:
         step = Step(name, analysis.settings.type, analysis.prepare(feed), feed)
         summary = step.plan.begin_series()
         # Users' code may rely on the shape that their detector has.
-        if not (is_trial and runs_users_code(analysis.settings.type)):
+        if not (is_trial and runs_users_kernels(analysis.settings.type)):
             batch = feed.batch(self.device.side_queue, np.zeros(1, np.int64), *blank)
             batch.rows = 1
             step.plan.enqueue(batch, step.buffers[0])

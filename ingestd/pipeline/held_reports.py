@@ -1,23 +1,24 @@
 """Reports on their way out: results wait here for `input.streams`, and then pass the host stages.
 
 There is one queue for all series. Whatever is behind a waiting batch came later, so the queue keeps every
-order and still holds nothing for longer than `wait`.
+order and still holds nothing for longer than `wait`. What waits for a Python function has left the queue.
 """
 
 import math
 import time
 from collections import deque
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ingestd.config.streams import stream_fields
+from ingestd.pipeline.function_calls import Ending, FunctionCalls
 from ingestd.pipeline.given_fields import ConfigWithFields
 from ingestd.pipeline.host_stages import HostStages
 from ingestd.pipeline.outcomes import Processed
 from ingestd.pipeline.processing_config import ProcessingConfig
-from ingestd.pipeline.reports import BatchReport, EndReport, Report, SummaryReport
+from ingestd.pipeline.reports import BatchReport, Report, SummaryReport
 from ingestd.pipeline.streams.join import StreamJoin
 from ingestd.results.encoding import Array
 from ingestd.series.series import Series
@@ -25,14 +26,6 @@ from ingestd.util.limits import LEDGER_GRACE_S, MAX_CLOSING_SERIES
 
 HELD_BYTES = 256 << 20
 _REPORT_BYTES = 4096
-
-
-class Ending(NamedTuple):
-    """An `EndReport` whose ledger is still to be made."""
-
-    series: Series
-    config: ProcessingConfig
-    reloads: list[dict[str, Any]]
 
 
 class Retiring(NamedTuple):
@@ -51,18 +44,24 @@ class HeldReports:
         self.joins = [StreamJoin(name, settings, every) for name, settings in streams.items()]
         self.ending: dict[str, Series] = {}
         """By uid, the series that the tracker has forgotten, and whose end waits here."""
+        self.functions = FunctionCalls()
         self._stages: dict[Series, HostStages] = {}
         self._queue: deque[tuple[Held, float, int]] = deque()
         self._size_bytes = 0
         self._give_up_at = math.inf
 
     def __bool__(self) -> bool:
-        return bool(self._queue)
+        return bool(self._queue or self.functions)
 
     def open(self, series: Series) -> None:
         self._stages[series] = HostStages(series)
         for join in self.joins:
             join.open(series)
+
+    def ending_series(self, uid: str) -> Series | None:
+        """A series that the tracker has forgotten, if its end has not gone out yet."""
+        waiting = self.functions.ending.get(uid)
+        return waiting[0].series if waiting else self.ending.get(uid)
 
     def put(self, held: Held) -> None:
         size_bytes = _size_bytes(held) if self.joins else 0
@@ -75,7 +74,7 @@ class HeldReports:
         """The daemon is stopping, so only values that are already on their way are waited for."""
         self._give_up_at = min(self._give_up_at, time.monotonic() + LEDGER_GRACE_S)
 
-    def take(self) -> list[Report]:
+    def take(self, outputs_have_room: bool) -> list[Report]:
         """The reports that are ready."""
         reports: list[Report] = []
         while self._queue:
@@ -84,7 +83,7 @@ class HeldReports:
                 if (fields := self._fields_for(held, since)) is None:
                     break
                 joined = held._replace(batch=_with_fields(held.batch, fields)) if fields else held
-                reports.append(self._stages[held.series].process(joined))
+                reports.append(self.functions.divert(self._stages[held.series].process(joined)))
             elif isinstance(held, Retiring):
                 reports += self._stages[held.series].finish(held.config)
             elif isinstance(held, Ending):
@@ -93,12 +92,12 @@ class HeldReports:
                 for join in self.joins:
                     join.close(held.series)
                 del self.ending[held.series.uid]
-                reports.append(EndReport(held.series, held.config, held.series.report(), held.reloads))
+                reports += self.functions.end(held)
             else:
                 reports.append(held)
             self._queue.popleft()
             self._size_bytes -= size_bytes
-        return reports
+        return reports + self.functions.take(outputs_have_room)
 
     def _fields_for(self, report: BatchReport, since: float) -> dict[str, NDArray[np.float64]] | None:
         """The side streams' values for a batch's sound frames, or None if it is to wait."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ingestd.analyses.preview import PREVIEW
 from ingestd.formats.events import SentTables
-from ingestd.pipeline.outcomes import Label, Processed, Summarised
+from ingestd.pipeline.outcomes import Label, Processed, Rows, Summarised
 from ingestd.pipeline.preparation import Preparation
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.results.encoding import Array
@@ -47,6 +47,19 @@ class BatchReport(NamedTuple):
                 yield f"result/{label.name}/", header, columns + arrays
 
 
+class FunctionReport(NamedTuple):
+    """Rows of a `python` analysis, which come later than their batch."""
+
+    series: Series
+    config: ProcessingConfig
+    channel: str
+    rows: Rows
+
+    def messages(self) -> Iterator[Content]:
+        label, columns, arrays = self.rows
+        yield f"result/{label.name}/", _analysis_header(self, label, self.channel), columns + arrays
+
+
 class SummaryReport(NamedTuple):
     series: Series
     config: ProcessingConfig
@@ -82,7 +95,7 @@ class UndecodableReport(NamedTuple):
         return iter(())
 
 
-Report = StartReport | BatchReport | SummaryReport | EndReport | UndecodableReport
+Report = StartReport | BatchReport | FunctionReport | SummaryReport | EndReport | UndecodableReport
 
 
 def _series_header(report: Report) -> dict[str, Any]:

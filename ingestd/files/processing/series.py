@@ -1,5 +1,6 @@
 """One stored series through the daemon's Accounts and Processor, to the messages that a daemon would send."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -116,10 +117,15 @@ class _Loop:
         self._corrupt: list[str] = []
 
     def run(self, start: Start, reader: Reader, on_progress: Callable[[int], None]) -> None:
+        self._accounts.functions.wake = reader.wakeup.wake
+        with contextlib.closing(self._accounts.functions):
+            self._run(start, reader, on_progress)
+
+    def _run(self, start: Start, reader: Reader, on_progress: Callable[[int], None]) -> None:
         accounts, is_closed, active_at = self._accounts, False, time.monotonic()
         self._put([start])
         accounts.tracker.open[0].skipped_channels = self._skipped_channels
-        while accounts.tracker.series:
+        while accounts.tracker.series or accounts.has_waiting_reports:
             while reader.filled:
                 lease, events = reader.filled.popleft()
                 active_at = time.monotonic()
@@ -158,9 +164,13 @@ class _Loop:
         while self._accounts.tracker.queued(_CONNECTION):
             self._accounts.advance(0)
 
+    @property
+    def _disk_has_room(self) -> bool:
+        return not self._keeping or self._keeping.keeper.fullness < 1
+
     def _poll(self) -> bool:
         keeping = self._keeping
-        outcomes = self._processor.poll(may_launch=not keeping or keeping.keeper.fullness < 1)
+        outcomes = self._processor.poll(may_launch=self._disk_has_room and self._accounts.functions.has_room)
         if keeping:
             outcomes = keeping.writer.note(outcomes) + outcomes
         for outcome in outcomes:
@@ -182,7 +192,7 @@ class _Loop:
             self._corrupt.append(f"Frame {number}{where} is corrupt, and has no results: {cause}.")
 
     def _report(self) -> None:
-        reports = self._accounts.take_reports()
+        reports = self._accounts.take_reports(outputs_have_room=self._disk_has_room)
         for report in reports:
             if isinstance(report, EndReport):
                 if self._listed and not self._listed.is_whole:

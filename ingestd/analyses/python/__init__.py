@@ -1,0 +1,1 @@
+"""`python`: a user's function on NumPy batches, in a process of its own."""
