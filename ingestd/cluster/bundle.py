@@ -67,6 +67,8 @@ class PackedConfig(ProcessingConfig):
 class UnpackedConfig(ProcessingConfig):
     """A worker's settings. Their files are on this host's disk only while this constructor reads them."""
 
+    _runs_functions = False
+
     def __init__(self, bundle: Bundle) -> None:
         with tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX) as root:
             places = {}

@@ -177,7 +177,7 @@ class ClusterTracker:
             self._lost_in_backlog.clear()
         self._conclude()
         self.statistics = self._take_statistics()
-        self._publisher.publish_reports(accounts.take_reports())
+        self._publisher.publish_reports(accounts.take_reports(outputs_have_room=self._publisher.fullness < 1))
         if self._files:
             self._files.flush()
         self._send_orders()

@@ -77,6 +77,7 @@ class Coordinator:
         self._tracker = ClusterTracker(
             config.input, roster.processing, len(roster.latest), publisher, self._wakeup.wake
         )
+        self._tracker.accounts.functions.wake = self._wakeup.wake
         self._busy_s = 0.0
         self._had_workers_at = time.monotonic()
         self._workers = [
@@ -115,7 +116,7 @@ class Coordinator:
 
     async def stop(self, timeout_s: float) -> None:
         roster, tracker = self._roster, self._tracker
-        deadline = time.monotonic() + timeout_s
+        deadline = tracker.accounts.functions.give_up_at = time.monotonic() + timeout_s
 
         async def until(is_done: Callable[[], bool], patience_s: float) -> bool:
             return await wait_while_progressing(

@@ -117,6 +117,11 @@ def flag_mistake(
     name, array = flag
     if name not in config.analyses:
         return f"there is no analysis {name!r}; {suggest(name, config.analyses)}"
+    if config.analyses[name].type == "python":
+        return (
+            f"analyses.{name} is a Python function, which may be slow or skip frames, and frames cannot wait "
+            "for it to be kept or not; use an array of a built-in analysis or of a kernel"
+        )
     arrays = sorted(settings_by_type.reserved_names(config.analyses[name]))
     fields = {**(config.input.field_keys if config.input else {}), **fields_in_force}
     if "streams" in fields.get(array, ())[:2]:

@@ -60,6 +60,8 @@ class ConfigSource:
                 with contextlib.suppress(ValueError):
                     if isinstance(leaf, str):
                         yield self.path.parent / expand_home(leaf.strip())
+                        # As in mine.py:analyse.
+                        yield self.path.parent / expand_home(leaf.partition(":")[0].strip())
 
 
 def _leaves(value: object) -> Iterator[object]:

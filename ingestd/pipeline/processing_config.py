@@ -16,6 +16,7 @@ from ingestd.analyses.base import Analysis
 from ingestd.analyses.drift import DRIFT, Drift
 from ingestd.analyses.gaps import GAPS, Gaps, may_count_gaps
 from ingestd.analyses.preview import PREVIEW, RECALL, Preview, Recall
+from ingestd.analyses.python.analysis import PythonFunction
 from ingestd.analyses.registry import analysis_class
 from ingestd.calibration.assembled import ASSEMBLED_CHANNEL, AssembledFiles
 from ingestd.calibration.assembly import Assembly
@@ -67,6 +68,9 @@ def _check_frames(name: str, analysis: Analysis[Any], channel: str, shape: Shape
 
 class ProcessingConfig:
     """Raises ConfigError for a file that cannot be used."""
+
+    _runs_functions = True
+    """Whether `python` analyses get their processes here, which is wherever the ledgers are kept."""
 
     def __init__(
         self, config: BaseConfig, previous: "ProcessingConfig | None" = None, *, is_live: bool = True
@@ -147,6 +151,9 @@ class ProcessingConfig:
         # Read now, while the files still match the hash. JUNGFRAU maps for named channels have no default.
         with contextlib.suppress(ConfigError):
             self.calibration(OTHER_CHANNELS, self.likely_assembly)
+        for name, analysis in self.analyses.items():
+            if self._runs_functions and isinstance(analysis, PythonFunction):
+                analysis.start(name)
 
     @property
     def description(self) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from ingestd.results.messages import (
 ALL_TOPICS = ("",)
 
 # These give a row for each processed frame (or each `every`-th). A plug-in may choose its frames.
-_ROW_FOR_EACH_FRAME = frozenset({"stats", "image", "azimuthal", "regions", "peaks", "kernel"})
+_ROW_FOR_EACH_FRAME = frozenset({"stats", "image", "azimuthal", "regions", "peaks", "kernel", "python"})
 _UNMERGED_BYTES = 64 << 10
 _RANGES_NAMED = 5
 
@@ -182,7 +182,7 @@ class Audit:
         Once a reload has changed them, only its type is known.
         """
         settings: dict[Any, Mapping[str, Any]] = {
-            config: {"type": one.kind, "every": None if one.kind == "image" else 1}
+            config: {"type": one.kind, "every": None if one.kind in ("image", "python") else 1}
             for config, one in arrived.items()
         }
         if at_start is not None:

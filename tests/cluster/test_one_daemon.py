@@ -59,6 +59,7 @@ def settings(tmp_path_factory):
         "stats": {},
         "image": {"every": 3},
         "accumulate": {},
+        "python": {"function": f"{ROOT}/examples/python/brightest.py:analyse", "bin": 4, "every": 2},
         "azimuthal": {"poni": "geometry.poni", "bins": 50},
         "peaks": {"poni": "geometry.poni"},
         "regions": {"regions": regions, "center_of_mass": True, "scan": [10, 25]},

@@ -39,7 +39,9 @@ def test_the_names_are_those_of_the_arrays_that_each_analysis_publishes(tmp_path
     }
     config = {"device": DEVICE, "analyses": analyses}
     settings = load_base_config(config, SETTINGS_BY_TYPE).analyses
-    assert {one.type for one in settings.values()} == {one for one in SETTINGS_BY_TYPE if not is_plug_in(one)}
+    # Only their code knows the arrays of a plug-in or of a Python function.
+    known = {one for one in SETTINGS_BY_TYPE if not is_plug_in(one)} - {"python"}
+    assert {one.type for one in settings.values()} == known
     published = {
         table.name: set(table) for table in ingestd.process(np.ones((2, 40, 48), "u2"), config).results
     }

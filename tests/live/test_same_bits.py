@@ -1,6 +1,7 @@
 """`ingestd.process` gives a daemon's results, to the bit, for every analysis."""
 
 import uuid
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -30,6 +31,7 @@ ANALYSES = {
     "accumulate": {},
     "xpcs": {"labels": "labels.npy", "window": 32},
     "projection": {},
+    "python": {"function": f"{Path(__file__).parents[2]}/examples/python/brightest.py:analyse", "bin": 4},
 }
 
 

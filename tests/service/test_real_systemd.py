@@ -33,6 +33,7 @@ ASK_STATUS = (
 QUICK = "[Service]\nWatchdogSec=5\nTimeoutAbortSec=0.1\nRestartSec=0\n"
 FILES = {
     "etc/ingestd/eiger.yaml": CONFIG,
+    "etc/ingestd/mine.py": "def analyse(batch):\n    return {'top': batch.pixels.max(axis=(1, 2))}\n",
     "etc/ingestd/bad.yaml": "inptu: {}\n",
     "etc/systemd/system/test.target": "[Unit]\nWants=systemd-journald.service\n",
     "etc/systemd/system/sysinit.target": "[Unit]\nDefaultDependencies=no\n",
@@ -134,12 +135,14 @@ def test_the_installed_unit_from_start_to_stop(container):
     wait_until(lambda: "20 processed" in show("StatusText"), "the status line")
     wait_until(lambda: "is saved: 20 written" in container.journal(f"--unit={UNIT}"), "the files")
     assert "series_000001_master.h5" in run("ls", "/var/lib/ingestd/eiger")
-    run("sh", "-c", "echo 'analyses: {image: }' >> /etc/ingestd/eiger.yaml")
+    run("sh", "-c", "echo 'analyses: {python: {function: mine.py:analyse}}' >> /etc/ingestd/eiger.yaml")
     run("systemctl", "reload", UNIT)
     wait_until(lambda: "reloaded: config" in container.journal(f"--unit={UNIT}"), "the reload")
     wait_until(lambda: show("ActiveState") == "active", "the end of the reload")
     assert json.loads(run(sys.executable, "-c", ASK_STATUS))["last_reload"]["outcome"] == "applied"
     assert (show("MainPID"), show("NRestarts")) == (pid, "0")
+    run(*INGESTD, "simulate", "--shape=64x64", "--count=30")
+    wait_until(lambda: ", complete: 30 received" in container.journal(f"--unit={UNIT}"), "the function")
 
     run("sh", "-c", f"kill -STOP {pid}")
     wait_until(lambda: (show("NRestarts"), show("ActiveState")) == ("1", "active"), "the watchdog's restart")

@@ -167,6 +167,8 @@ class PreparedSeries:
 
     async def _renew_kept(self) -> None:
         """After a reload, what is kept applies to the new configuration."""
+        # They cannot be given again, and would keep the process of a replaced Python function running.
+        self._reader.last = None
         for ticket in [one for one in (self._kept, *self._waiting.values()) if one and one.preparation.keep]:
             try:
                 ticket.preparation.config, ticket.preparation.frames = await self._settings_for(ticket)

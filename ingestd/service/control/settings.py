@@ -130,8 +130,9 @@ def _check_no_code(analyses: dict[str, Any], configured: dict[str, Any]) -> None
         if runs_users_code(_type_of(name, keys)) and (name not in configured or keys != configured[name]):
             raise RefusalError(
                 403,
-                f"analyses.{name}: a request can add or change only the built-in analyses other than kernel, "
-                f"and {_type_of(name, keys)!r} is none of them; put it in the configuration, and reload",
+                f"analyses.{name}: a request can add or change only the built-in analyses other than kernel "
+                f"and python, and {_type_of(name, keys)!r} is none of them; put it in the configuration, "
+                "and reload",
             )
 
 
