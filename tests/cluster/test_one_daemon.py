@@ -60,6 +60,7 @@ def settings(tmp_path_factory):
         "image": {"every": 3},
         "accumulate": {},
         "azimuthal": {"poni": "geometry.poni", "bins": 50, "maps": {"all": [0, 1000]}},
+        "python": {"function": f"{ROOT}/examples/python/brightest.py:analyse", "bin": 4, "every": 2},
         "peaks": {"poni": "geometry.poni"},
         "regions": {"regions": regions, "center_of_mass": True, "scan": [10, 25]},
         "dpc": {"rotation": 30},
