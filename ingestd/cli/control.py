@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ingestd.cli.options import TokenFile
 from ingestd.errors import UserError
 
 if TYPE_CHECKING:
@@ -16,9 +17,6 @@ _DEFAULT = "127.0.0.1:8561"
 _LOSSES = ("missing_count", "damaged_count", "corrupt", "dropped")
 _Address = Annotated[
     str, typer.Option("--control", envvar="INGESTD_CONTROL", help="The daemon's control, as HOST:PORT.")
-]
-_TokenFile = Annotated[
-    Path | None, typer.Option(envvar="INGESTD_TOKEN_FILE", help="A file with the daemon's token.")
 ]
 
 
@@ -33,7 +31,7 @@ def prepare(
     ] = None,
     keep: Annotated[bool, typer.Option("--keep", help="Hold for all later series too.")] = False,
     address: _Address = _DEFAULT,
-    token_file: _TokenFile = None,
+    token_file: TokenFile = None,
 ) -> None:
     """Say what the next series is, and print its id once the daemon is ready for it."""
     series = _control(address, token_file).prepare(
@@ -58,7 +56,7 @@ def wait(
     timeout: Annotated[float | None, typer.Option(min=0, help="Give up after this many seconds.")] = None,
     abort: Annotated[bool, typer.Option("--abort", help="First withdraw it, or close it.")] = False,
     address: _Address = _DEFAULT,
-    token_file: _TokenFile = None,
+    token_file: TokenFile = None,
 ) -> None:
     """Wait until a series' files are on disk, and print their paths. Exits with 1 if it is incomplete."""
     from ingestd.util.logs import printable
@@ -82,7 +80,7 @@ def wait(
         raise UserError(f"the series is incomplete: {', '.join(lost) or ledger.get('reason', 'withdrawn')}")
 
 
-def reload(address: _Address = _DEFAULT, token_file: _TokenFile = None) -> None:
+def reload(address: _Address = _DEFAULT, token_file: TokenFile = None) -> None:
     """Have the daemon read its configuration again, and return once that is in force."""
     outcome = _control(address, token_file).reload()
     if outcome["needs_restart"]:

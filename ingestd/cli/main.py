@@ -11,6 +11,7 @@ from ingestd.cli.control import prepare, reload, wait
 from ingestd.cli.demo.command import demo
 from ingestd.cli.doctor import doctor
 from ingestd.cli.init import init, schema
+from ingestd.cli.keys import keys
 from ingestd.cli.pedestal import pedestal
 from ingestd.cli.process import process
 from ingestd.cli.record import record
@@ -65,6 +66,7 @@ app.command()(reload)
 app.command()(record)
 app.command()(replay)
 app.command()(save)
+app.command()(keys)
 app.command()(unit)
 app.command()(schema)
 

@@ -6,6 +6,7 @@ from ingestd.pipeline.held_reports import HELD_BYTES
 from ingestd.series.ledger import MAX_PAGES, PAGE_FRAMES
 from ingestd.series.ranges import MAX_RANGES
 from ingestd.util.limits import (
+    CURVE_HELD_BYTES,
     HOST_DECODE_BYTES,
     LIBZMQ_QUEUED_MESSAGES,
     MAX_CLOSING_SERIES,
@@ -36,8 +37,17 @@ def data_path_bound(config: Config) -> dict[str, int]:
         terms["messages larger than a slot"] = connections * settings.max_message_size
     if settings.transport == "libzmq":
         terms["libzmq's queues"] = connections * (LIBZMQ_QUEUED_MESSAGES + 2) * settings.max_message_size
+    if config.output.curve and (addresses := len(config.output.forward)):
+        terms["output.curve, one reader a forward address"] = addresses * _curve_bytes(
+            settings.max_message_size
+        )
     terms["batches under way"] = PIPELINE_DEPTH * (2 * batch_results + HOST_DECODE_BYTES)
     return terms
+
+
+def _curve_bytes(message_bytes: int) -> int:
+    """For one reader: what waits in libzmq, and a message with the two copies that encryption makes."""
+    return CURVE_HELD_BYTES + 3 * message_bytes
 
 
 def output_bound(config: Config, channels: int) -> dict[str, int]:
@@ -47,6 +57,8 @@ def output_bound(config: Config, channels: int) -> dict[str, int]:
         terms["output.publish"] = output.queue_size + RESULT_BYTES
     if output.push:
         terms["output.push"] = output.queue_size + max(output.queue_size, PUSH_SPARE_BYTES)
+    if output.curve and (outlets := bool(output.publish) + bool(output.push)):
+        terms["output.curve, one reader an output"] = outlets * _curve_bytes(RESULT_BYTES)
     if output.files:
         terms["results that wait for the disk"] = 2 * output.queue_size + PIPELINE_DEPTH * batch_results
     if config.http:

@@ -1,6 +1,7 @@
 """Options that several tools share."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -25,6 +26,15 @@ Receivers = Annotated[int, typer.Option(min=1, help="Connections to wait for bef
 
 ResultsEndpoint = Annotated[str, typer.Argument(help="The daemon's output.publish or output.push.")]
 ResultsSocket = Annotated[ReceivingSocket, typer.Option(help="sub for output.publish, pull for output.push.")]
+Key = Annotated[
+    Path | None, typer.Option(envvar="INGESTD_KEY", help="For output.curve: this reader's NAME.key_secret.")
+]
+ServerKey = Annotated[
+    Path | None, typer.Option(envvar="INGESTD_SERVER_KEY", help="For output.curve: the daemon's NAME.key.")
+]
+TokenFile = Annotated[
+    Path | None, typer.Option(envvar="INGESTD_TOKEN_FILE", help="A file with the daemon's token.")
+]
 Topics = Annotated[
     list[str] | None,
     typer.Option("--topic", help="Only topics that begin so, such as result/iq/. May be repeated."),

@@ -1,12 +1,13 @@
 """`ingestd record`."""
 
+import contextlib
 import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ingestd.cli.options import Bind, ReceivingSocket
+from ingestd.cli.options import Bind, Key, ReceivingSocket, ServerKey
 from ingestd.cli.signals import exit_on_signal, stop_on_signal
 from ingestd.errors import UserError
 
@@ -23,6 +24,8 @@ def record(
     ] = ReceivingSocket.PULL,
     bind: Bind = False,
     count: Annotated[int | None, typer.Option(min=1, help="Stop after this many messages.")] = None,
+    key: Key = None,
+    server_key: ServerKey = None,
 ) -> None:
     """Write a stream to a capture file, byte for byte, until stopped."""
     exit_on_signal()
@@ -30,25 +33,21 @@ def record(
 
     from ingestd.cli.progress import say, show_progress
     from ingestd.files.capture import CaptureWriter
-    from ingestd.util.zmq_sockets import attach
+    from ingestd.results.reader_socket import ReaderSocket
 
     stop = stop_on_signal()
     # The file comes first: a PULL socket takes frames from the detector as soon as it connects.
-    with (
-        CaptureWriter(file) as capture,
-        zmq.Context() as context,
-        context.socket(zmq.SUB if socket == "sub" else zmq.PULL) as receiver,
-    ):
-        receiver.set(zmq.LINGER, 0)
-        receiver.set(zmq.RCVHWM, _QUEUED_MESSAGES)
-        receiver.set(zmq.RCVTIMEO, _POLL_MS)
-        if socket == "sub":
-            receiver.subscribe(b"")
+    with CaptureWriter(file) as capture, contextlib.ExitStack() as cleanup:
+        kind = zmq.SUB if socket == "sub" else zmq.PULL
         try:
-            attach(receiver, endpoint, bind=bind)
+            reader = ReaderSocket(kind, endpoint, _QUEUED_MESSAGES, key=key, server_key=server_key, bind=bind)
         except UserError:
             file.unlink()
             raise
+        cleanup.callback(reader.close)
+        receiver = reader.socket
+        if socket == "sub":
+            receiver.subscribe(b"")
         address = receiver.get_string(zmq.LAST_ENDPOINT) if bind else endpoint
         say(f"Recording to {file} what arrives on {address}")
 
@@ -60,12 +59,17 @@ def record(
                 if deadline is None and stop.is_set():
                     deadline = time.monotonic() + _LAST_READ_S  # for what has arrived but is not written yet
                 try:
-                    parts = [part.buffer for part in receiver.recv_multipart(copy=False)]
-                except zmq.Again:
+                    is_ready = reader.poll(_POLL_MS)
+                except UserError:
+                    if not tally.count:
+                        file.unlink()  # so that the command can be repeated with the right keys
+                    raise
+                if not is_ready:
                     capture.flush()
                     if deadline:
                         break
                     continue
+                parts = [part.buffer for part in receiver.recv_multipart(copy=False)]
                 capture.write(parts)
                 tally.count += 1
                 tally.bytes += sum(map(len, parts))

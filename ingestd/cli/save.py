@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ingestd.cli.options import ReceivingSocket, ResultsEndpoint, ResultsSocket
+from ingestd.cli.options import Key, ReceivingSocket, ResultsEndpoint, ResultsSocket, ServerKey
 from ingestd.cli.signals import exit_on_signal, stop_on_signal
 
 
@@ -18,6 +18,8 @@ def save(
         typer.Option("--analysis", help="Save only the analysis of this name. May be repeated."),
     ] = None,
     series: Annotated[int | None, typer.Option(min=1, help="Stop after this many series.")] = None,
+    key: Key = None,
+    server_key: ServerKey = None,
 ) -> None:
     """Write a daemon's results to NeXus/HDF5, a file for each series, until stopped."""
     exit_on_signal()
@@ -42,7 +44,7 @@ def save(
     stop, ended = stop_on_signal(), 0
     with (
         Saver(folder, report, topics) as saver,
-        Client(endpoint, socket, topics) as client,
+        Client(endpoint, socket, topics, key=key, server_key=server_key) as client,
         show_progress("Saved", "messages") as tally,
     ):
         say(f"Saving to {folder} what arrives from {endpoint}")

@@ -1,9 +1,11 @@
 """`ingestd status`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from ingestd.cli.options import TokenFile
 from ingestd.errors import UserError
 
 _TIMEOUT_S = 10.0
@@ -14,11 +16,12 @@ _FRAME_COUNTS = ("received", "processed", "dropped", "corrupt", "duplicate", "la
 def status(
     address: Annotated[str, typer.Argument(help="The daemon's http, as HOST:PORT.")] = "127.0.0.1:8560",
     json: Annotated[bool, typer.Option("--json", help="Print the JSON of /status.")] = False,
+    token_file: TokenFile = None,
 ) -> None:
     """Ask a running daemon for its state. The exit status is 1 if it does not answer, or is not healthy."""
     import msgspec
 
-    body = _fetch(address)
+    body = _fetch(address, token_file)
     try:
         document = msgspec.json.decode(body)
         rows = _rows(document)
@@ -30,12 +33,14 @@ def status(
         raise UserError(cause or "the daemon's pipeline has failed or hangs; see its log")
 
 
-def _fetch(address: str) -> bytes:
+def _fetch(address: str, token_file: Path | None) -> bytes:
     import http.client
     from contextlib import closing
 
     from ingestd.config.http_address import HostAndPort
+    from ingestd.results.control import read_token
 
+    headers = {"Authorization": f"Bearer {read_token(token_file)}"} if token_file else {}
     try:
         where = HostAndPort.parse(address)
     except ValueError as error:
@@ -44,8 +49,14 @@ def _fetch(address: str) -> bytes:
         # Unlike urllib, http.client ignores http_proxy. Facilities often set a proxy that cannot reach the
         # beamline's hosts.
         with closing(http.client.HTTPConnection(where.host, where.port, timeout=_TIMEOUT_S)) as connection:
-            connection.request("GET", "/status")
-            return connection.getresponse().read()
+            connection.request("GET", "/status", headers=headers)
+            response = connection.getresponse()
+            if response.status == http.HTTPStatus.UNAUTHORIZED:
+                cause = f"refuses the token in {token_file}" if token_file else "needs its token"
+                raise UserError(
+                    f"{where} {cause}; give --token-file with a copy of the daemon's http.token_file"
+                )
+            return response.read()
     except (OSError, http.client.HTTPException) as error:
         cause = getattr(error, "strerror", None) or "no HTTP answer"
         raise UserError(

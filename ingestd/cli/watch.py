@@ -6,7 +6,15 @@ from typing import Annotated
 
 import typer
 
-from ingestd.cli.options import RESULTS_ENDPOINT, ReceivingSocket, ResultsEndpoint, ResultsSocket, Topics
+from ingestd.cli.options import (
+    RESULTS_ENDPOINT,
+    Key,
+    ReceivingSocket,
+    ResultsEndpoint,
+    ResultsSocket,
+    ServerKey,
+    Topics,
+)
 from ingestd.cli.signals import exit_on_signal, stop_on_signal
 
 
@@ -16,6 +24,8 @@ def watch(
     topics: Topics = None,
     json: Annotated[bool, typer.Option("--json", help="Print each message as a line of JSON.")] = False,
     count: Annotated[int | None, typer.Option(min=1, help="Stop after this many messages.")] = None,
+    key: Key = None,
+    server_key: ServerKey = None,
 ) -> None:
     """Print a daemon's results as they come."""
     exit_on_signal()
@@ -26,7 +36,7 @@ def watch(
     from ingestd.results.client import Client
 
     render = as_json if json else as_text
-    with Client(endpoint, socket, topics) as client:
+    with Client(endpoint, socket, topics, key=key, server_key=server_key) as client:
         try:
             for message in islice(filter(None, messages_until(stop_on_signal(), client, endpoint)), count):
                 print(render(message), flush=True)

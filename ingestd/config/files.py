@@ -20,6 +20,9 @@ def _folder(value: object, info: ValidationInfo) -> Path:
     return folder_of(info) / expand_home(str(value).strip())
 
 
+FolderPath = Annotated[Path, BeforeValidator(_folder)]
+
+
 def check_frames(given: object) -> str:
     """Raises ValueError unless it has the form of a value of `frames`."""
     frames = str(given).strip()
@@ -33,7 +36,7 @@ def check_frames(given: object) -> str:
 class Files(Section):
     """Each series' frames as NXmx, and its results beside them."""
 
-    folder: Annotated[Path, BeforeValidator(_folder)]
+    folder: FolderPath
     """Nothing is written outside it."""
     name: Annotated[str, AfterValidator(check_template)] = "series_{series:06}"
     """Below the folder, with {series}, {sample}, {date}, {time} and {metadata.PATH}."""

@@ -204,5 +204,6 @@ def json_schema(settings_by_type: SettingsByType) -> dict[str, Any]:
     # A lone value may stand for these lists.
     for section, key in (("Input", "endpoints"), ("Output", "forward")):
         definitions[section]["properties"][key]["type"] = ["array", "string"]
-    root["properties"]["control"]["anyOf"].append({"type": ["string", "integer"]})
+    for key in ("http", "control"):
+        root["properties"][key]["anyOf"].append({"type": ["string", "integer"]})
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root, "$defs": definitions}

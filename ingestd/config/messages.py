@@ -69,11 +69,13 @@ def _misplaced_key_hint(key: Key) -> str | None:
         return None
     if name in Config.model_fields:
         return "it belongs at the top level, with no indentation"
-    for section, field in Config.model_fields.items():
-        for model in alternatives(field.annotation):
-            if isinstance(model, type) and issubclass(model, BaseModel) and name in model.model_fields:
-                return f"it belongs under {section!r}, one level in"
-    return None
+    sections = [
+        repr(section)
+        for section, field in Config.model_fields.items()
+        for model in alternatives(field.annotation)
+        if isinstance(model, type) and issubclass(model, BaseModel) and name in model.model_fields
+    ]
+    return f"it belongs under {' or '.join(sections)}, one level in" if sections else None
 
 
 def _reword(details: ErrorDetails) -> str:

@@ -14,6 +14,8 @@ from pydantic import (
     model_validator,
 )
 
+from ingestd.config.access import HttpSettings, OutputCurve
+from ingestd.config.certificates import Z85_KEY
 from ingestd.config.corrections import Corrections
 from ingestd.config.detector import Detector
 from ingestd.config.endpoint import Endpoint
@@ -45,7 +47,6 @@ MAX_EVERY = 1_000_000
 DEFAULT_ANALYSIS = "stats"
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
-_Z85_KEY = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
 
 
 def _check_name(name: str, *key: str | int) -> None:
@@ -64,7 +65,7 @@ def check_field_name(name: str, *key: str | int) -> None:
 
 
 def _curve_key(key: str) -> str:
-    if not _Z85_KEY.fullmatch(key):
+    if not Z85_KEY.fullmatch(key):
         raise ValueError(f"a CURVE key is 40 Z85 characters in quotes; this has {len(key)} characters")
     return key
 
@@ -207,6 +208,7 @@ class Output(Section):
     forward: Addresses = Field(default_factory=list)
     """PUSH: every input message. One address, or one for each input connection."""
     files: Files | None = None
+    curve: OutputCurve | None = None
     queue_size: Annotated[Size, size_between(KIB)] = 256 * MIB
     """The bound on what waits for a reader, and on the results that wait for the disk."""
 
@@ -229,7 +231,7 @@ class ControlSettings(Section):
         return self
 
 
-def _as_control(given: Any) -> Any:
+def _as_address_map(given: Any) -> Any:
     return {"address": given} if isinstance(given, str | int) else given
 
 
@@ -271,9 +273,9 @@ class BaseConfig(Section):
     )
     """Name -> settings."""
     output: Output = Output()
-    http: HttpAddress | None = None
-    """HOST:PORT of the dashboard, /metrics, /status and /healthz; a lone port is on loopback."""
-    control: Annotated[ControlSettings | None, BeforeValidator(_as_control)] = None
+    http: Annotated[HttpSettings | None, BeforeValidator(_as_address_map)] = None
+    """HOST:PORT of the dashboard, /metrics, /status and /healthz, or a map with address and token_file."""
+    control: Annotated[ControlSettings | None, BeforeValidator(_as_address_map)] = None
     """HOST:PORT, or a map with address and token_file."""
     reload: Literal["signal", "watch"] = "signal"
     """Read the configuration again on SIGHUP, or also when it or a file that it names changes."""
@@ -374,6 +376,13 @@ class Config(BaseConfig):
                 "sockets; set socket: sub. (For slsFrameSynchronizer pull is right; leave format out to "
                 "silence this)"
             )
+        if curve := self.output.curve:
+            warnings += curve.warnings()
+            if self.http and not (self.http.token_file or self.http.address.endpoint.is_loopback):
+                warnings.append(
+                    f"output.curve does not cover http, so anyone who reaches {self.http.address} sees "
+                    "frames and results; write http: {address: ..., token_file: ...}"
+                )
         for key, endpoint, _ in self._addresses():
             if folder := endpoint.missing_folder:
                 warnings.append(
@@ -454,7 +463,7 @@ class Config(BaseConfig):
         for index, endpoint in enumerate(self.output.forward):
             yield ("output", "forward", index), endpoint, True
         if self.http:
-            yield ("http",), self.http.endpoint, True
+            yield ("http",), self.http.address.endpoint, True
         if self.control:
             yield ("control",), self.control.address.endpoint, True
 

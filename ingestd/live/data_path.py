@@ -61,7 +61,7 @@ class DataPath:
         self._accounting = accounting
         self._supervisor = supervisor
         self._ring = Ring(resources.memory.arrays)
-        self._forwarder = Forwarder(config.output.forward)
+        self._forwarder = Forwarder(config.output.forward, config.output.curve)
         self._intake = Intake(config, self._ring, self._deliver, all_endpoints or config.input.endpoints)
         self._writer = None
         if config.output.files:

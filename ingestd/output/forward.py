@@ -4,6 +4,7 @@ import bisect
 import itertools
 import threading
 
+from ingestd.config.access import OutputCurve
 from ingestd.config.endpoint import Endpoint
 from ingestd.output.outlet import OutgoingMessages, Pieces, without_first_bytes
 from ingestd.output.push_outlet import PushOutlet
@@ -19,9 +20,9 @@ class Forwarder:
     A slot stays leased until its messages are written, so a slow or absent reader holds the input back.
     """
 
-    def __init__(self, endpoints: list[Endpoint]) -> None:
+    def __init__(self, endpoints: list[Endpoint], curve: OutputCurve | None) -> None:
         self.outlets = [
-            PushOutlet(endpoint, "output.forward", carries_raw_data=True) for endpoint in endpoints
+            PushOutlet(endpoint, "output.forward", curve, carries_raw_data=True) for endpoint in endpoints
         ]
         self._lock = threading.Lock()
         self._accepted = 0

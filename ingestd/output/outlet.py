@@ -6,6 +6,7 @@ and let forwarding send from the ring.
 
 Each reader has a thread that writes and a thread that listens. A small message with nothing ahead of it is
 written directly by the thread that calls `put`, which is quicker than waking the writing thread.
+With `output.curve`, a reader's socket leads into a tunnel that encrypts, and all else stays the same.
 """
 
 from __future__ import annotations
@@ -20,7 +21,9 @@ from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import dataclass, field
 
+from ingestd.config.access import OutputCurve
 from ingestd.config.endpoint import Endpoint
+from ingestd.output.curve import CurveGate, Tunnel
 from ingestd.receive import sockets, zmtp
 from ingestd.util.clock import wait_while_progressing
 from ingestd.util.logs import RateLimitedLog
@@ -67,6 +70,7 @@ class OutgoingMessages:
 class Reader:
     socket: socket.socket
     name: str
+    tunnel: Tunnel | None = None
     gone: bool = False
     taken: list[OutgoingMessages] = field(default_factory=list)
     """Entries that are being written, and have not been passed to `_settle` yet."""
@@ -83,6 +87,10 @@ class Reader:
     """For PUB: those of its topics that left the queue before it had taken them."""
     unsent_bytes: int = 0
     """What had been written to its socket, and had not reached it when it left."""
+
+    def bytes_under_way(self) -> int:
+        """What has been written to its socket, and has not reached it yet."""
+        return sockets.unsent_bytes(self.socket) + (self.tunnel.unsent_bytes if self.tunnel else 0)
 
 
 def without_first_bytes(pieces: Pieces, count: int) -> Pieces:
@@ -110,7 +118,8 @@ def write_pieces(sock: socket.socket, pieces: Pieces) -> int:
 class Outlet(ABC):
     socket_type: str
 
-    def __init__(self, endpoint: Endpoint, key: str) -> None:
+    def __init__(self, endpoint: Endpoint, key: str, curve: OutputCurve | None) -> None:
+        self._gate = CurveGate(curve, self.socket_type) if curve else None
         self._listener = sockets.Listener(endpoint, key)
         self._key = key
         self._log = RateLimitedLog(logger)
@@ -137,9 +146,7 @@ class Outlet(ABC):
 
         def is_empty() -> bool:
             with self._changed:
-                return not self._queue and not any(
-                    r.writing or sockets.unsent_bytes(r.socket) for r in self._readers
-                )
+                return not self._queue and not any(r.writing or r.bytes_under_way() for r in self._readers)
 
         await wait_while_progressing(is_empty, lambda: patience_s and self.queued_bytes, deadline, patience_s)
 
@@ -182,16 +189,23 @@ class Outlet(ABC):
             self._changed.notify_all()
 
     async def _serve_reader(self, sock: socket.socket) -> None:
-        with sock:
+        async with contextlib.AsyncExitStack() as cleanup:
+            cleanup.enter_context(sock)
+            peer = "a peer that has gone"
             try:
-                reader = Reader(sock, sockets.peer_name(sock))
-                await sockets.shake_hands(sock, self.socket_type)
+                peer = sockets.peer_name(sock)
+                if self._gate:
+                    tunnel = await cleanup.enter_async_context(self._gate.admit(sock))
+                    reader = Reader(tunnel.socket, f"{peer} ({tunnel.reader_name})", tunnel)
+                else:
+                    await sockets.shake_hands(sock, self.socket_type)
+                    reader = Reader(sock, peer)
                 if len(self._readers) >= MAX_READERS:
                     raise zmtp.ProtocolError(f"it has {MAX_READERS} already")
             except (OSError, zmtp.ProtocolError) as error:
-                self._log.warn("refused", f"{self._key}: refused a reader: {error}")
+                self._log.warn("refused", f"{self._key}: refused a reader: {error} ({peer})")
                 return
-            sock.setblocking(True)
+            reader.socket.setblocking(True)
             sockets.limit_unsent_bytes(sock, _UNSENT_BYTES)
             with self._changed:
                 self._readers.append(reader)
@@ -212,7 +226,7 @@ class Outlet(ABC):
     def _hang_up(self, reader: Reader) -> None:
         with self._changed:
             if not reader.gone:
-                reader.gone, reader.unsent_bytes = True, sockets.unsent_bytes(reader.socket)
+                reader.gone, reader.unsent_bytes = True, reader.bytes_under_way()
                 self._readers.remove(reader)
                 self._changed.notify_all()
         with contextlib.suppress(OSError):

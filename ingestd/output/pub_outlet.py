@@ -4,6 +4,7 @@ import itertools
 import sys
 from collections.abc import Callable
 
+from ingestd.config.access import OutputCurve
 from ingestd.config.endpoint import Endpoint
 from ingestd.output.outlet import QUEUE_ENTRY_BYTES, WRITE_BYTES, OutgoingMessages, Outlet, Reader
 from ingestd.receive import zmtp
@@ -21,9 +22,14 @@ class PubOutlet(Outlet):
     socket_type = "PUB"
 
     def __init__(
-        self, endpoint: Endpoint, key: str, limit_bytes: int, on_subscribe: Callable[[bytes], None]
+        self,
+        endpoint: Endpoint,
+        key: str,
+        limit_bytes: int,
+        on_subscribe: Callable[[bytes], None],
+        curve: OutputCurve | None = None,
     ) -> None:
-        super().__init__(endpoint, key)
+        super().__init__(endpoint, key, curve)
         self._limit_bytes = limit_bytes
         self._on_subscribe = on_subscribe
         self._first_position = 0
@@ -34,9 +40,13 @@ class PubOutlet(Outlet):
         """Only those that have subscribed, so that a script can wait until its reader will miss nothing."""
         return sum(bool(reader.prefixes) for reader in self._readers[:])
 
+    def has_subscriber(self, topic: bytes) -> bool:
+        """Whether any reader would get a message of this topic now. It takes no lock."""
+        return any(topic.startswith(tuple(reader.prefixes)) for reader in self._readers[:])
+
     def put(self, entry: OutgoingMessages) -> None:
         with self._changed:
-            if not any(entry.topic.startswith(tuple(reader.prefixes)) for reader in self._readers):
+            if not self.has_subscriber(entry.topic):
                 return
             # The largest entry is allowed on top of the limit. Otherwise one huge summary would push all
             # other messages out of the queue, and the next message would push the summary out.

@@ -46,9 +46,11 @@ class Publisher:
                 if b"status".startswith(prefix):
                     on_new_reader()
 
-            self.publish = PubOutlet(settings.publish, "output.publish", settings.queue_size, on_subscribe)
+            self.publish = PubOutlet(
+                settings.publish, "output.publish", settings.queue_size, on_subscribe, settings.curve
+            )
         if settings.push:
-            self.push = PushOutlet(settings.push, "output.push")
+            self.push = PushOutlet(settings.push, "output.push", settings.curve)
         self._limit_bytes = settings.queue_size
         self._may_discard = may_discard
         self._lock = threading.Lock()

@@ -1,5 +1,6 @@
 """The sockets of `output.push` and `output.forward`."""
 
+from ingestd.config.access import OutputCurve
 from ingestd.config.endpoint import Endpoint
 from ingestd.config.quantities import format_size
 from ingestd.output.outlet import QUEUE_ENTRY_BYTES, WRITE_BYTES, OutgoingMessages, Outlet, Reader
@@ -13,9 +14,16 @@ class PushOutlet(Outlet):
 
     socket_type = "PUSH"
 
-    def __init__(self, endpoint: Endpoint, key: str, *, carries_raw_data: bool = False) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        key: str,
+        curve: OutputCurve | None = None,
+        *,
+        carries_raw_data: bool = False,
+    ) -> None:
         """Lost raw data cannot be made again, so with `carries_raw_data` any possible loss is a warning."""
-        super().__init__(endpoint, key)
+        super().__init__(endpoint, key, curve)
         self._carries_raw_data = carries_raw_data
 
     @property

@@ -75,6 +75,8 @@ def read_handshake(socket_type: str) -> Generator[int, bytes, bool]:
     rest = yield 53
     mechanism = rest[1:21].rstrip(b"\0").decode("ascii", "replace")
     if mechanism != "NULL":
+        if socket_type in ("PUB", "PUSH"):
+            raise ProtocolError(f"the peer wants {mechanism} security, and `output.curve` is not set")
         raise ProtocolError(f"the peer wants {mechanism} security; CURVE input needs `transport: libzmq`")
 
     flags = (yield 1)[0]

@@ -13,9 +13,9 @@ import zmq
 from ingestd.errors import UserError
 from ingestd.results.collector import SeriesQueue
 from ingestd.results.messages import Message, Start, decode
+from ingestd.results.reader_socket import KeyFile, ReaderSocket
 from ingestd.results.series_data import SeriesData
 from ingestd.results.topics import Topics
-from ingestd.util.zmq_sockets import attach
 
 _SOCKET_TYPES = {"sub": zmq.SUB, "pull": zmq.PULL}
 # A message can hold a batch of images: libzmq's default of 1000 would let a slow reader fill its memory.
@@ -34,6 +34,9 @@ class Client:
     topics
         Prefixes of the topics to give, such as `"result/iq/"` or `["summary/", "end"]`. The name of an
         analysis, such as `"iq"`, stands for its results and summaries. Left out: all.
+    key, server_key
+        For a daemon with `output.curve`: this reader's `NAME.key_secret`, and the daemon's `NAME.key`.
+        If the daemon refuses the client, reading raises a `UserError` that says why.
 
     Attributes
     ----------
@@ -41,7 +44,15 @@ class Client:
         How many messages of those topics have been missed so far.
     """
 
-    def __init__(self, endpoint: str, socket: str = "sub", topics: str | Iterable[str] | None = None) -> None:
+    def __init__(
+        self,
+        endpoint: str,
+        socket: str = "sub",
+        topics: str | Iterable[str] | None = None,
+        *,
+        key: KeyFile = None,
+        server_key: KeyFile = None,
+    ) -> None:
         if socket not in _SOCKET_TYPES:
             raise UserError(f"unknown socket {socket!r}: use sub for output.publish, or pull for output.push")
         self._topics = Topics(topics)
@@ -53,20 +64,20 @@ class Client:
         self._wake_waiter: Callable[[], None] | None = None
         self._series = SeriesQueue(self._prefixes)
 
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(_SOCKET_TYPES[socket])
-        self._socket.set(zmq.LINGER, 0)
-        self._socket.set(zmq.RCVHWM, QUEUED_MESSAGES)
+        self._reader = ReaderSocket(
+            _SOCKET_TYPES[socket], endpoint, QUEUED_MESSAGES, key=key, server_key=server_key
+        )
+        self._socket = self._reader.socket
         if socket == "sub":
             for prefix in self._topics.subscriptions:
                 self._socket.subscribe(prefix)
-        attach(self._socket, endpoint, bind=False)
 
     def receive(self, timeout: float | None = None) -> Message:
         """Give the next message, or raise `TimeoutError` after `timeout` seconds without one."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             wait_ms = None if deadline is None else max(0, math.ceil(1000 * (deadline - time.monotonic())))
-            if self._socket.poll(wait_ms) and (message := self._take()):
+            if self._reader.poll(wait_ms) and (message := self._take()):
                 return message
             if wait_ms == 0:
                 raise TimeoutError(f"no message within {timeout} s")
@@ -98,7 +109,7 @@ class Client:
         """Disconnect, and end any iteration."""
         if self._wake_waiter:
             self._wake_waiter()
-        self._socket.close()
+        self._reader.close()
 
     def __enter__(self) -> Self:
         return self
@@ -129,7 +140,7 @@ class Client:
             await asyncio.sleep(0)
             if self._socket.closed:
                 raise StopAsyncIteration
-            if not self._socket.poll(0):
+            if not self._reader.poll(0):
                 await self._activity()
             elif message := self._take():
                 return message
@@ -138,15 +149,17 @@ class Client:
         """Wait until libzmq signals an event, which need not be a message, or the client is closed."""
         if self._wake_waiter:
             raise RuntimeError("another task is already waiting on this client")
-        loop, descriptor, woken = asyncio.get_running_loop(), self._socket.fileno(), asyncio.Event()
+        loop, descriptors, woken = asyncio.get_running_loop(), self._reader.descriptors, asyncio.Event()
 
         def wake() -> None:
-            # Only once: later the descriptor may be closed, and its number may belong to another file.
+            # Only once: later a descriptor may be closed, and its number may belong to another file.
             if not woken.is_set():
-                loop.remove_reader(descriptor)
+                for descriptor in descriptors:
+                    loop.remove_reader(descriptor)
                 woken.set()
 
-        loop.add_reader(descriptor, wake)
+        for descriptor in descriptors:
+            loop.add_reader(descriptor, wake)
         self._wake_waiter = wake
         try:
             await woken.wait()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import base64
+import logging
 import math
+import secrets
 import time
 from collections.abc import Callable
 from functools import partial
@@ -14,12 +17,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ingestd.live.load import LoadMeter
+from ingestd.results.control import read_token
 from ingestd.results.encoding import RESULT_VERSION
 from ingestd.service import metrics
 from ingestd.service.dashboard.buffer import DashboardBuffer
 from ingestd.service.dashboard.live import Live
 from ingestd.service.throttled_server import Allowance, ThrottledServer
 from ingestd.service.view import DaemonView
+from ingestd.util.logs import RateLimitedLog
 
 CACHE_S = 0.1
 _HEADERS = {
@@ -36,6 +41,8 @@ _FILE_TYPES = {
     ".js": "text/javascript; charset=utf-8",
     ".svg": "image/svg+xml",
 }
+
+log = RateLimitedLog(logging.getLogger(__name__), interval_s=60, burst=3)
 
 
 class _Cached:
@@ -54,9 +61,17 @@ class HttpService:
     """Serves the dashboard, metrics, status and health. The constructor binds, or raises UserError."""
 
     def __init__(self, daemon: DaemonView) -> None:
-        assert daemon.config.http
-        app = web.Application(middlewares=[_refuse_in_plain_text])
-        self._server = ThrottledServer(daemon.config.http, "http", app, Allowance())
+        settings = daemon.config.http
+        assert settings
+        self._token = read_token(settings.token_file).encode() if settings.token_file else None
+
+        @web.middleware
+        async def require_token(request: web.Request, handler: Handler) -> web.StreamResponse:
+            is_open = request.path == "/healthz" or self._may_read(request)
+            return await handler(request) if is_open else _ask_for_token(request)
+
+        app = web.Application(middlewares=[require_token, _refuse_in_plain_text])
+        self._server = ThrottledServer(settings.address, "http", app, Allowance())
         self._daemon = daemon
         self._meter = LoadMeter(daemon.backend.reading)
         buffer, collector = DashboardBuffer(), metrics.Metrics(daemon, self._meter)
@@ -78,9 +93,14 @@ class HttpService:
         """Serve until cancelled."""
         await self._server.serve(self._meter.keep_measuring)
 
+    def _may_read(self, request: web.Request) -> bool:
+        return self._token is None or secrets.compare_digest(_token_in(request), self._token)
+
     async def _get_health(self, request: web.Request) -> web.Response:
         if self._daemon.is_healthy:
             return _response(b"ok\n", _TEXT)
+        if not self._may_read(request):  # the cause may name files
+            return _response(b"not healthy\n", _TEXT, 503)
         keeper = self._daemon.publisher.keeper
         cause = (keeper and keeper.error) or "the pipeline has failed or hangs"
         return _response(f"{cause}\n".encode(errors="replace"), _TEXT, 503)
@@ -94,6 +114,26 @@ class HttpService:
         envelope = {"version": RESULT_VERSION, "instance": daemon.publisher.instance, "sent": time.time()}
         verdict = {"healthy": daemon.is_healthy, "frames_per_s": now.frames_per_s, "limit": now.limit}
         return msgspec.json.encode(envelope | verdict | daemon.status())
+
+
+def _token_in(request: web.Request) -> bytes:
+    """A program sends it as a bearer token, and a browser as any user's password. Empty if absent."""
+    scheme, _, value = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() == "basic":
+        try:
+            return base64.b64decode(value).partition(b":")[2].strip()
+        except ValueError:
+            return b""
+    return value.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
+
+
+def _ask_for_token(request: web.Request) -> web.Response:
+    if "Authorization" in request.headers:  # a browser's first request never has it
+        log.warn("token", f"http: refused a wrong token from {request.remote}")
+    text = b"give the token: as the password, with any user name, or as Authorization: Bearer TOKEN\n"
+    response = _response(text, _TEXT, 401)
+    response.headers["WWW-Authenticate"] = 'Basic realm="ingestd"'
+    return response
 
 
 @web.middleware

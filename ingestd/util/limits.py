@@ -14,6 +14,9 @@ HOST_DECODE_BYTES = 32 << 20
 PUSH_SPARE_BYTES = 16 << 20
 # libzmq bounds its queue in messages, whatever their size.
 LIBZMQ_QUEUED_MESSAGES = 32
+# With `output.curve`: the connections to one output, and the bytes for each at which libzmq is given no more.
+CURVE_CONNECTIONS = 64
+CURVE_HELD_BYTES = 4 << 20
 MAX_OPEN_SERIES = 64
 # Series that have closed, and still wait for the device or for their summaries.
 MAX_CLOSING_SERIES = 256

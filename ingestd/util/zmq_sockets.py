@@ -1,8 +1,10 @@
-"""Bind or connect a pyzmq socket to an endpoint that a user typed."""
+"""Bind or connect a pyzmq socket to an endpoint that a user typed, and follow its handshakes."""
 
 import contextlib
 import errno
 import socket
+import struct
+import uuid
 
 import zmq
 
@@ -13,6 +15,38 @@ _REMEDIES = {
     errno.EACCES: "choose a port above 1023, or a path that you may write to",
     errno.ENOENT: "make the folder first",
 }
+
+
+_HANDSHAKE_EVENTS = (
+    zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+
+
+class HandshakeMonitor:
+    """The outcomes of a socket's handshakes. Make it before that socket is attached, and close it first."""
+
+    def __init__(self, watched: zmq.Socket[bytes]) -> None:
+        self._watched = watched
+        address = f"inproc://handshakes-{uuid.uuid4()}"
+        watched.monitor(address, _HANDSHAKE_EVENTS)
+        self.socket: zmq.Socket[bytes] = watched.context.socket(zmq.PAIR)
+        """Readable when there is an outcome to take."""
+        # libzmq's I/O thread would block on a full queue, as it would on a closed one.
+        self.socket.set(zmq.RCVHWM, 0)
+        self.socket.connect(address)
+
+    def take(self) -> tuple[int, int]:
+        """The next event, and its error code."""
+        event, detail = struct.unpack("=HI", self.socket.recv_multipart()[0])
+        return event, detail
+
+    def close(self) -> None:
+        if not self._watched.closed:
+            self._watched.monitor(None, 0)
+        self.socket.close(linger=0)
 
 
 def attach(sock: zmq.Socket[bytes], endpoint: str, *, bind: bool) -> None:

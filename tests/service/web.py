@@ -18,9 +18,9 @@ def free_http_address():
     return free_address().removeprefix("tcp://")
 
 
-def get(address, path, method="GET"):
+def get(address, path, method="GET", headers=None):
     with closing(http.client.HTTPConnection(address, timeout=TIMEOUT_S)) as connection:
-        connection.request(method, path)
+        connection.request(method, path, headers=headers or {})
         response = connection.getresponse()
         response.body = response.read()
         return response

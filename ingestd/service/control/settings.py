@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ingestd.analyses.registry import SETTINGS_BY_TYPE, runs_users_code
 from ingestd.calibration.images import linked_files
+from ingestd.config.certificates import SECRET_SUFFIX
 from ingestd.config.fields import split_dataset
 from ingestd.config.files import ALL_FRAMES
 from ingestd.config.given import GivenDict
@@ -82,8 +83,13 @@ class SettingsReader:
 
     def _check_allowed(self, files: Iterable[Path], running: Config) -> None:
         folders = [self._folder, *([running.output.files.folder] if running.output.files else [])]
+        secrets = [one.token_file for one in (running.http, running.control) if one and one.token_file]
+        secrets += [running.output.curve.key] if running.output.curve else []
         for file in files:
             real = Path(os.path.realpath(file))
+            # The message about a file that cannot be parsed, or compiled, may quote it.
+            if real.suffix == SECRET_SUFFIX or str(real) in map(os.path.realpath, secrets):
+                raise RefusalError(403, f"{file} holds a secret, so a request may not name it")
             if not any(real.is_relative_to(os.path.realpath(folder)) for folder in folders):
                 raise RefusalError(
                     403,
