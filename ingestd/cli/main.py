@@ -12,6 +12,7 @@ from ingestd.cli.demo.command import demo
 from ingestd.cli.doctor import doctor
 from ingestd.cli.export import export
 from ingestd.cli.init import init, schema
+from ingestd.cli.keys import keys
 from ingestd.cli.pedestal import pedestal
 from ingestd.cli.process import process
 from ingestd.cli.record import record
@@ -67,6 +68,7 @@ app.command()(record)
 app.command()(replay)
 app.command()(save)
 app.command()(export)
+app.command()(keys)
 app.command()(unit)
 app.command()(schema)
 

@@ -26,7 +26,9 @@ from ingestd.results.messages import (
 ALL_TOPICS = ("",)
 
 # These give a row for each processed frame (or each `every`-th). A plug-in may choose its frames.
-_ROW_FOR_EACH_FRAME = frozenset({"stats", "image", "azimuthal", "regions", "dpc", "peaks", "kernel", "python"})
+_ROW_FOR_EACH_FRAME = frozenset(
+    {"stats", "image", "azimuthal", "regions", "dpc", "peaks", "kernel", "python"}
+)
 _UNMERGED_BYTES = 64 << 10
 _RANGES_NAMED = 5
 
