@@ -78,9 +78,8 @@ def main():
             for name, way in ways.items():
                 runs = [measure(*way, size, count) for _ in range(REPEATS)]
                 rate, cpu_s = map(statistics.median, zip(*runs, strict=True))
-                print(
-                    f"{size:>9,} bytes  {rate * size / 1e6:>6,.0f} MB/s  {cpu_s * 1e6:>7,.0f} us of CPU  {name}"
-                )
+                figures = f"{rate * size / 1e6:>6,.0f} MB/s  {cpu_s * 1e6:>7,.0f} us of CPU"
+                print(f"{size:>9,} bytes  {figures}  {name}")
 
 
 if __name__ == "__main__":

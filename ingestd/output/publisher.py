@@ -39,6 +39,8 @@ class Publisher:
 
         They run on the publishing thread, so they must be quick.
         """
+        self.progress_watchers: list[Callable[[str], bool]] = []
+        """Each says whether it wants a `ProgressReport` of the analysis of that name, about once a second."""
         self.publish = self.push = None
         if settings.publish:
 

@@ -72,6 +72,19 @@ class SummaryReport(NamedTuple):
         yield f"summary/{summary.label.name}/", header, summary.arrays
 
 
+class ProgressReport(NamedTuple):
+    """A summary as it stands while its series runs."""
+
+    series: Series
+    config: ProcessingConfig
+    summary: Summarised
+
+    def messages(self) -> Iterator[Content]:
+        summary = self.summary
+        header = _analysis_header(self, summary.label, summary.source.channel) | {"frames": summary.frames}
+        yield f"progress/{summary.label.name}/", header, summary.arrays
+
+
 class EndReport(NamedTuple):
     series: Series
     config: ProcessingConfig
@@ -95,7 +108,15 @@ class UndecodableReport(NamedTuple):
         return iter(())
 
 
-Report = StartReport | BatchReport | FunctionReport | SummaryReport | EndReport | UndecodableReport
+Report = (
+    StartReport
+    | BatchReport
+    | FunctionReport
+    | SummaryReport
+    | ProgressReport
+    | EndReport
+    | UndecodableReport
+)
 
 
 def _series_header(report: Report) -> dict[str, Any]:
