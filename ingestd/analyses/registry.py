@@ -7,7 +7,6 @@ from typing import Any
 from ingestd.analyses.array_names import result_array_names
 from ingestd.analyses.base import Analysis
 from ingestd.analyses.drift import DRIFT
-from ingestd.analyses.preview import PREVIEW, RECALL
 from ingestd.config.fields import AnalysisSettings
 from ingestd.config.load import SettingsByType
 from ingestd.errors import ConfigError
@@ -50,7 +49,7 @@ SETTINGS_BY_TYPE = _SettingsByType()
 
 
 def is_plug_in(type_name: str) -> bool:
-    return type_name not in _BUILT_IN and type_name not in (PREVIEW, RECALL, DRIFT)
+    return type_name not in _BUILT_IN and type_name != DRIFT
 
 
 def runs_users_kernels(type_name: str) -> bool:

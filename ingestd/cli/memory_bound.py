@@ -9,6 +9,7 @@ from ingestd.series.ledger import MAX_PAGES, PAGE_FRAMES
 from ingestd.series.ranges import MAX_RANGES
 from ingestd.util.limits import (
     CURVE_HELD_BYTES,
+    DASHBOARD_SUMMARY_BYTES,
     HOST_DECODE_BYTES,
     LIBZMQ_QUEUED_MESSAGES,
     MAX_CLOSING_SERIES,
@@ -20,7 +21,6 @@ from ingestd.util.limits import (
 )
 
 DASHBOARD_BYTES = 96 << 20
-PREVIEW_BYTES = 3 << 20
 
 
 def memory_bound(config: Config, channels: int) -> dict[str, int]:
@@ -64,7 +64,7 @@ def output_bound(config: Config, channels: int) -> dict[str, int]:
     if output.files:
         terms["results that wait for the disk"] = 2 * output.queue_size + PIPELINE_DEPTH * batch_results
     if config.http:
-        terms["the dashboard"] = DASHBOARD_BYTES + batch_results + channels * PREVIEW_BYTES
+        terms["the dashboard"] = DASHBOARD_BYTES + 2 * DASHBOARD_SUMMARY_BYTES + batch_results
     if streams := config.input.streams.values():
         terms["input.streams"] = sum(stream_bound_bytes(len(stream.fields)) for stream in streams)
         terms["results that wait for input.streams"] = HELD_BYTES

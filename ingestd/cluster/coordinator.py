@@ -8,9 +8,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ingestd.cluster import protocol
 from ingestd.cluster.bundle import PackedConfig
 from ingestd.cluster.cluster_tracker import ClusterTracker
@@ -24,7 +21,7 @@ from ingestd.live.load import Reading
 from ingestd.live.stream_reader import StreamReader
 from ingestd.output.publisher import Publisher
 from ingestd.pipeline.accounts import Accounts
-from ingestd.pipeline.outcomes import Origin
+from ingestd.pipeline.previews import Binned, HeldFrame, Hold, Window
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.util.clock import wait_while_progressing
 from ingestd.util.limits import ACCOUNTING_GRACE_S, DISK_GRACE_S, LEDGER_GRACE_S
@@ -206,15 +203,13 @@ class Coordinator:
         with self._working():
             return work(self._tracker.accounts)
 
-    def want_previews(self, count: int) -> None:
-        for worker in self._workers:
-            worker.member.send(protocol.WantPreviews(count))
+    async def hold_frame(self, worker: int, request: Hold) -> HeldFrame | None:
+        held: HeldFrame | None = await self._workers[worker].member.ask(request)
+        return held
 
-    async def recall(self, origin: Origin, position: int) -> NDArray[np.float32] | None:
-        if (member := self._workers[origin.worker].member).is_gone:
-            return None
-        image: NDArray[np.float32] | None = await member.ask(protocol.Recall(origin, position))
-        return image
+    async def bin_frame(self, worker: int, token: str, window: Window) -> Binned | None:
+        binned: Binned | None = await self._workers[worker].member.ask(protocol.Bin(token, window))
+        return binned
 
     def admit(self, member: Member) -> None:
         if (worker := self._workers[member.index]).member is not member:

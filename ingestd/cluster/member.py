@@ -30,7 +30,7 @@ class Member:
     def send(self, message: Any) -> None:
         self.link.send([message])
 
-    async def ask(self, request: protocol.Assemble | protocol.Prepare | protocol.Recall) -> Any:
+    async def ask(self, request: protocol.Request) -> Any:
         """Send a request and return the answer.
 
         Raises UserError if the worker refuses it or dies meanwhile.

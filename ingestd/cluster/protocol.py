@@ -9,7 +9,7 @@ from ingestd.cluster.bundle import Bundle
 from ingestd.errors import UserError
 from ingestd.live.load import Load
 from ingestd.pipeline.accounts import Command
-from ingestd.pipeline.outcomes import Origin
+from ingestd.pipeline.previews import Hold, Window
 
 HEARTBEAT_S = 0.25
 
@@ -75,18 +75,21 @@ class Prepare(NamedTuple):
     """Otherwise they are for a prepared series, and need not fit those that are open."""
 
 
-class Recall(NamedTuple):
-    """Fetch a frame of the last batch for the dashboard."""
+class Bin(NamedTuple):
+    """Fetch a part of a frame that the worker holds for the dashboard."""
 
-    origin: Origin
-    position: int
+    token: str
+    window: Window
+
+
+Request = Assemble | Prepare | Hold | Bin
 
 
 class Ask(NamedTuple):
     """A request, to which the worker replies with an Answer of the same number."""
 
     number: int
-    request: Assemble | Prepare | Recall
+    request: Request
 
 
 class Discard(NamedTuple):
@@ -97,10 +100,6 @@ class Discard(NamedTuple):
 
 class Go(NamedTuple):
     """Begin to read the input."""
-
-
-class WantPreviews(NamedTuple):
-    wanted: int
 
 
 class Stop(NamedTuple):

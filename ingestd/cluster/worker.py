@@ -15,6 +15,7 @@ from ingestd.errors import ConfigError, DeviceError, UserError
 from ingestd.live.data_path import DataPath
 from ingestd.live.load import LoadMeter
 from ingestd.pipeline.failures import is_fatal, refusal_cause
+from ingestd.pipeline.previews import Hold
 from ingestd.pipeline.resources import allocate_resources
 from ingestd.util.limits import ACCOUNTING_GRACE_S
 from ingestd.util.supervisor import Supervisor
@@ -86,8 +87,6 @@ class _Worker:
             case protocol.Go() if not self._supervisor.stop.is_set():
                 self._is_running = True
                 self._path.start()
-            case protocol.WantPreviews(wanted):
-                self._path.want_previews(wanted)
             case protocol.Discard(serial):
                 self._path.discard(serial)
             case protocol.Stop(timeout_s):
@@ -102,8 +101,10 @@ class _Worker:
                     value = await self._assemble(bundle)
                 case protocol.Prepare(bundle, is_reload):
                     await self._prepare(bundle, is_reload)
-                case protocol.Recall(origin, position):
-                    value = await self._path.recall(origin, position)
+                case Hold():
+                    value = await self._path.hold_frame(self._index, request)
+                case protocol.Bin(token, window):
+                    value = await self._path.bin_frame(self._index, token, window)
         except Exception as error:
             is_users = isinstance(error, ConfigError)
             cause = (ConfigError if is_users else UserError)(with_original_paths(refusal_cause(error)))

@@ -79,6 +79,8 @@ class Job:
     tasks: list[Task]
     lone_buffer: LoneBuffer
     on_timed: Callable[[Timing], None]
+    on_enqueued: Callable[[Batch, Mapping[str, Mapping[str, cl.Buffer]]], None] | None = None
+    """May launch kernels that the results do not wait for. It is given each task's output buffers."""
     submitted_at: float = 0.0
     corrupt: dict[int, str] = field(default_factory=dict)
     """Causes, by position in the batch."""
@@ -325,13 +327,17 @@ class DeviceQueues:
             launch.kernels += self.decoder.enqueue(layout, *arguments)
         launch.slots_read = launch.kernels[-1] if wire is self._memory.shared else launch.uploads[-1]
         batch = job.feed.batch(device.compute_queue, job.frames, decoded, status, job.validity)
+        outputs = {}
         for task in job.tasks:
             batch.rows = len(job.frames if task.selection is None else task.selection)
-            task.enqueue(batch, (lone and lone.outputs.get(task.name)) or task.buffers[buffers.index])
+            outputs[task.name] = (lone and lone.outputs.get(task.name)) or task.buffers[buffers.index]
+            task.enqueue(batch, outputs[task.name])
             if batch.last_event and batch.last_event is not launch.kernels[-1]:
                 launch.kernels.append(batch.last_event)
         buffers.computed = launch.kernels[-1:]
         self._enqueue_downloads(launch, lone)
+        if job.on_enqueued:
+            job.on_enqueued(batch, outputs)
 
     def _enqueue_downloads(self, launch: _Launch, lone: LoneBuffer | None) -> None:
         job, buffers = launch.job, launch.buffers

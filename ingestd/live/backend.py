@@ -4,9 +4,6 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ingestd.config.schema import Config
 from ingestd.live.accounting import LocalAccounting
 from ingestd.live.data_path import DataPath
@@ -14,7 +11,7 @@ from ingestd.live.load import Reading
 from ingestd.live.stream_reader import StreamReader
 from ingestd.output.publisher import Publisher
 from ingestd.pipeline.accounts import Accounts
-from ingestd.pipeline.outcomes import Origin
+from ingestd.pipeline.previews import Binned, HeldFrame, Hold, Window
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.pipeline.resources import Resources
 from ingestd.util.supervisor import Supervisor
@@ -64,10 +61,11 @@ class Backend(Protocol):
     async def on_accounts(self, work: Callable[[Accounts], T]) -> T:
         """Do something to the accounts, between two of their steps."""
 
-    def want_previews(self, count: int) -> None: ...
+    async def hold_frame(self, worker: int, request: Hold) -> HeldFrame | None:
+        """Have a worker's device hold a frame for the dashboard, if it has such a frame."""
 
-    async def recall(self, origin: Origin, position: int) -> NDArray[np.float32] | None:
-        """A binned frame of a batch, if that is still on its device."""
+    async def bin_frame(self, worker: int, token: str, window: Window) -> Binned | None:
+        """A part of that frame, if it is still held."""
 
 
 class LocalBackend(DataPath):

@@ -5,9 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
 import pyopencl as cl
-from numpy.typing import NDArray
 
 from ingestd.config.endpoint import Endpoint
 from ingestd.config.quantities import format_size
@@ -19,7 +17,7 @@ from ingestd.live.engine import Engine
 from ingestd.live.hold_back import HoldBackLog
 from ingestd.live.load import Reading, receiving_cpu_seconds
 from ingestd.output.forward import Forwarder
-from ingestd.pipeline.outcomes import Origin
+from ingestd.pipeline.previews import Binned, HeldFrame, Hold, Window
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.pipeline.resources import Resources
 from ingestd.receive.direct import DirectTransport
@@ -179,20 +177,15 @@ class DataPath:
     def discard(self, serial: int) -> None:
         self._processor.discard(serial)
 
-    def want_previews(self, count: int) -> None:
-        for config in self._processor.all_configs:
-            if config.preview:
-                config.preview.wanted = count
+    async def hold_frame(self, worker: int, request: Hold) -> HeldFrame | None:
+        previews = self._processor.previews
+        assert previews
+        return await asyncio.wrap_future(await self.on_engine(lambda: previews.hold(request)))
 
-    async def recall(self, origin: Origin, position: int) -> NDArray[np.float32] | None:
-        def find_plan() -> Any:
-            return self._processor.recall_plan(origin.batch)
-
-        if (plan := await self.on_engine(find_plan)) is None:
-            return None
-        image = await in_thread("recall", lambda: plan.fetch(origin.position + position))
-        # A batch that started meanwhile may have overwritten the frame.
-        return image if await self.on_engine(find_plan) else None
+    async def bin_frame(self, worker: int, token: str, window: Window) -> Binned | None:
+        previews = self._processor.previews
+        assert previews
+        return await asyncio.wrap_future(previews.bin(token, window))
 
     async def on_engine(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self.engine.call(work))

@@ -127,6 +127,7 @@ class Inbox:
                         events.append(self._tables.register(event, span.slot, span.arrived_at, span))
                     elif isinstance(event, Unreadable):
                         self._counters.unreadable += 1
+                        span.connection.unreadable += 1
                         log.warn(
                             "unreadable",
                             f"{span.connection.endpoint}: a message cannot be read: {event.cause}",

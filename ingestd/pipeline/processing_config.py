@@ -15,7 +15,6 @@ from pydantic import BaseModel
 from ingestd.analyses.base import Analysis
 from ingestd.analyses.drift import DRIFT, Drift
 from ingestd.analyses.gaps import GAPS, Gaps, may_count_gaps
-from ingestd.analyses.preview import PREVIEW, RECALL, Preview, Recall
 from ingestd.analyses.python.analysis import PythonFunction
 from ingestd.analyses.registry import analysis_class
 from ingestd.calibration.assembled import ASSEMBLED_CHANNEL, AssembledFiles
@@ -76,7 +75,7 @@ class ProcessingConfig:
     def __init__(
         self, config: BaseConfig, previous: "ProcessingConfig | None" = None, *, is_live: bool = True
     ) -> None:
-        """`previous` is the one in force, which this one is to replace. Previews need `is_live`."""
+        """`previous` is the one in force, which this one is to replace."""
         self.serial = next(_serials)
         """Rises with each reading of the configuration."""
         self.is_live = is_live
@@ -128,10 +127,8 @@ class ProcessingConfig:
             name: self._hash_of(config, [name], self._scans.get(name)) for name in self.analyses
         }
         """Each covers all that the results of that one analysis depend on."""
-        self.preview = Preview() if config.http and is_live else None
-        # These serve the dashboard and change no result, so they are in neither the name nor the settings.
-        self._unlisted = {PREVIEW: self.preview, RECALL: Recall()} if self.preview else {}
-        self.analysis_hashes |= dict.fromkeys(self._unlisted, str(self.serial)) | {GAPS: self.name}
+        self.has_dashboard = bool(config.http) and is_live
+        self.analysis_hashes[GAPS] = self.name
         self.analysis_hashes[DRIFT] = self._hash([self.corrections.model_dump()])
         self.unchanged_since: dict[str, int] = {
             name: previous.unchanged_since[name]
@@ -175,7 +172,7 @@ class ProcessingConfig:
     def analyses_for(self, channel: str) -> dict[str, Analysis[Any]]:
         return {
             name: analysis
-            for name, analysis in (self.analyses | self._unlisted).items()
+            for name, analysis in self.analyses.items()
             if analysis.settings.channels is None or channel in analysis.settings.channels
         }
 

@@ -13,7 +13,6 @@ from weakref import WeakValueDictionary
 import numpy as np
 import pyopencl as cl
 
-from ingestd.analyses.preview import RecallPlan
 from ingestd.device.frame_group import FrameGroup
 from ingestd.device.queues import DeviceQueues
 from ingestd.errors import ConfigError, DeviceError, UserError
@@ -22,6 +21,7 @@ from ingestd.pipeline.backlog import Backlog, Part
 from ingestd.pipeline.batch import BatchWork
 from ingestd.pipeline.chains import ChainCache, FrameSpec, Step
 from ingestd.pipeline.outcomes import AnalysisFailed, Dropped, Finished, Outcome, Processed, Retired, Source
+from ingestd.pipeline.previews import Previews
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.pipeline.series_work import FrameQueue, SeriesWork, Setup
 from ingestd.receive.ring import Slot
@@ -91,6 +91,7 @@ class Processor:
             self._chains.get(expected)
         else:
             self._chains.warm_up()
+        self.previews = Previews(device_queues.device) if config.has_dashboard else None
         self._worker = Worker("prepare")
         self._series: dict[str, SeriesWork] = {}
         self._order = itertools.count()
@@ -100,7 +101,6 @@ class Processor:
         self._anticipating: Future[None] | None = None
         self._batches: deque[BatchWork] = deque()
         self._abandoned: list[BatchWork] = []
-        self._last_steps: list[Step] = []
         self._to_review: dict[SeriesWork, None] = {}
         self._conclusions: deque[tuple[Future[list[Outcome]], SeriesWork, Retired | Finished]] = deque()
         self._outcomes: list[Outcome] = []
@@ -110,11 +110,6 @@ class Processor:
     def config(self) -> ProcessingConfig:
         """The settings that a series gets when it opens."""
         return self._chains.config
-
-    @property
-    def all_configs(self) -> list[ProcessingConfig]:
-        """With those that are prepared. Any thread may ask."""
-        return [chains.config for chains in list(self._prepared.values())]
 
     @property
     def has_backlog(self) -> bool:
@@ -212,6 +207,8 @@ class Processor:
     def abandon(self) -> None:
         """Stop using the device. All frames that have no result yet, and all later ones, are dropped."""
         self.is_abandoned = True
+        if self.previews:
+            self.previews.abandon()
         # The batches are kept, since deleting the events of a hung device would block.
         self._abandoned += self._batches
         for work, series, last in self._conclusions:
@@ -280,11 +277,6 @@ class Processor:
                 ]
         return found
 
-    def recall_plan(self, batch: int) -> RecallPlan | None:
-        """What can fetch a frame of this batch, if no later one has overwritten it on the device."""
-        plans = (step.plan for step in self._last_steps if isinstance(step.plan, RecallPlan))
-        return next(plans, None) if batch == self.totals.batches and not self.is_abandoned else None
-
     @property
     def _may_begin_more(self) -> bool:
         return len(self._conclusions) < MAX_SUMMARISING_SERIES
@@ -351,7 +343,8 @@ class Processor:
                 self._outcomes += part.queue.series.warn(queue.setup.chain.feed.calibration.warnings)
             part.queue.has_launched = True
         self._batches.append(batch)
-        self._last_steps = queue.setup.steps
+        if self.previews:
+            self.previews.begin(batch)
         if reason := self.device_queues.host_decode_reason(batch.job.groups[0].frames.layout):
             self.totals.decoded_on_host += len(batch.job.frames)
             if reason not in self._host_decoding_logged:
@@ -367,6 +360,8 @@ class Processor:
         # Only now do the frames count as processed: until their results exist, `abandon` must find them.
         self._batches.popleft()
         self._outcomes += outcomes
+        if self.previews:
+            self.previews.finish(batch, outcomes)
         for outcome in outcomes:
             series = self._series[outcome.series_uid]
             if isinstance(outcome, AnalysisFailed):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ingestd.analyses.preview import PREVIEW
 from ingestd.formats.events import SentTables
 from ingestd.pipeline.outcomes import Label, Processed, Rows, Summarised
 from ingestd.pipeline.preparation import Preparation
@@ -42,9 +41,8 @@ class BatchReport(NamedTuple):
 
     def messages(self) -> Iterator[Content]:
         for label, columns, arrays in self.batch.results:
-            if label.name != PREVIEW:
-                header = _analysis_header(self, label, self.batch.source.channel)
-                yield f"result/{label.name}/", header, columns + arrays
+            header = _analysis_header(self, label, self.batch.source.channel)
+            yield f"result/{label.name}/", header, columns + arrays
 
 
 class FunctionReport(NamedTuple):

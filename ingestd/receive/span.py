@@ -36,6 +36,7 @@ class Connection:
     messages: int = 0
     messages_parsed: int = 0
     oversized: int = 0
+    unreadable: int = 0
     held_back_s: float = 0.0
 
     def mark_connected(self) -> None:
@@ -44,7 +45,8 @@ class Connection:
 
     def describe(self) -> dict[str, object]:
         shown = ("endpoint", "connects", "messages", "bytes_received", "bytes_spliced", "held_back_s")
-        return {name: getattr(self, name) for name in shown} | {"connected": self.peers > 0}
+        skipped = {"unreadable": self.unreadable, "oversized": self.oversized}
+        return {name: getattr(self, name) for name in shown} | skipped | {"connected": self.peers > 0}
 
 
 @dataclass(slots=True)

@@ -70,6 +70,20 @@ class ChannelLedger:
         """How many due frames have not come, in a span that covers all those below `expected` that have."""
         return max(0, self.due.count_among(first, last) - self._distinct_expected)
 
+    def count_missing_up_to(self, first: int, last: int) -> int:
+        """Like `count_missing`, for a span that ends among the recent frames."""
+        highest = self._last if self.expected is None else min(self._last, self.expected - 1)
+        if highest <= last:
+            return self.count_missing(first, last)
+        if not (missing := self.count_missing(first, highest)):
+            return 0
+        later = self.due.count_among(last + 1, highest)
+        for number, page in self._pages.items():
+            start, stop = (max(0, frame + 1 - number * PAGE_FRAMES) for frame in (last, highest))
+            if start < min(stop, PAGE_FRAMES):
+                later -= int(np.count_nonzero(np.frombuffer(page, np.uint8)[start:stop]))
+        return max(0, missing - max(0, later))
+
     def is_near_its_end(self, slack: int) -> bool:
         """Whether the sender has plausibly sent its last frame. Always true without `expected`.
 

@@ -121,6 +121,8 @@ class Series:
         self.left_by: set[int] = set()
         """Connections that have moved on to a later series."""
         self.failed_analyses: list[str] = []
+        self.last_corruption = ""
+        """Why the last of its corrupt frames was corrupt."""
         self._due = Due(every)
         self._counters = counters
         self._last_frame_on: dict[tuple[int, str], int] = {}
@@ -289,6 +291,7 @@ class Series:
     def mark_corrupt(self, channel: str, frame: int, cause: str) -> None:
         self.ledgers[channel].fail([frame], corrupt=True)
         self._counters.corrupt += 1
+        self.last_corruption = cause
         log.warn("corrupt", f"{self}, channel {channel}, frame {frame} is corrupt: {cause}")
 
     def mark_dropped(self, channel: str, frames: Sequence[int]) -> None:
@@ -317,6 +320,19 @@ class Series:
         if text not in self.warnings:
             self.warnings.append(text)
             log.warn(kind, f"{self}: {text}")
+
+    @property
+    def highest_frames(self) -> dict[str, int]:
+        """By channel, and -1 for a due channel that has sent none."""
+        return {name: (one.span or (0, -1))[1] for name, one in self._all_ledgers().items()}
+
+    def count_missing_up_to(self, frame: int) -> dict[str, int]:
+        """By channel, how many frames have not come, of those up to this one."""
+        first, last = self.frame_span
+        return {
+            name: one.count_missing_up_to(first, min(last, frame))
+            for name, one in self._all_ledgers().items()
+        }
 
     def progress(self) -> dict[str, Any]:
         """What the status says of an open series. Its cost does not depend on the number of frames."""

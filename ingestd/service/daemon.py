@@ -107,7 +107,8 @@ class Daemon:
             from ingestd.service.control.routes import ControlService
 
             self._prepared = PreparedSeries(self.backend, self.publisher, self._reloader, supervisor)
-            self._control = ControlService(config.control, self._prepared, self._reloader)
+            dashboard_port = config.http.address.port if config.http else None
+            self._control = ControlService(config.control, self._prepared, self._reloader, dashboard_port)
 
     async def run(self) -> None:
         tune_interpreter()

@@ -9,7 +9,6 @@ import secrets
 import time
 from collections.abc import Callable
 from functools import partial
-from importlib.resources import files
 from pathlib import PurePath
 
 import msgspec
@@ -20,27 +19,26 @@ from ingestd.live.load import LoadMeter
 from ingestd.results.control import read_token
 from ingestd.results.encoding import RESULT_VERSION
 from ingestd.service import metrics
-from ingestd.service.dashboard.buffer import DashboardBuffer
-from ingestd.service.dashboard.live import Live
+from ingestd.service.dashboard.files import CONTENT_TYPES, read_page, version_of
+from ingestd.service.dashboard.live import Live, Wanted
 from ingestd.service.throttled_server import Allowance, ThrottledServer
 from ingestd.service.view import DaemonView
 from ingestd.util.logs import RateLimitedLog
 
 CACHE_S = 0.1
+# Bokeh makes its style sheets in the page.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; "
+    "base-uri 'none'; form-action 'none'; connect-src 'self'"
+)
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-    "connect-src 'self'; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'",
+    "Content-Security-Policy": _POLICY,
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
     "Server": "ingestd",
 }
 _TEXT = "text/plain; charset=utf-8"
-_FILE_TYPES = {
-    ".html": "text/html; charset=utf-8",
-    ".css": "text/css; charset=utf-8",
-    ".js": "text/javascript; charset=utf-8",
-    ".svg": "image/svg+xml",
-}
+_BINARY = "application/octet-stream"
 
 log = RateLimitedLog(logging.getLogger(__name__), interval_s=60, burst=3)
 
@@ -74,24 +72,26 @@ class HttpService:
         self._server = ThrottledServer(settings.address, "http", app, Allowance())
         self._daemon = daemon
         self._meter = LoadMeter(daemon.backend.reading)
-        buffer, collector = DashboardBuffer(), metrics.Metrics(daemon, self._meter)
-        daemon.publisher.observers += [collector.observe, buffer.observe]
-        self._live = Live(daemon, buffer, self._meter)
+        collector, page = metrics.Metrics(daemon, self._meter), read_page()
+        daemon.publisher.observers.append(collector.observe)
+        self._live = Live(daemon, self._meter, version_of(page))
+        self._index = page.pop("index.html")
         self._metrics = _Cached(collector.render)
         self._status = _Cached(self._render_status)
         app.router.add_get("/healthz", self._get_health)
         app.router.add_get("/metrics", _handler(self._metrics, metrics.CONTENT_TYPE))
         app.router.add_get("/status", _handler(self._status, "application/json"))
         app.router.add_get("/page/live", self._get_live)
-        for file in (files("ingestd.service.dashboard") / "page").iterdir():
-            if kind := _FILE_TYPES.get(PurePath(file.name).suffix):
-                path = "/" if file.name == "index.html" else f"/page/{file.name}"
-                # Read now, so that the page still matches this daemon after the package is upgraded.
-                app.router.add_get(path, _handler(partial(bytes, file.read_bytes()), kind))
+        app.router.add_get("/page/image", self._get_image)
+        app.router.add_get("/", self._get_index)
+        for name, body in page.items():
+            app.router.add_get(
+                f"/page/{name}", _handler(partial(bytes, body), CONTENT_TYPES[PurePath(name).suffix])
+            )
 
     async def serve(self) -> None:
         """Serve until cancelled."""
-        await self._server.serve(self._meter.keep_measuring)
+        await self._server.serve(self._meter.keep_measuring, self._live.keep_up)
 
     def _may_read(self, request: web.Request) -> bool:
         return self._token is None or secrets.compare_digest(_token_in(request), self._token)
@@ -105,9 +105,23 @@ class HttpService:
         cause = (keeper and keeper.error) or "the pipeline has failed or hangs"
         return _response(f"{cause}\n".encode(errors="replace"), _TEXT, 503)
 
+    async def _get_index(self, request: web.Request) -> web.Response:
+        response = _response(self._index, CONTENT_TYPES[".html"])
+        if control := self._daemon.config.control:
+            # The page moves regions by asking the control server itself, so this server grants no rights.
+            response.headers["Content-Security-Policy"] += f" http://*:{control.address.port}"
+        return response
+
     async def _get_live(self, request: web.Request) -> web.Response:
-        body = self._live.answer(request.query.get("channel"), request.query.get("have", ""))
-        return _response(body, "application/octet-stream")
+        lists = (request.query.getall(key, []) for key in ("show", "have", "keep"))
+        return _response(await self._live.answer(Wanted(request.query.get("channel"), *lists)), _BINARY)
+
+    async def _get_image(self, request: web.Request) -> web.Response:
+        try:
+            image = await self._live.images.fetch(request.query)
+        except ValueError as error:
+            return _response(f"{error}\n".encode(), _TEXT, 400)
+        return _response(b"", _TEXT, 204) if image is None else _response(image.tobytes(), _BINARY)
 
     def _render_status(self) -> bytes:
         daemon, now = self._daemon, self._meter.load

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 from pydantic import BaseModel
@@ -45,6 +45,19 @@ class InForce:
     """The files that those refer to."""
 
 
+class _Read(NamedTuple):
+    config: Config
+    """The running one, with its reloadable sections replaced."""
+    given: dict[str, Any]
+    processing: ProcessingConfig
+    needs_restart: list[str]
+    """The changed keys that a reload cannot apply."""
+
+
+Edit = Callable[[Config, dict[str, Any]], tuple[Config, dict[str, Any]]]
+"""Changes a configuration, and the same as it was written."""
+
+
 class Reloader:
     def __init__(
         self,
@@ -70,7 +83,7 @@ class Reloader:
         self._signalled = asyncio.Event()
         self._poller = Worker("watch")
         self._askers: list[asyncio.Future[dict[str, Any]]] = []
-        self.in_force = self._take_in_force()
+        self.in_force = self._take_in_force(source.given)
 
     async def reload(self) -> dict[str, Any]:
         """Have `serve` reload, and return the outcome."""
@@ -94,23 +107,37 @@ class Reloader:
             askers, self._askers = self._askers, []
             with self._systemd.extending_timeout():
                 async with self.changing:
-                    outcome = await self._reload()
-                    if not outcome["error"]:
-                        self.in_force = self._take_in_force()
-                        if self.after_reload:
-                            await self.after_reload()
-            self.last = {"number": self.last["number"] + 1 if self.last else 1, "time": time.time()} | outcome
+                    outcome = await self._apply(self._read)
             self._systemd.ready(f"reload {outcome['outcome']}")
-            self._on_outcome()
             for answer in askers:
                 if not answer.done():
-                    answer.set_result(self.last | {"config": self.in_force.processing.name})
+                    answer.set_result(outcome)
 
-    def _take_in_force(self) -> InForce:
+    async def change(self, edit: Edit) -> dict[str, Any]:
+        """Reload with an edit of the configuration in force, in the place of the file. Returns the outcome.
+
+        The next reload of the file undoes it. What `edit` raises is passed on, and changes nothing.
+        """
+        async with self.changing:
+            config, given = edit(self._config, self.in_force.given)
+            needs_restart = self.last["needs_restart"] if self.last else []
+            return await self._apply(
+                lambda: _Read(config, given, self._backend.read_settings(config), needs_restart)
+            )
+
+    async def _apply(self, read: Callable[[], _Read]) -> dict[str, Any]:
+        outcome = await self._reload(read)
+        if not outcome["error"] and self.after_reload:
+            await self.after_reload()
+        self.last = {"number": self.last["number"] + 1 if self.last else 1, "time": time.time()} | outcome
+        self._on_outcome()
+        return self.last | {"config": self.in_force.processing.name}
+
+    def _take_in_force(self, given: dict[str, Any]) -> InForce:
         source, processing = self._source, self._backend.processing
         stamps = {file: stamp for file, stamp in source.stamps_when_read.items() if file != source.path}
         referenced = {file for one in processing.analyses.values() for file in one._referenced_files()}
-        return InForce(self._config, source.given, processing, stamps, referenced)
+        return InForce(self._config, given, processing, stamps, referenced)
 
     async def _wait_for_request(self) -> None:
         requests: list[asyncio.Task[Any]] = [asyncio.create_task(self._signalled.wait())]
@@ -137,11 +164,11 @@ class Reloader:
             elif stamps != self._source.stamps_when_read and time.monotonic() - seen_at >= SETTLE_S:
                 return
 
-    async def _reload(self) -> dict[str, Any]:
+    async def _reload(self, read: Callable[[], _Read]) -> dict[str, Any]:
         in_force = self._backend.processing.name
         needs_restart: list[str] = []
         try:
-            config, processing, needs_restart = await in_thread("reload", self._read)
+            config, given, processing, needs_restart = await in_thread("reload", read)
             if needs_restart:
                 logger.warning("reload: a restart is needed to change %s", ", ".join(needs_restart))
             if processing.name != in_force:
@@ -159,18 +186,15 @@ class Reloader:
             )
             return {"outcome": "refused", "error": cause, "needs_restart": needs_restart}
         self._config = config
+        self.in_force = self._take_in_force(given)
         if processing.name == in_force:
             logger.info("reload: config %s is unchanged", in_force)
             return {"outcome": "unchanged", "error": None, "needs_restart": needs_restart}
         logger.info("reloaded: config %s replaces %s", processing.name, in_force)
         return {"outcome": "applied", "error": None, "needs_restart": needs_restart}
 
-    def _read(self) -> tuple[Config, ProcessingConfig, list[str]]:
-        """Read the configuration again.
-
-        Returns the running configuration with its reloadable sections replaced, the ProcessingConfig for
-        that, and the changed keys that need a restart.
-        """
+    def _read(self) -> _Read:
+        """Read the configuration's file again."""
         running = self._config
         for _ in range(_READ_ATTEMPTS):
             edited = self._source.load()
@@ -179,7 +203,7 @@ class Reloader:
             processing = self._backend.read_settings(config)
             # If a file changed meanwhile, the hash might not match the content that was read.
             if self._source.stamps_now() == self._source.stamps_when_read:
-                return config, processing, list(_differences(config, edited))
+                return _Read(config, self._source.given, processing, list(_differences(config, edited)))
         raise ConfigError("its files keep changing while they are read; reload once they are written")
 
     def _watch_links(self, config: Config) -> bool:

@@ -33,6 +33,8 @@ LEDGER_GRACE_S = 0.5
 ACCOUNTING_GRACE_S = 3.0
 # Results that may wait in a cluster's worker for its coordinator, beyond the batches under way.
 UPLINK_BYTES = 32 << 20
+# The dashboard keeps this much of the latest summaries, and as much of earlier ones that pages still show.
+DASHBOARD_SUMMARY_BYTES = 192 << 20
 
 
 def open_series_limit(connection_count: int) -> int:

@@ -199,21 +199,6 @@ def test_a_viewer_changes_no_result(daemon, series_numbers, tmp_path):
     assert outcome.start["config"] == ProcessingConfig(load_config(without_http, SETTINGS_BY_TYPE)).name
 
 
-def test_no_frame_is_binned_until_a_viewer_asks(daemon, cl_device):
-    from ingestd.analyses.preview import MAX_SIDE, PREVIEW
-    from ingestd.device.context import Device
-    from ingestd.pipeline.chains import ChainCache, FrameSpec
-
-    config = ProcessingConfig(load_config(daemon.config_file, SETTINGS_BY_TYPE))
-    chains = ChainCache(Device(cl_device), config, 1, {}, lambda *_: None)
-    chain, _ = chains.get(FrameSpec("0", (9, 4000), np.dtype("uint16")))
-    [plan] = (step.plan for step in chain.steps if step.name == PREVIEW)
-    assert max(plan.outputs["image"].shape) <= MAX_SIDE
-    assert plan.select(np.arange(5)).tolist() == []
-    config.preview.wanted = 1
-    assert plan.select(np.arange(5)).tolist() == [4]
-
-
 def test_idle_clients_do_not_lock_a_health_check_out(daemon):
     with contextlib.ExitStack() as stack:
         idle = [stack.enter_context(connect(daemon.address)) for _ in range(Allowance().connections + 5)]

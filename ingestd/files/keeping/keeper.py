@@ -75,6 +75,8 @@ class Keeper:
         self._folder_error: str | None = None
         self._last_saved: dict[str, Any] | None = None
         self._free_bytes: int | None = None
+        self.latest_stem: Path | None = None
+        """Where the files of the last series to open go."""
         self._is_shut_down, self._has_stopped = False, threading.Event()
         try:
             settings.folder.mkdir(parents=True, exist_ok=True)
@@ -181,6 +183,7 @@ class Keeper:
             self.notices.append(Named(uid, None, (), cause_of(error)))
         else:
             series.stem.set_result(stem)
+            self.latest_stem = stem
             self.notices.append(Named(uid, stem, series.channels))
         self.wake()
 

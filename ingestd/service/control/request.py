@@ -1,7 +1,7 @@
 """The body of `POST /series`."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
@@ -16,6 +16,8 @@ from ingestd.errors import UserError
 from ingestd.formats.events import FormatError
 from ingestd.formats.headers import read_json
 from ingestd.pipeline.processing_config import ProcessingConfig
+
+SectionT = TypeVar("SectionT", bound=Section)
 
 
 class RefusalError(UserError):
@@ -82,11 +84,15 @@ def prepared_scan(
 
 def read_request(body: bytes) -> SeriesRequest:
     """Raises RefusalError."""
+    return read_object(body, SeriesRequest, '{"name": "run_1"}')
+
+
+def read_object(body: bytes, model: type[SectionT], example: str) -> SectionT:
     try:
         if not isinstance(given := read_json(memoryview(body.strip() or b"{}")), dict):
-            raise RefusalError(400, 'the body must be a JSON object, such as {"name": "run_1"}')
+            raise RefusalError(400, f"the body must be a JSON object, such as {example}")
         document = GivenDict(given, "the request")
-        return SeriesRequest.model_validate(document.value)
+        return model.model_validate(document.value)
     except ValidationError as error:
         raise RefusalError(400, report(mistakes_in(error, document), document)) from None
     except FormatError as error:

@@ -1,81 +1,145 @@
 """Recent results and ledgers, kept on the engine's thread and shown to the HTTP thread as a snapshot."""
 
+import itertools
 import time
 from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
 from cachetools import FIFOCache
-from numpy.typing import NDArray
 
-from ingestd.analyses.preview import PREVIEW
-from ingestd.pipeline.outcomes import Origin
-from ingestd.pipeline.reports import BatchReport, EndReport, Report, StartReport
+from ingestd.formats.events import MAX_CHANNELS
+from ingestd.pipeline.outcomes import Label, Rows
+from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.pipeline.reports import (
+    BatchReport,
+    EndReport,
+    FunctionReport,
+    ProgressReport,
+    Report,
+    StartReport,
+    SummaryReport,
+)
 from ingestd.results.encoding import Array
-from ingestd.series.ledger import COUNTS
 from ingestd.series.series import Series
-from ingestd.service.dashboard.maps import MapImages, ThinnedMaps
-from ingestd.service.open_series import warnings_in_brief
+from ingestd.service.dashboard.series_watch import SeriesWatch
+from ingestd.util.limits import DASHBOARD_SUMMARY_BYTES
 
 KEPT_BATCHES = 256
 KEPT_BYTES = 16 << 20
 KEPT_SERIES = 30
-MAX_CHANNELS = 64
 SNAPSHOT_S = 0.1
-_KEPT_RANGES = 6
-_MAX_TEXT_LENGTH = 120
+FIELDS = "<fields>"
+"""The frames' own fields are kept as the results of an analysis of this name, which no other can have."""
+_SUMMARISED_TYPES = ("accumulate", "azimuthal", "dpc", "regions", "xpcs")
+_ENTRY_BYTES = 64 << 10
+
+_Results = dict[str, tuple[list[Array], list[Array]]]
+
+
+class Context(NamedTuple):
+    """A series with one configuration, without the calibration that the configuration holds."""
+
+    series_uid: str
+    series_number: int | None
+    analysis_hashes: dict[str, str]
+    analyses: dict[str, dict[str, Any]]
+    """Their settings."""
+    with_maps: list[str]
+    has_own_settings: bool
 
 
 class Sample(NamedTuple):
-    """One series' frames in one batch."""
+    """Results of one series and channel that came together."""
 
     serial: int
-    origin: Origin
     at: float
-    series_uid: str
-    series_number: int | None
+    context: Context
     channel: str
-    analysis_hashes: dict[str, str]
-    settings: dict[str, Any]
     shape: tuple[int, int]
-    unit: str
-    frames: NDArray[np.int64]
-    corrupt: dict[int, str]
-    results: dict[str, tuple[list[Array], list[Array]]]
+    results: _Results
     """For each analysis, the arrays that identify its rows (frame numbers first), and its result arrays."""
     size_bytes: int
 
 
-class Picture(NamedTuple):
-    """A binned frame, with the batch whose results belong to it."""
+class Whereabouts(NamedTuple):
+    """Which worker's device has a frame. The serial number changes with the frame."""
 
-    sample: Sample
-    frame: int
-    image: NDArray[np.float32]
+    serial: int
+    worker: int
+
+
+class ChannelState(NamedTuple):
+    context: Context
+    shape: tuple[int, int]
+    at: float
+    last_frame: Whereabouts
+    last_hit: Whereabouts | None
+    flags: dict[tuple[str, str], tuple[int, int]]
+    """By analysis and boolean array: in how many of this series' frames it was true, and of how many."""
+
+
+class KeptSummary(NamedTuple):
+    context: Context
+    at: float
+    label: Label
+    arrays: dict[str, Array]
+    """Empty if they were too large to keep."""
+    frames: int
+    is_final: bool
+    size_bytes: int
 
 
 class Snapshot(NamedTuple):
     """What the HTTP thread reads. It is never modified, so no lock is needed."""
 
+    at: float
     samples: tuple[Sample, ...]
-    pictures: dict[str, Picture | None]
-    """The latest preview of each channel that has had frames, or None if no preview has been made."""
-    maps: dict[tuple[str, str], MapImages]
-    """The scan maps of the latest series, by channel and analysis."""
+    channels: dict[str, ChannelState]
+    summaries: dict[tuple[str, str], KeptSummary]
+    """The latest, by channel and analysis."""
     series: list[dict[str, Any]]
     """Ledgers in brief, the newest first. One that is still open has no `reason`."""
     missing_frames: int
 
 
+class _OpenSeries:
+    def __init__(self, start: StartReport) -> None:
+        self.watch = SeriesWatch(start.series)
+        self.flags: dict[str, dict[tuple[str, str], tuple[int, int]]] = {}
+        self._series = start.series
+        self._has_own_settings = bool(start.preparation and start.preparation.config)
+        self._context: tuple[int, Context] | None = None
+
+    def context(self, config: ProcessingConfig) -> Context:
+        if not self._context or self._context[0] != config.serial:
+            series, analyses = self._series, config.settings["analyses"]
+            with_maps = [name for name in analyses if config.scan_for(name, series.prepared_scan)]
+            self._context = (
+                config.serial,
+                Context(
+                    series.uid,
+                    series.key.number,
+                    config.analysis_hashes,
+                    analyses,
+                    with_maps,
+                    self._has_own_settings,
+                ),
+            )
+        return self._context[1]
+
+
 class DashboardBuffer:
     def __init__(self) -> None:
-        self.snapshot = Snapshot((), {}, {}, [], 0)
-        self._snapshot_at = 0.0
+        self.snapshot = Snapshot(time.monotonic(), (), {}, {}, [], 0)
+        self._serials = itertools.count(1)
         self._samples: deque[Sample] = deque()
         self._kept_bytes = self._missing_frames = 0
-        self._pictures: FIFOCache[str, Picture | None] = FIFOCache(MAX_CHANNELS)
-        self._maps: FIFOCache[tuple[str, str], ThinnedMaps] = FIFOCache(MAX_CHANNELS)
-        self._open: dict[Series, dict[str, Any]] = {}
+        self._channels: FIFOCache[str, ChannelState] = FIFOCache(MAX_CHANNELS)
+        self._summaries: FIFOCache[tuple[str, str], KeptSummary] = FIFOCache(
+            DASHBOARD_SUMMARY_BYTES, lambda summary: summary.size_bytes
+        )
+        self._open: dict[Series, _OpenSeries] = {}
         self._closed: deque[dict[str, Any]] = deque(maxlen=KEPT_SERIES)
 
     def observe(self, reports: list[Report]) -> None:
@@ -83,98 +147,100 @@ class DashboardBuffer:
 
         It must also be called while there are no reports, or the last ones would never reach a snapshot.
         """
+        now = time.monotonic()
         for report in reports:
-            if isinstance(report, StartReport):
-                self._open[report.series] = _identity(report.series)
-            elif isinstance(report, BatchReport):
-                self._add_batch(report)
+            if isinstance(report, BatchReport):
+                self._add_batch(report, now)
+            elif isinstance(report, StartReport):
+                self._open[report.series] = _OpenSeries(report)
             elif isinstance(report, EndReport):
                 self._missing_frames += report.ledger["missing_count"]
-                identity = self._open.pop(report.series)
-                self._closed.append(identity | _in_brief(report.ledger) | _warnings(report.series))
-        if (now := time.monotonic()) - self._snapshot_at >= SNAPSHOT_S:
-            self._snapshot_at = now
-            newest = list(self._open.items())[-KEPT_SERIES:]
-            series = [
-                *self._closed,
-                *(identity | _counts_so_far(one) | _warnings(one) for one, identity in newest),
-            ]
+                self._closed.append(self._open.pop(report.series).watch.closed(report.ledger, now))
+            elif isinstance(report, FunctionReport):
+                self._add_function_rows(report, now)
+            elif isinstance(report, SummaryReport | ProgressReport):
+                self._add_summary(report, now)
+        if now - self.snapshot.at >= SNAPSHOT_S:
+            newest = list(self._open.values())[-KEPT_SERIES:]
+            series = [*self._closed, *(one.watch.so_far(now) for one in newest)]
             self.snapshot = Snapshot(
+                now,
                 tuple(self._samples),
-                dict(self._pictures),
-                {key: maps.images() for key, maps in self._maps.items()},
+                {name: state._replace(flags=dict(state.flags)) for name, state in self._channels.items()},
+                dict(self._summaries),
                 sorted(series, key=lambda entry: -entry["began"])[:KEPT_SERIES],
                 self._missing_frames,
             )
 
-    def _add_batch(self, report: BatchReport) -> None:
+    def _add_batch(self, report: BatchReport, now: float) -> None:
         series, config, batch = report
-        channel, last = batch.source.channel, self._samples[-1] if self._samples else None
-        if last and last.series_uid != series.uid:
-            self._maps.clear()
-        results, size_bytes, preview = {}, 32 * len(batch.frames), None
-        for label, columns, arrays in batch.results:
-            if label.name == PREVIEW:
-                preview = columns[0].values.item(0), arrays[0].values[0]
-            elif label.type_name != "image":
+        own, channel, shape = self._open[series], batch.source.channel, batch.source.shape
+        context, flags = own.context(config), own.flags.setdefault(channel, {})
+        here = Whereabouts(next(self._serials), batch.origin.worker)
+        last_hit = state.last_hit if (state := self._channels.get(channel)) else None
+        results: _Results = {}
+        for rows in batch.results:
+            label, columns, arrays = rows
+            if len(columns) > 2 and len(columns[0].values) >= len(
+                results.get(FIELDS, (columns,))[0][0].values
+            ):
+                results[FIELDS] = columns[:1], columns[2:]
+            if label.type_name != "image":
                 results[label.name] = columns, arrays
-                size_bytes += sum(array.values.nbytes for array in arrays)
-                scan = config.scan_for(label.name, series.prepared_scan)
-                if label.type_name == "regions" and scan and scan.is_raster:
-                    maps = self._maps.setdefault((channel, label.name), ThinnedMaps())
-                    maps.add(config, label.name, scan, columns[0].values, arrays)
-                else:
-                    self._maps.pop((channel, label.name), None)
-        sample = Sample(
-            last.serial + 1 if last else 1,
-            batch.origin,
-            time.monotonic(),
-            series.uid,
-            series.key.number,
-            channel,
-            config.analysis_hashes,
-            config.settings,
-            batch.source.shape,
-            batch.unit,
-            batch.frames,
-            batch.corrupt,
-            results,
-            size_bytes,
-        )
-        if preview or channel not in self._pictures:
-            self._pictures[channel] = Picture(sample, *preview) if preview else None
+                if "hit" in _count_flags(rows, flags) and label.type_name == "peaks":
+                    last_hit = here
+        self._channels[channel] = ChannelState(context, shape, now, here, last_hit, flags)
+        self._add_sample(Sample(here.serial, now, context, channel, shape, results, _size_of(results)))
+
+    def _add_function_rows(self, report: FunctionReport, now: float) -> None:
+        series, config, channel, rows = report
+        if (own := self._open.get(series)) and (state := self._channels.get(channel)):
+            _count_flags(rows, own.flags.setdefault(channel, {}))
+            results = {rows.label.name: (rows.columns, rows.arrays)}
+            serial, context = next(self._serials), own.context(config)
+            self._add_sample(Sample(serial, now, context, channel, state.shape, results, _size_of(results)))
+
+    def _add_sample(self, sample: Sample) -> None:
         self._samples.append(sample)
-        self._kept_bytes += size_bytes
+        self._kept_bytes += sample.size_bytes
         while len(self._samples) > KEPT_BATCHES or (self._kept_bytes > KEPT_BYTES and len(self._samples) > 1):
             self._kept_bytes -= self._samples.popleft().size_bytes
 
-
-def _identity(series: Series) -> dict[str, Any]:
-    detector = series.metadata.get("detector_description") or series.metadata.get("description")
-    return {
-        "uid": series.uid,
-        "number": None if series.key.number is None else str(series.key.number),
-        "began": time.time(),
-        "detector": detector[:_MAX_TEXT_LENGTH] if isinstance(detector, str) else None,
-    }
-
-
-def _in_brief(ledger: dict[str, Any]) -> dict[str, Any]:
-    shown = (*COUNTS, "expected", "missing_count", "complete", "started", "reason", "failed_analyses")
-    brief = {name: ledger[name] for name in shown}
-    brief["damaged_count"] = ledger["damaged_count"]
-    ranges = {name: ledger[name] for name in ("missing", "failed", "damaged")}
-    brief |= {name: listed[:_KEPT_RANGES] for name, listed in ranges.items()}
-    return brief | {"has_more_ranges": max(map(len, ranges.values())) > _KEPT_RANGES}
-
-
-def _warnings(series: Series) -> dict[str, Any]:
-    return {"warnings": warnings_in_brief(series.warnings), "warning_count": len(series.warnings)}
+    def _add_summary(self, report: SummaryReport | ProgressReport, now: float) -> None:
+        series, config, summary = report
+        label = summary.label
+        if label.type_name not in _SUMMARISED_TYPES or not (own := self._open.get(series)):
+            return
+        arrays = {
+            one.name: one for one in summary.arrays if label.type_name != "accumulate" or one.name == "mean"
+        }
+        size_bytes = _ENTRY_BYTES + sum(one.values.nbytes for one in arrays.values())
+        if size_bytes > DASHBOARD_SUMMARY_BYTES:
+            arrays, size_bytes = {}, _ENTRY_BYTES
+        self._summaries[summary.source.channel, label.name] = KeptSummary(
+            own.context(config),
+            now,
+            label,
+            arrays,
+            summary.frames,
+            isinstance(report, SummaryReport),
+            size_bytes,
+        )
 
 
-def _counts_so_far(series: Series) -> dict[str, Any]:
-    ledgers = series.ledgers.values()
-    counts = {name: sum(getattr(ledger, name) for ledger in ledgers) for name in COUNTS}
-    progress, channels = series.progress(), max(1, len(series.channels))
-    counts |= {name: progress[name] for name in ("missing_count", "damaged_count")}
-    return counts | {"expected": None if series.expected is None else series.expected * channels}
+def _count_flags(rows: Rows, flags: dict[tuple[str, str], tuple[int, int]]) -> list[str]:
+    """Add each boolean array to its count. Returns the names of those that are true for any frame."""
+    raised = []
+    for array in rows.arrays:
+        if (values := array.values).dtype.kind == "b" and values.ndim == 1 and array.per_frame:
+            count, (earlier, frames) = (
+                int(np.count_nonzero(values)),
+                flags.get((rows.label.name, array.name), (0, 0)),
+            )
+            flags[rows.label.name, array.name] = earlier + count, frames + len(values)
+            raised += [array.name] if count else []
+    return raised
+
+
+def _size_of(results: _Results) -> int:
+    return sum(array.values.nbytes for both in results.values() for arrays in both for array in arrays)

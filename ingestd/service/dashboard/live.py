@@ -1,117 +1,184 @@
-"""Answers the page's one data request: an overview, and those panels of a channel that have changed."""
+"""Answers the page's regular request: an overview, and those panels of a channel that have changed."""
 
 from __future__ import annotations
 
 import asyncio
-import logging
 import math
 import socket
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
-import pyopencl as cl
 from cachetools import LRUCache
 
-from ingestd.errors import UserError
-from ingestd.live.load import LoadMeter
-from ingestd.service.dashboard.buffer import DashboardBuffer, Picture, Sample
+from ingestd.live.load import INTERVAL_S, LoadMeter
+from ingestd.service.dashboard.buffer import ChannelState, DashboardBuffer, Snapshot
 from ingestd.service.dashboard.channel import ChannelView
-from ingestd.service.dashboard.panel import pack
+from ingestd.service.dashboard.frames import Frames
+from ingestd.service.dashboard.images import Images
+from ingestd.service.dashboard.panel import Panel, pack
+from ingestd.service.dashboard.summaries import kinds_of
+from ingestd.service.dashboard.verdict import Facts, Judge, series_with_warnings
 from ingestd.service.view import DaemonView
-from ingestd.util.logs import RateLimitedLog
 
-REFRESH_S = 0.2
-_IDLE_S = 0.3
+REFRESH_S = 0.15
 _ACTIVE_S = 2.0
-_MAX_PREVIEWS = 16
+_WATCHED_S = 1.5
+_FRAME_WAIT_S = 0.05
 _MAX_VIEWS = 8
+_MAX_REGIONS = 256
 
-log = RateLimitedLog(logging.getLogger(__name__), interval_s=60, burst=1)
+
+class Wanted(NamedTuple):
+    """What a page asks for."""
+
+    channel: str | None
+    keys: list[str]
+    """Of the panels that it shows, as KIND:ANALYSIS. `traces` stands for those of all analyses."""
+    revisions: list[str]
+    """Of the panels that it has."""
+    paused_stacks: list[str]
 
 
 class Live:
     """Renders the dashboard's data on request, at most once each REFRESH_S however many clients ask."""
 
-    def __init__(self, daemon: DaemonView, buffer: DashboardBuffer, meter: LoadMeter) -> None:
+    def __init__(self, daemon: DaemonView, meter: LoadMeter, page_version: str) -> None:
+        self.images = Images()
         self._daemon = daemon
-        self._buffer = buffer
-        self._snapshot = buffer.snapshot
+        self._buffer = DashboardBuffer()
         self._meter = meter
-        self._host = socket.gethostname()
+        self._judge = Judge()
+        self._frames = Frames(daemon.backend, self.images)
+        control = daemon.config.control
+        self._constants = {
+            "host": socket.gethostname(),
+            "page_version": page_version,
+            "control": control and {"port": control.address.port, "needs_token": bool(control.token_file)},
+        }
         self._views: LRUCache[str, ChannelView] = LRUCache(_MAX_VIEWS)
         self._refreshed_at = -math.inf
         self._overview: dict[str, Any] = {}
-        self._recalling: asyncio.Task[None] | None = None
-        self._recalled: Picture | None = None
-        self._recalled_serial = 0
+        self._watched_until: dict[str, float] = {}
+        daemon.publisher.observers.append(self._buffer.observe)
+        daemon.publisher.progress_watchers.append(self._is_watched)
 
-    def answer(self, channel: str | None, have: str) -> bytes:
-        """The overview, and the panels whose revisions are not in `have`, the page's comma-separated list."""
-        now = time.monotonic()
-        self._snapshot = snapshot = self._buffer.snapshot
-        if now - self._refreshed_at >= REFRESH_S:
-            self._refreshed_at = now
-            active = self._active_channels()
-            self._overview = self._make_overview() | {"active_channels": active}
-            self._ask_for_frames(len(active), now)
-        if channel not in snapshot.pictures:
-            channel = snapshot.samples[-1].channel if snapshot.samples else None
+    async def keep_up(self) -> None:
+        """The little that has to be done while nobody looks."""
+        while True:
+            await asyncio.sleep(INTERVAL_S)
+            now = time.monotonic()
+            self._judge.note(self._daemon.backend.status(), now)
+            self._watched_until = {name: until for name, until in self._watched_until.items() if until > now}
+            self.images.forget_old()
+            for view in self._views.values():
+                view.forget_summaries(self._buffer.snapshot)
+
+    async def answer(self, wanted: Wanted) -> bytes:
+        """The overview, and those of the wanted panels that the page does not have yet."""
+        snapshot, channel = self._buffer.snapshot, wanted.channel
+        for stack in wanted.paused_stacks:
+            self._frames.keep(stack)
+            self.images.keep(stack)
+        if channel not in snapshot.channels:
+            channel = max(snapshot.channels, key=lambda name: snapshot.channels[name].at, default=None)
+        header: dict[str, Any] = {"channel": channel, "offers": [], "regions": self._regions(channel, None)}
         panels = []
         if channel is not None:
-            view = self._views.setdefault(channel, ChannelView(channel))
-            if now - view.refreshed_at >= REFRESH_S:
-                view.refresh(snapshot, self._picture(channel), now)
-            panels = view.panels
-        held = have.split(",")
-        header = {"channel": channel, "clock": now, "revisions": [panel.revision for panel in panels]}
-        changed = [panel.body for panel in panels if panel.revision not in held]
+            state = snapshot.channels[channel]
+            offers = _offers(channel, state)
+            panels = await self._panels(channel, snapshot, [key for key in offers if key in wanted.keys])
+            header |= {"offers": offers, "regions": self._regions(channel, state)}
+        now = time.monotonic()
+        if now - self._refreshed_at >= REFRESH_S:
+            self._refreshed_at, self._overview = now, self._make_overview(now)
+        header |= {"clock": now, "revisions": [panel.revision for panel in panels]}
+        changed = [panel.body for panel in panels if panel.revision not in wanted.revisions]
         return b"".join([pack(self._overview | header, {}), *changed])
 
-    def _make_overview(self) -> dict[str, Any]:
-        daemon, status = self._daemon, self._daemon.status()
+    def _is_watched(self, name: str) -> bool:
+        """For any thread."""
+        return self._watched_until.get(name, 0) > time.monotonic()
+
+    async def _panels(self, channel: str, snapshot: Snapshot, keys: list[str]) -> list[Panel]:
+        now, state = time.monotonic(), snapshot.channels[channel]
+        view = self._views.get(channel) or self._views.setdefault(channel, ChannelView(channel, self.images))
+        if keys and now - view.refreshed_at >= REFRESH_S:
+            view.refresh(snapshot, now)
+        panels: list[Panel | None] = []
+        for key in keys:
+            kind, _, name = key.partition(":")
+            if kind in ("frame", "hit"):
+                self._frames.panel(channel, state, is_hit=kind == "hit")
+                await self._frames.wait(_FRAME_WAIT_S)
+                panels.append(self._frames.panel(channel, state, is_hit=kind == "hit"))
+            elif kind in ("traces", "curve"):
+                panels += [one for one in view.results if key in (one.key, f"{one.kind}:")]
+            else:
+                self._watched_until[name] = now + _WATCHED_S
+                panels.append(view.summary(key, snapshot))
+        return list(filter(None, panels))
+
+    def _regions(self, channel: str | None, state: ChannelState | None) -> list[dict[str, Any]]:
+        """The rectangles and annuli in force, unless the last series was prepared with its own."""
+        has_own = bool(state and state.context.has_own_settings)
+        analyses = (
+            state.context.analyses
+            if state and has_own
+            else self._daemon.backend.processing.settings["analyses"]
+        )
+        found = [
+            {
+                "analysis": name,
+                "name": key,
+                "rect": one["rect"],
+                "annulus": one["annulus"],
+                "is_fixed": has_own,
+            }
+            for name, settings in analyses.items()
+            if settings["type"] == "regions" and channel in (settings["channels"] or [channel])
+            for key, one in settings["regions"].items()
+            if one["rect"] or one["annulus"]
+        ]
+        return found[:_MAX_REGIONS]
+
+    def _make_overview(self, now: float) -> dict[str, Any]:
+        daemon, snapshot, status = self._daemon, self._buffer.snapshot, self._daemon.status()
         del status["last_ledger"], status["series"]
-        return {
-            "host": self._host,
-            "instance": daemon.publisher.instance,
+        output, push, keeper = daemon.config.output, daemon.publisher.push, daemon.publisher.keeper
+        addresses = {"push": str(output.push or ""), "forward": ", ".join(map(str, output.forward))}
+        facts = Facts(
+            now,
+            status,
+            daemon.is_healthy,
+            self._meter.load,
+            snapshot.series,
+            max(daemon.backend.stalled_s, now - snapshot.at),
+            {"push": push.queued_bytes if push else 0, "forward": daemon.backend.forward_queued_bytes},
+            {name: address for name, address in addresses.items() if address},
+        )
+        newest_at = max((state.at for state in snapshot.channels.values()), default=0)
+        return self._constants | {
+            "findings": [finding._asdict() for finding in self._judge.findings(facts)],
             "status": status,
-            "healthy": daemon.is_healthy,
             "load": self._meter.load,
             "history": list(self._meter.history),
-            "missing": self._snapshot.missing_frames,
-            "series": self._snapshot.series,
-            "channels": sorted(self._snapshot.pictures),
+            "missing": snapshot.missing_frames
+            + sum(one["missing_count"] for one in snapshot.series if not one["reason"]),
+            "series": snapshot.series,
+            "warned": [one["uid"] for one in series_with_warnings(snapshot.series)],
+            "stem": keeper and keeper.latest_stem and str(keeper.latest_stem),
+            "channels": sorted(snapshot.channels),
+            "active_channels": [
+                name for name, one in snapshot.channels.items() if newest_at - one.at < _ACTIVE_S
+            ],
         }
 
-    def _active_channels(self) -> list[str]:
-        kept = self._snapshot.samples
-        return sorted({sample.channel for sample in kept if kept[-1].at - sample.at < _ACTIVE_S})
 
-    def _picture(self, channel: str) -> Picture | None:
-        found = [self._snapshot.pictures.get(channel), self._recalled]
-        own = [picture for picture in found if picture and picture.sample.channel == channel]
-        return max(own, key=lambda picture: picture.sample.serial, default=None)
-
-    def _ask_for_frames(self, channel_count: int, now: float) -> None:
-        # Previews are taken from the next batches, whatever their channel. Channels take turns, so asking for
-        # one per active channel reaches them all.
-        self._daemon.backend.want_previews(max(1, min(_MAX_PREVIEWS, channel_count)))
-        if not self._snapshot.samples or (self._recalling and not self._recalling.done()):
-            return
-        sample = self._snapshot.samples[-1]
-        shown = self._snapshot.pictures.get(sample.channel)
-        is_new = sample.serial != self._recalled_serial and not (shown and shown.sample is sample)
-        if is_new and now - sample.at >= _IDLE_S:
-            self._recalled_serial = sample.serial
-            self._recalling = asyncio.create_task(self._recall(sample))
-
-    async def _recall(self, sample: Sample) -> None:
-        position = next((at for at in reversed(range(len(sample.frames))) if at not in sample.corrupt), None)
-        if position is None:
-            return
-        try:
-            image = await self._daemon.backend.recall(sample.origin, position)
-        except (UserError, cl.Error) as error:
-            log.warn("recall", f"http: the last frame cannot be shown: {error}")
-            return
-        if image is not None:
-            self._recalled = Picture(sample, sample.frames.item(position), image)
+def _offers(channel: str, state: ChannelState) -> list[str]:
+    """The keys of the panels that a channel can have."""
+    offers = ["frame:", "traces:"]
+    for name, settings in state.context.analyses.items():
+        if channel in (settings["channels"] or [channel]):
+            offers += {"peaks": ["hit:"], "azimuthal": [f"curve:{name}"]}.get(settings["type"], [])
+            offers += [f"{kind}:{name}" for kind in kinds_of(name, state.context)]
+    return list(dict.fromkeys(offers))

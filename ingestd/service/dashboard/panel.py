@@ -9,8 +9,6 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ingestd.service.dashboard.buffer import Sample
-
 
 def pack(header: dict[str, Any], arrays: Mapping[str, NDArray[Any]]) -> bytes:
     text = msgspec.json.encode(header | {"shapes": [(name, array.shape) for name, array in arrays.items()]})
@@ -21,15 +19,23 @@ def pack(header: dict[str, Any], arrays: Mapping[str, NDArray[Any]]) -> bytes:
 
 
 class Panel:
-    """One plot's data, packed for the page. `name` is its analysis, and `sample` the newest batch in it."""
+    """One plot's data, packed for the page. `name` is its analysis, and `at` the time of its newest data."""
 
     def __init__(
-        self, kind: str, name: str, sample: Sample, header: dict[str, Any], arrays: Mapping[str, NDArray[Any]]
+        self,
+        kind: str,
+        name: str,
+        series_number: int | None,
+        at: float,
+        header: dict[str, Any],
+        arrays: Mapping[str, NDArray[Any]],
     ) -> None:
+        self.kind = kind
+        self.key = f"{kind}:{name}"
         # The revision is random, because a counter could match a panel that a page still holds from an
         # earlier daemon.
         self.revision = secrets.token_hex(4)
         # Send the series number as text, since JavaScript's numbers are exact only up to 2**53.
-        series = None if sample.series_number is None else str(sample.series_number)
-        shared = {"kind": kind, "name": name, "revision": self.revision, "series": series, "at": sample.at}
+        series = None if series_number is None else str(series_number)
+        shared = {"kind": kind, "name": name, "revision": self.revision, "series": series, "at": at}
         self.body = pack(header | shared, arrays)

@@ -21,15 +21,7 @@ export function fill(parent, items, create, update) {
   items.forEach((item, index) => update(parent.children[index], item));
 }
 
-export function offerChoices(select, names) {
-  const chosen = select.value;
-  if (names.length === select.length && names.every((name, index) => select[index].value === name)) return;
-  select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
-}
-
-/** The panel whose analysis is picked in `select`. */
-export function chosenPanel(select, panels) {
-  offerChoices(select, panels.map((panel) => panel.name));
-  select.hidden = panels.length < 2;
-  return panels.find((panel) => panel.name === select.value);
-}
+const style = getComputedStyle(document.documentElement);
+export const color = (name) => style.getPropertyValue(`--${name}`).trim();
+export const rem = () => parseFloat(style.fontSize);
+export const fontFamily = () => style.fontFamily;

@@ -13,6 +13,7 @@ export const percent = (share) => `${Math.round(100 * share)}%`;
 export const clockTime = (date) => date.toLocaleTimeString("en-GB");
 export const plural = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const seriesName = (panel) => (panel.series === null ? "" : ` of series ${panel.series}`);
+export const summaryOf = (panel) => `${plural(panel.frames, "frame")}${seriesName(panel)}${panel.is_final ? "" : " so far"}`;
 
 /** The symbol and unit for one of pyFAI's radial units. */
 export const radialUnit = (name) => UNITS.get(name) ?? [name, ""];
@@ -39,6 +40,16 @@ export function briefRange(low, high) {
   const closeness = Math.max(Math.abs(low), Math.abs(high)) / (high - low);
   const digits = Number.isFinite(closeness) ? Math.min(7, Math.max(3, Math.ceil(Math.log10(closeness)) + 1)) : 4;
   return [brief(low, digits), brief(high, digits)];
+}
+
+/** A float32 in full, without passing its rounding off as digits. */
+export const single = (value) => (Math.abs(value) > 2 ** 24 && Number.isFinite(value) ? value.toExponential(6) : number(value));
+
+export const span = (first, last) => (first === last ? `${first}` : `${first}–${last}`);
+
+export function byteSize(bytes) {
+  const power = Math.max(0, Math.min(5, Math.floor(Math.log2(bytes) / 10)));
+  return `${brief(bytes / 1024 ** power, 4)} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]}`;
 }
 
 export function byteRate(perSecond) {

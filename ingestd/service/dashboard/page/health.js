@@ -1,22 +1,9 @@
-// Whether the daemon keeps up, and if not, why.
+// The banner, whose words the daemon chooses, and the figures that show how well it keeps up.
 
 import { byId, fill, make, setText } from "./dom.js";
-import { brief, byteRate, clockTime, duration, number, percent, plural, whole } from "./format.js";
-import { Scale, begin, leftAxis, line, write } from "./plot.js";
-import { seriesWithWarnings } from "./series.js";
+import { brief, byteRate, byteSize, clockTime, duration, number, percent, plural, whole } from "./format.js";
+import { drawSpark, makeSpark } from "./spark.js";
 
-const LIMITS = {
-  receive: "The limit is a receiving thread, which has filled its core. Raise input.connections.",
-  engine: "The limit is the engine's thread: headers, results and any decoding on the host.",
-  prepare: "The limit is preparing: kernels or a geometry are being built for new frames.",
-  upload: "The limit is the upload to the device. Send compressed frames, or check the PCIe link.",
-  compute: "The limit is compute on the device. Run fewer analyses, or use a faster device.",
-  download: "The limit is the download of results. Publish fewer or smaller images.",
-  files: "The limit is the disk of output.files.",
-  push: "The limit is the reader of output.push, which is slow or absent.",
-  forward: "The limit is the writer on output.forward, which is slow or absent.",
-  coordinator: "The limit is the coordinator, which all results pass through. Publish fewer or smaller ones.",
-};
 const STAGES = {
   receive: "Receiving thread",
   engine: "Engine thread",
@@ -26,60 +13,50 @@ const STAGES = {
 };
 const FIGURE_FITS = 1e8;
 
-function verdict({ status, healthy, load, series }) {
-  const connected = status.connections.filter((one) => one.connected).length;
-  const ended = series.find((one) => one.reason);
-  if (status.files?.error) return ["bad", "Not writing", `The daemon ${status.files.error}.`];
-  if (!healthy) return ["bad", "Not healthy", "The pipeline has failed or hangs. See the daemon's log."];
-  if (status.state !== "running") return ["warn", "Stopping", "The frames that have come are being finished."];
-  if (load.limit && load.dropped_per_s) return ["bad", "Dropping frames", LIMITS[load.limit]];
-  if (load.limit) return ["warn", load.limit === "receive" ? "At its limit" : "Falling behind", LIMITS[load.limit]];
-  if (load.dropped_per_s) return ["bad", "Dropping frames", "The daemon's log says why; the frames may not fit the calibration files."];
-  const remarks = [
-    status.workers?.some((one) => one.state !== "running") && "A worker is down.",
-    ended && !ended.complete && "The last series is incomplete.",
-    ended?.damaged_count && `It has ${plural(ended.damaged_count, "damaged frame")}.`,
-    seriesWithWarnings(series).length && "The results have warnings.",
-    status.last_reload?.error && `A reload was refused: ${status.last_reload.error}`.slice(0, 200),
-    status.last_reload?.needs_restart.length && `A restart is needed for ${status.last_reload.needs_restart.join(", ")}.`,
-    connected > 0 && connected < status.connections.length && "Some inputs are not connected.",
-  ].filter(Boolean);
-  const say = (tone, title, detail) => (remarks.length ? ["warn", title, remarks.join(" ")] : [tone, title, detail]);
-  if (load.frames_per_s) return say("good", "Keeping up", series[0]?.detector ?? "");
-  if (!connected) return say("warn", "No detector", "No input is connected.");
-  return say("", "Idle", series[0]?.detector ?? "Connected, and waiting for frames.");
-}
-
-function showVerdict(tone, title, detail) {
+function showBanner([{ tone, title, detail }, ...others]) {
   byId("verdict").className = tone;
   setText(byId("verdict-title"), title);
   setText(byId("verdict-detail"), detail);
   document.title = `${title} · ingestd`;
+  // The warnings themselves follow in the same box.
+  const faults = others.filter((one) => one.title !== "Warnings");
+  setText(byId("verdict-more"), others.length ? `+${others.length} more` : "");
+  fill(byId("fault-rows"), faults, () => make("p", "", make("strong"), make("span")), (row, fault) => {
+    row.className = fault.tone;
+    setText(row.firstChild, `${fault.title}: `);
+    setText(row.lastChild, fault.detail);
+  });
 }
 
 export function showOffline(heardAt) {
   document.body.className = "offline";
-  showVerdict("bad", "No answer", heardAt ? `The daemon was last heard at ${clockTime(heardAt)}.` : "");
+  const silence = heardAt && `Nothing from ${location.host} for ${duration(Math.max(1, Math.round((Date.now() - heardAt) / 1000)))}`;
+  const detail = heardAt ? `${silence}, since ${clockTime(heardAt)}. The daemon has stopped or hangs, or the network is down.` : "";
+  showBanner([{ tone: "bad", title: "No answer", detail }]);
 }
 
 export function showHealth(overview) {
   const { status, load } = overview;
   document.body.className = "";
-  showVerdict(...verdict(overview));
+  showBanner(overview.findings);
   const uptime = duration(Math.max(1, Math.round(status.uptime_s)));
-  setText(byId("identity"), `${status.device}\n${overview.host} · ${status.software} · config ${status.config} · up ${uptime}`);
+  setText(byId("identity"), `${overview.host} · ${status.software} · up ${uptime}\nconfig ${status.config} · ${status.device}`);
+  byId("identity").title = status.device;
   showFigures(overview);
+  showFiles(overview);
   showStages(load);
   showWorkers(status.workers ?? []);
   showLinks(status, load.limit);
-  drawThroughput(overview);
+  showThroughput(overview.history);
 }
 
-function showFigures({ status: { counters, ring }, load, missing }) {
+function showFigures({ status: { counters, ring }, load, missing, series }) {
   const count = (value) => (value < FIGURE_FITS ? whole(value) : brief(value, 4));
   const lost = counters.dropped + counters.corrupt + missing;
+  // A stream that is slower than the daemon's measuring window would read as 0 between its frames.
+  const slow = series.find((one) => !one.reason && one.pause_s > 1 && one.quiet_s < one.patience_s && one.received <= one.open_s + 2);
   const figures = {
-    rate: [number(load.frames_per_s, 3)],
+    rate: [number(slow ? slow.channel_count / slow.pause_s : load.frames_per_s, 3)],
     "input-rate": [byteRate(load.bytes_per_s)],
     ring: [`${ring.slots_in_use} of ${ring.slots}`, load.held_back ? "warn" : ""],
     latency: [load.latency_s === null ? "–" : duration(load.latency_s)],
@@ -90,6 +67,18 @@ function showFigures({ status: { counters, ring }, load, missing }) {
     setText(byId(id), text);
     byId(id).className = tone;
   }
+}
+
+function showFiles({ status: { files }, stem, findings }) {
+  byId("files").hidden = !files;
+  if (!files) return;
+  const isShort = findings.some((one) => one.title === "Disk nearly full");
+  setText(byId("files-free"), files.free_bytes === null ? "space unknown" : `${byteSize(files.free_bytes)} free`);
+  byId("files-free").className = files.error ? "bad" : isShort ? "warn" : "";
+  setText(byId("files-path"), stem ? `${stem}*` : files.folder);
+  const counts = ["written", "vetoed", "unwritten"].filter((name) => files[name] || name === "written");
+  setText(byId("files-counts"), `Frames: ${counts.map((name) => `${whole(files[name])} ${name}`).join(", ")}`);
+  byId("files-counts").classList.toggle("bad", files.unwritten > 0);
 }
 
 function showStages(load) {
@@ -115,13 +104,16 @@ function showWorkers(workers) {
   showLines(byId("worker-rows"), rows);
 }
 
-function showLinks({ connections, readers }, limit) {
+function showLinks({ connections, readers, streams }, limit) {
   const rows = [...new Set(connections.map((one) => one.endpoint))].map((endpoint) => {
     const own = connections.filter((one) => one.endpoint === endpoint);
     const up = own.filter((one) => one.connected).length;
     const state = own.length > 1 ? `${up} of ${own.length}` : up ? "connected" : "waiting";
     return [endpoint, state, up === own.length ? "good" : "warn"];
   });
+  for (const [name, { connected }] of Object.entries(streams)) {
+    rows.push([`stream ${name}`, connected ? "connected" : "waiting", connected ? "good" : "warn"]);
+  }
   for (const [name, count] of Object.entries(readers)) {
     const holdsBack = name === limit || (name !== "publish" && !count);
     rows.push([`output.${name}`, plural(count, "reader"), holdsBack ? "warn" : count ? "good" : ""]);
@@ -138,24 +130,20 @@ function showLines(parent, rows) {
   });
 }
 
-function drawThroughput({ history, status }) {
-  const surface = begin(byId("throughput-plot"), history.length, history.at(-1), Math.floor(status.uptime_s));
-  if (!surface) return;
-  const { pen, width, height, em } = surface;
-  const [processed, dropped, ring] = [0, 1, 2].map((column) => history.map((entry) => entry[column]));
+function showThroughput(history) {
   const seconds = 60 * Math.max(1, Math.ceil(history.length / 60));
-  const [left, across, free] = [3 * em, width - 3.2 * em, height - 3.2 * em];
-  const xAt = (index) => left + across * (1 - (history.length - 1 - index) / (seconds - 1));
-  const upper = { left, top: 0.5 * em, width: across, height: 0.72 * free };
-  const lower = { left, top: upper.top + upper.height + 1.3 * em, width: across, height: 0.28 * free };
-
-  const rates = new Scale(0, 1.1 * Math.max(1, ...processed, ...dropped));
-  leftAxis(pen, upper, rates);
-  line(pen, processed, xAt, upper, rates, "line", true);
-  if (dropped.some(Boolean)) line(pen, dropped, xAt, upper, rates, "bad", true);
-  const shares = new Scale(0, 1);
-  leftAxis(pen, lower, shares, percent);
-  line(pen, ring, xAt, lower, shares, "warn", true);
-  write(pen, `${seconds / 60} min ago`, left, height - 0.5 * em);
-  write(pen, "now", left + across, height - 0.5 * em, "right");
+  setText(byId("throughput-caption"), `last ${seconds / 60} min`);
+  const column = (index) => [...Array(seconds - history.length).fill(NaN), ...history.map((entry) => entry[index])];
+  const top = Math.max(1, ...history.flatMap((entry) => entry.slice(0, 2)));
+  const rows = [
+    { label: "frames/s", tone: "", values: column(0), high: top, format: brief },
+    { label: "dropped", tone: "bad", values: column(1), high: top, format: brief },
+    { label: "ring", tone: "warn", values: column(2), high: 1, format: percent },
+  ].filter((row) => row.tone !== "bad" || row.values.some(Boolean));
+  const makeRow = () => make("div", "trace", make("p", "label"), ...makeSpark());
+  fill(byId("throughput-rows"), rows, makeRow, (node, { label, tone, values, high, format }) => {
+    node.className = `trace ${tone}`;
+    setText(node.firstChild, label);
+    drawSpark(node, { values, lowest: values.map((value) => 0 * value), highest: values }, [0, high], ["", format(high)]);
+  });
 }

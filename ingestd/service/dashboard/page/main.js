@@ -1,21 +1,26 @@
 // Asks the daemon for what is new, a few times a second while the page is visible, and draws it.
 
-import { showCurve } from "./curve.js";
-import { byId, offerChoices } from "./dom.js";
-import { showFrame } from "./frame.js";
+import { curveKey, showCurve } from "./curve.js";
+import { byId, setText } from "./dom.js";
+import { frameKey, showFrame } from "./frame.js";
 import { showHealth, showOffline } from "./health.js";
-import { showMaps } from "./maps.js";
+import { mapsKey, showMaps } from "./maps.js";
 import { showSeries } from "./series.js";
+import { Menu, choice } from "./switches.js";
 import { showTraces } from "./traces.js";
 
 const POLL_MS = 250;
 const RETRY_MS = 1000;
+// The banner turns red once an answer is this late, though the request waits on for longer.
+const LATE_MS = 1300;
 const TIMEOUT_MS = 10000;
 
+const channelMenu = new Menu(byId("channel"));
 let overview = null;
-let panels = [];
+/** By their keys, KIND:ANALYSIS. */
+let panels = new Map();
 let heardAt = null;
-let chosenChannel = new URLSearchParams(location.search).get("channel");
+let isPaused = false;
 
 /** Decodes a response into the records that panel.py has packed. */
 function unpack(buffer) {
@@ -35,66 +40,84 @@ function unpack(buffer) {
   return records;
 }
 
-async function ask() {
-  const query = new URLSearchParams({ have: panels.map((panel) => panel.revision).join() });
+function nextQuery() {
+  const query = new URLSearchParams();
   // Unless the user has chosen a channel, keep the current one for as long as it gets frames.
-  const channel = chosenChannel ?? overview?.active_channels.find((name) => name === overview.channel);
-  if (channel !== undefined) query.set("channel", channel);
-  const response = await fetch(`page/live?${query}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+  const stays = overview?.channel != null && (isPaused || overview.active_channels.includes(overview.channel));
+  const channel = choice("channel") ?? (stays ? overview.channel : null);
+  if (channel !== null) query.set("channel", channel);
+  if (!overview) return query;
+  const held = [...panels.values()];
+  // A paused page asks only for what it has not got, so that the menus still work.
+  const isHeld = (key) => (key === "traces:" ? held.some((panel) => panel.kind === "traces") : panels.has(key));
+  for (const key of [frameKey(overview), curveKey(overview, panels), mapsKey(overview), "traces:"]) {
+    if (key && !(isPaused && isHeld(key))) query.append("show", key);
+  }
+  for (const panel of held) {
+    query.append("have", panel.revision);
+    if (isPaused && panel.stack) query.append("keep", panel.stack);
+  }
+  return query;
+}
+
+async function ask() {
+  const wasPaused = isPaused;
+  const response = await fetch(`page/live?${nextQuery()}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (!response.ok) throw new Error(`status ${response.status}`);
   const [latest, ...changed] = unpack(await response.arrayBuffer());
-  // A restarted daemon may be a new version with different page files, so load the page again.
-  if (overview && overview.instance !== latest.instance) location.reload();
-  const known = [...changed, ...panels];
-  panels = latest.revisions.map((revision) => known.find((panel) => panel.revision === revision));
+  // A daemon that was upgraded may need another page. The user's choices are in the address.
+  if (overview && overview.page_version !== latest.page_version) location.reload();
+  const known = [...changed, ...panels.values()];
+  const current = latest.revisions.map((revision) => known.find((panel) => panel.revision === revision));
+  const held = (isPaused || wasPaused) && overview?.channel === latest.channel ? [...panels.values()] : [];
+  panels = new Map([...held, ...current, ...held].map((panel) => [`${panel.kind}:${panel.name}`, panel]));
   overview = latest;
   heardAt = new Date();
 }
 
 function draw() {
   if (!overview) return;
-  const ofKind = (kind) => panels.filter((panel) => panel.kind === kind);
-  offerChoices(byId("channel"), overview.channels);
-  byId("channel").value = overview.channels.includes(chosenChannel) ? chosenChannel : overview.channel;
+  channelMenu.offer(overview.channels.map((name) => [name, name]), overview.channel);
   byId("channel-choice").hidden = overview.channels.length < 2;
-  byId("curve").hidden = !ofKind("curve").length;
-  byId("maps").hidden = !ofKind("maps").length;
-  const hasOnlyTraces = byId("curve").hidden && byId("maps").hidden;
-  byId("traces").hidden = !ofKind("traces").length && !hasOnlyTraces;
-  // Where there is little else to show, the frame takes a whole column.
-  document.querySelector("main").classList.toggle("frame-first", hasOnlyTraces);
-  const column = byId(hasOnlyTraces ? "traces" : "frame").parentNode;
-  if (byId("series").parentNode !== column) column.append(byId("warnings"), byId("series"));
-  showSeries(overview.series);
-  showFrame(ofKind("frame")[0], overview);
-  showCurve(ofKind("curve"));
-  showMaps(ofKind("maps"));
-  showTraces(ofKind("traces"));
+  showFrame(panels, overview);
+  showCurve(panels, overview);
+  showMaps(panels, overview);
+  showTraces(panels);
 }
 
 async function poll() {
+  if (document.hidden) return setTimeout(poll, POLL_MS);
   const began = performance.now();
-  let pause = POLL_MS;
-  if (!document.hidden) {
-    try {
-      await ask();
-    } catch {
+  // The second, short wait lets through an answer that came while the page itself was busy.
+  let alarm = setTimeout(function sound() {
+    alarm = setTimeout(() => {
       showOffline(heardAt);
-      setTimeout(poll, RETRY_MS);
-      return;
-    }
-    pause -= performance.now() - began;
+      alarm = setTimeout(sound, RETRY_MS);
+    }, 100);
+  }, LATE_MS);
+  try {
+    await ask();
+  } catch {
+    showOffline(heardAt);
+    return setTimeout(poll, RETRY_MS);
+  } finally {
+    clearTimeout(alarm);
   }
-  setTimeout(poll, Math.max(0, pause));
-  if (!document.hidden && overview) {
-    showHealth(overview);
-    draw();
-  }
+  setTimeout(poll, Math.max(0, began + POLL_MS - performance.now()));
+  showHealth(overview);
+  showSeries(overview);
+  draw();
 }
 
-byId("channel").addEventListener("change", (event) => {
-  chosenChannel = event.target.value;
-  history.replaceState(null, "", `?${new URLSearchParams({ channel: chosenChannel })}`);
+byId("pause").addEventListener("click", ({ target }) => {
+  target.ariaPressed = String((isPaused = !isPaused));
+  setText(target, isPaused ? "Resume" : "Pause");
 });
-for (const type of ["change", "resize"]) addEventListener(type, draw);
+for (const button of document.querySelectorAll(".enlarge")) {
+  button.addEventListener("click", () => {
+    button.ariaPressed = String(button.closest("section").classList.toggle("enlarged"));
+    draw();
+  });
+}
+for (const type of ["choice", "resize"]) addEventListener(type, draw);
 poll();

@@ -1,12 +1,12 @@
 // The recent series and their ledgers.
 
 import { byId, fill, make, setText } from "./dom.js";
-import { clockTime, plural, whole } from "./format.js";
+import { clockTime, plural, span, whole } from "./format.js";
 
-const REASONS = { superseded: "no end", timeout: "timed out", shutdown: "daemon stopped" };
+const REASONS = { superseded: "no end", timeout: "timed out", shutdown: "daemon stopped", aborted: "aborted" };
 const COLUMNS = 7;
 
-const ranges = (list) => list.map(([first, last]) => (first === last ? first : `${first}–${last}`)).join(", ");
+const ranges = (list) => list.map(([first, last]) => span(first, last)).join(", ");
 
 const nameOf = (series) => series.number ?? series.uid.slice(0, 8);
 
@@ -31,30 +31,24 @@ function ledgerCell(series) {
   return [[text, ...warnings].join("; "), "bad"];
 }
 
-/** The running series and the last one that has closed, as far as they have warnings. */
-export function seriesWithWarnings(recent) {
-  const last = recent.find((series) => series.reason);
-  return recent.filter((series) => series.warning_count && (!series.reason || series === last));
-}
-
-function showWarnings(recent) {
+function showWarnings(warned) {
   // Series that follow each other often have the same warning, which is then shown once.
   const seriesByText = new Map();
-  for (const series of seriesWithWarnings(recent)) {
+  for (const series of warned) {
     const more = series.warning_count - series.warnings.length;
     for (const text of more ? [...series.warnings, `The log has ${more} more.`] : series.warnings) {
       seriesByText.set(text, [nameOf(series), ...(seriesByText.get(text) ?? [])]);
     }
   }
-  byId("warnings").hidden = !seriesByText.size;
+  byId("warnings").hidden = !seriesByText.size && !byId("fault-rows").children.length;
   fill(byId("warning-rows"), [...seriesByText], () => make("p", "", make("strong"), make("span")), (row, [text, names]) => {
     setText(row.firstChild, `Series ${names.join(", ")}: `);
     setText(row.lastChild, text);
   });
 }
 
-export function showSeries(recent) {
-  showWarnings(recent);
+export function showSeries({ series: recent, warned }) {
+  showWarnings(recent.filter((series) => warned.includes(series.uid)));
   const makeRow = () => make("tr", "", ...Array.from({ length: COLUMNS }, () => make("td")));
   fill(byId("series-rows"), recent, makeRow, (row, series) => {
     const loss = (count) => [whole(count), count ? "bad" : ""];
@@ -62,9 +56,7 @@ export function showSeries(recent) {
       [nameOf(series), ""],
       [clockTime(new Date(1000 * series.began)), ""],
       [whole(series.processed) + (series.expected === null ? "" : ` of ${whole(series.expected)}`), ""],
-      // While a series runs, its missing frames may still be on their way over another connection.
-      series.reason ? loss(series.missing_count) : [whole(series.missing_count), ""],
-      ...[series.dropped, series.corrupt].map(loss),
+      ...[series.missing_count, series.dropped, series.corrupt].map(loss),
       ledgerCell(series),
     ];
     cells.forEach(([text, tone], index) => {
