@@ -8,7 +8,17 @@ if TYPE_CHECKING:
     from ingestd.files.processing.api import process
     from ingestd.results.client import Client
     from ingestd.results.control import Control, ControlError
-    from ingestd.results.messages import End, Message, MessageError, Result, Saved, Start, Status, Summary
+    from ingestd.results.messages import (
+        End,
+        Message,
+        MessageError,
+        Progress,
+        Result,
+        Saved,
+        Start,
+        Status,
+        Summary,
+    )
     from ingestd.results.series_data import SeriesData
 
 # `open` is left out, so that `from ingestd import *` does not hide the built-in function.
@@ -19,6 +29,7 @@ __all__ = [
     "End",
     "Message",
     "MessageError",
+    "Progress",
     "Result",
     "Saved",
     "SeriesData",
@@ -39,7 +50,7 @@ _MODULES = {
     "open": "files.nexus.reader",
     "process": "files.processing.api",
     **dict.fromkeys(
-        ("End", "Message", "MessageError", "Result", "Saved", "Start", "Status", "Summary"),
+        ("End", "Message", "MessageError", "Progress", "Result", "Saved", "Start", "Status", "Summary"),
         "results.messages",
     ),
 }

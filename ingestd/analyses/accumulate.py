@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -83,44 +84,60 @@ class _RunningImages(Summary):
         self._max_dtype = feed.dtype if feed.exact else np.dtype(np.float32)
         size = plan.slices * feed.pixel_count
         lowest = np.iinfo(feed.dtype).min if feed.exact else -np.inf
-        self._sums = device.allocate(8 * size)
-        self._maxima = (
+        maxima = (
             device.allocate(self._max_dtype.itemsize * size)
             if lowest == 0
             else device.upload(np.full(size, lowest, self._max_dtype))
         )
-        self._invalid_counts = device.allocate(8 * size)
-        self._frame_counts = device.allocate(8 * plan.slices)
+        sums, invalid_counts = device.allocate(8 * size), device.allocate(8 * size)
+        self._buffers = [sums, maxima, invalid_counts, device.allocate(8 * plan.slices)]
         self._frames_before = 0
+        self._lock = threading.Lock()
 
     def enqueue(self, batch: Batch) -> None:
-        images = self._sums, self._maxima, self._invalid_counts, self._frame_counts
-        self._plan.add_to(batch, *images, self._frames_before % (self._plan.slices * _FOLD_EVERY))
+        with self._lock:
+            self._plan.add_to(batch, *self._buffers, self._frames_before % (self._plan.slices * _FOLD_EVERY))
         self._frames_before += batch.count
 
     def finish(self) -> list[Array]:
+        return self._images(*self._buffers)[0]
+
+    def _snapshot(self) -> tuple[list[Array], int]:
+        """Copies the buffers between two batches, so that sums and counts cover the same frames."""
+        # This module is loaded with the configuration, which must not import PyOpenCL.
+        import pyopencl as cl
+
+        device = self._plan.feed.device
+        copies = [device.allocate(buffer.size) for buffer in self._buffers]
+        with self._lock:
+            pairs = zip(copies, self._buffers, strict=True)
+            events = [cl.enqueue_copy(device.compute_queue, copy, buffer) for copy, buffer in pairs]
+        device.wait(events[-1])
+        return self._images(*copies)
+
+    def _images(
+        self, sums: cl.Buffer, maxima: cl.Buffer, invalid_counts: cl.Buffer, frame_counts: cl.Buffer
+    ) -> tuple[list[Array], int]:
         feed, download = self._plan.feed, self._plan.feed.device.download
-        frames = download(self._frame_counts, np.int64, self._shape[:1]).sum()
-        count = _merged(np.add, download(self._invalid_counts, np.int64, self._shape))
+        frames = int(download(frame_counts, np.int64, self._shape[:1]).sum())
+        count = _merged(np.add, download(invalid_counts, np.int64, self._shape))
         np.subtract(frames, count, out=count)
         with np.errstate(invalid="ignore"):
             if feed.exact:
-                total = _merged(np.add, download(self._sums, np.int64, self._shape))
+                total = _merged(np.add, download(sums, np.int64, self._shape))
             else:
-                pairs = download(self._sums, np.float32, (*self._shape, 2))
-                sums = pairs[..., 0].astype(np.float64)
-                total = _merged(np.add, np.add(sums, pairs[..., 1], out=sums, where=np.isfinite(sums)))
+                pairs = download(sums, np.float32, (*self._shape, 2))
+                high = pairs[..., 0].astype(np.float64)
+                total = _merged(np.add, np.add(high, pairs[..., 1], out=high, where=np.isfinite(high)))
             mean = total / count
-        largest = _merged(np.maximum, download(self._maxima, self._max_dtype, self._shape)).astype(
-            total.dtype
-        )
+        largest = _merged(np.maximum, download(maxima, self._max_dtype, self._shape)).astype(total.dtype)
         largest[count == 0] = 0
         return [
             Array("sum", total, per_frame=False, unit=feed.unit),
             Array("mean", mean, per_frame=False, unit=feed.unit),
             Array("max", largest, per_frame=False, unit=feed.unit),
             Array("count", count, per_frame=False, unit="frames"),
-        ]
+        ], frames
 
 
 def _merged(merge: np.ufunc, slices: NDArray[Any]) -> NDArray[Any]:

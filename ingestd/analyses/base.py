@@ -56,8 +56,8 @@ class Summary(ABC):
     def finish(self) -> list[Array]:
         """Return the arrays to publish. Runs on a worker thread after the last batch, and may block."""
 
-    def _snapshot(self) -> list[Array] | None:
-        """What `finish` would return now, or None if it cannot tell.
+    def _snapshot(self) -> tuple[list[Array], int] | None:
+        """What `finish` would return now and how many frames that covers, or None if it cannot tell.
 
         It runs on the same worker thread as `finish`, while batches go on, and may block.
         """

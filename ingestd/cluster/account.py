@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ingestd.cluster.gathering import Gathering
 from ingestd.cluster.member import Member
+from ingestd.cluster.snapshots import SnapshotGathering
 from ingestd.pipeline.series_work import SummaryKey
 from ingestd.series.decisions import Opened
 from ingestd.series.series import Series
@@ -52,6 +53,7 @@ class Account:
         self.oldest_config: dict[Member, int] = {}
         """For the same workers, the earliest configuration that each may still send something of."""
         self.gatherings: dict[SummaryKey, Gathering] = {}
+        self.snapshots: SnapshotGathering | None = None
         self.end_may_be_with: set[int] = set()
         """Workers that have died, and have had no frame of the series since."""
 
@@ -62,6 +64,8 @@ class Account:
     def write_off(self, member: Member) -> int:
         """A worker will send no more. Take its outstanding frames out of the ledgers, and count them."""
         self.oldest_config.pop(member, None)
+        if self.snapshots:
+            self.snapshots.awaited.discard(member)
         count = 0
         for channel, outstanding in self.outstanding.pop(member, {}).items():
             if len(frames := outstanding.remaining()):

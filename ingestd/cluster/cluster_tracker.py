@@ -17,6 +17,7 @@ from ingestd.cluster.account import Account
 from ingestd.cluster.gathering import Gathering
 from ingestd.cluster.member import Member
 from ingestd.cluster.shared_files import SharedFiles
+from ingestd.cluster.snapshots import SnapshotGathering
 from ingestd.config.schema import Input
 from ingestd.files.keeping.outcomes import FileOutcome
 from ingestd.live.accounting import InputReport, new_accounts
@@ -31,10 +32,12 @@ from ingestd.pipeline.outcomes import (
     Outcome,
     Processed,
     Retired,
+    Snapshots,
     Source,
     Summarised,
 )
 from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.pipeline.progress import TakeSnapshots
 from ingestd.pipeline.series_work import SummaryKey, is_unchanged
 from ingestd.series.decisions import Assigned, Closed, ConnectionState, Opened, Released, Table
 from ingestd.util.limits import MAX_SUMMARISING_SERIES
@@ -83,6 +86,7 @@ class ClusterTracker:
     ) -> None:
         """`wake` asks for a `flush`, from any thread."""
         self.accounts = new_accounts(settings, config)
+        self.accounts.progress.is_wanted = publisher.wants_progress
         self.is_holding_back = False
         """Workers are waiting for something that no message will announce, such as a reader catching up."""
         self._tracker = self.accounts.tracker
@@ -98,7 +102,8 @@ class ClusterTracker:
         self._closing: dict[Account, None] = {}
         self._closing_with_shares: set[Account] = set()
         self._to_review: dict[Account, None] = {}
-        self._conclusions: deque[tuple[Future[list[Outcome]], Retired | Finished]] = deque()
+        self._conclusions: deque[tuple[Future[list[Outcome]], list[Outcome]]] = deque()
+        """Work on summaries, and the outcomes that follow it."""
         self._merger = Worker("merge")
         self._elapsed_s = self._latency_s = 0.0
         self._flushed_at = time.monotonic()
@@ -239,6 +244,13 @@ class ClusterTracker:
                 if isinstance(command, Closed):
                     account = self._by_uid[command.series_uid]
                     self._closing[account] = self._to_review[account] = None
+                elif isinstance(command, TakeSnapshots):
+                    account, config = (
+                        self._by_uid[command.series_uid],
+                        self.accounts.latest_config_of(command.series_uid),
+                    )
+                    account.snapshots = SnapshotGathering(command.series_uid, config, self._workers)
+                    self._to_review[account] = None
                 if self._files and isinstance(command, Closed | Named):
                     self._files.note(command)
                 for worker in self._workers.values():
@@ -253,6 +265,10 @@ class ClusterTracker:
                 self._gathering(account, outcome.config, outcome.source, outcome.label).add_share(outcome)
                 if account in self._closing:
                     self._closing_with_shares.add(account)
+            case Snapshots():
+                assert account.snapshots
+                account.snapshots.add(member, outcome)
+                self._to_review[account] = None
             case Retired():
                 account.oldest_config[member], self._to_review[account] = outcome.config, None
             case AnalysisFailed(is_abandoned=True):
@@ -288,6 +304,9 @@ class ClusterTracker:
         """Merge the summaries that no worker will add to, and finish the series that all workers have."""
         for account in self._to_review:
             uid = account.series.uid
+            if account.snapshots and not account.snapshots.awaited:
+                self._merge(account.snapshots.merge, [])
+                account.snapshots = None
             if account in self._closing and not account.outstanding:
                 del self._closing[account], self._by_uid[uid]
                 self._closing_with_shares.discard(account)
@@ -302,7 +321,7 @@ class ClusterTracker:
         self._to_review.clear()
         while self._conclusions and self._conclusions[0][0].done():
             work, last = self._conclusions.popleft()
-            for outcome in [*work.result(), last]:
+            for outcome in work.result() + last:
                 self.accounts.record(outcome)
 
     def _summarise(self, account: Account, keys: list[SummaryKey], last: Retired | Finished) -> None:
@@ -316,11 +335,14 @@ class ClusterTracker:
             for key in keys
         ]
         if due or self._conclusions:
-            work = self._merger.submit(lambda: [outcome for finish in due for outcome in finish()])
-            work.add_done_callback(lambda _: self._wake())
-            self._conclusions.append((work, last))
+            self._merge(lambda: [outcome for finish in due for outcome in finish()], [last])
         else:
             self.accounts.record(last)
+
+    def _merge(self, work: Callable[[], list[Outcome]], last: list[Outcome]) -> None:
+        done = self._merger.submit(work)
+        done.add_done_callback(lambda _: self._wake())
+        self._conclusions.append((done, last))
 
     def _send_orders(self) -> None:
         is_full = self._publisher.fullness >= 1 or len(self._conclusions) >= MAX_SUMMARISING_SERIES

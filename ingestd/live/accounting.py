@@ -83,6 +83,7 @@ class LocalAccounting:
 
     def __init__(self, settings: Input, config: ProcessingConfig, publisher: Publisher) -> None:
         self.accounts = new_accounts(settings, config)
+        self.accounts.progress.is_wanted = publisher.wants_progress
         self.counters = self.accounts.counters
         self._tracker = self.accounts.tracker
         self._publisher = publisher

@@ -42,7 +42,7 @@ class PubOutlet(Outlet):
 
     def has_subscriber(self, topic: bytes) -> bool:
         """Whether any reader would get a message of this topic now. It takes no lock."""
-        return any(topic.startswith(tuple(reader.prefixes)) for reader in self._readers[:])
+        return any(_matches(topic, reader.prefixes) for reader in self._readers[:])
 
     def put(self, entry: OutgoingMessages) -> None:
         with self._changed:
@@ -64,7 +64,7 @@ class PubOutlet(Outlet):
 
     def _take(self, reader: Reader) -> list[OutgoingMessages]:
         taken: list[OutgoingMessages] = []
-        size, prefixes = 0, tuple(reader.prefixes)
+        size = 0
         reader.position = max(reader.position, self._first_position)
         unread = self._first_position + len(self._queue) - reader.position
         # Index from the newest end. A reader that keeps up is near it, and should not have to step over the
@@ -73,7 +73,7 @@ class PubOutlet(Outlet):
             if size >= WRITE_BYTES:
                 break
             reader.position += 1
-            if entry.topic.startswith(prefixes):
+            if _matches(entry.topic, reader.prefixes):
                 taken.append(entry)
                 size += entry.size + QUEUE_ENTRY_BYTES
         self._forget_read()
@@ -96,7 +96,7 @@ class PubOutlet(Outlet):
         with self._changed:
             if not reader.gone and reader.prefixes:
                 unread = itertools.islice(self._queue, max(0, reader.position - self._first_position), None)
-                reader.messages_missed += sum(one.topic.startswith(tuple(reader.prefixes)) for one in unread)
+                reader.messages_missed += sum(_matches(one.topic, reader.prefixes) for one in unread)
                 reader.prefixes = []
         super()._hang_up(reader)
         with self._changed:
@@ -113,7 +113,7 @@ class PubOutlet(Outlet):
     def _drop_oldest(self) -> None:
         topic = self._queue[0].topic
         for reader in self._readers:
-            if reader.position <= self._first_position and topic.startswith(tuple(reader.prefixes)):
+            if reader.position <= self._first_position and _matches(topic, reader.prefixes):
                 reader.messages_missed += 1
                 if reader.messages_missed == 1:
                     self._log.warn(
@@ -131,3 +131,8 @@ class PubOutlet(Outlet):
     def _forget_oldest(self) -> None:
         self.queued_bytes -= self._queue.popleft().size + QUEUE_ENTRY_BYTES
         self._first_position += 1
+
+
+def _matches(topic: bytes, prefixes: list[bytes]) -> bool:
+    """Progress can be large and costs work, so a subscription to everything does not ask for it."""
+    return topic.startswith(tuple(filter(None, prefixes) if topic.startswith(b"progress/") else prefixes))

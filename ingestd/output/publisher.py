@@ -12,7 +12,7 @@ from ingestd.files.keeping.keeper import Keeper
 from ingestd.output.outlet import OutgoingMessages, Outlet
 from ingestd.output.pub_outlet import PubOutlet
 from ingestd.output.push_outlet import PushOutlet
-from ingestd.pipeline.reports import EndReport, Report
+from ingestd.pipeline.reports import EndReport, ProgressReport, Report
 from ingestd.receive import zmtp
 from ingestd.results.encoding import Array, Envelopes, encode_message
 from ingestd.series.ledger import COUNTS
@@ -92,6 +92,10 @@ class Publisher:
         has_room = self._may_discard or not self._is_overfull
         return has_room and (self.keeper is None or self.keeper.has_room_for_series)
 
+    def wants_progress(self, name: str) -> bool:
+        is_read = self.publish is not None and self.publish.has_subscriber(f"progress/{name}/".encode())
+        return is_read or any(watches(name) for watches in self.progress_watchers)
+
     def publish_reports(self, reports: list[Report]) -> None:
         for report in reports:
             if isinstance(report, EndReport):
@@ -109,7 +113,7 @@ class Publisher:
         for observe in self.observers:
             observe(reports)
         if self.keeper:
-            self.keeper.observe(reports)
+            self.keeper.observe([one for one in reports if not isinstance(one, ProgressReport)])
 
     def publish_status(self, header: dict[str, Any]) -> None:
         self._send("status", header, None)
@@ -148,7 +152,7 @@ class Publisher:
             outgoing = OutgoingMessages(zmtp.encode_parts(parts), topic.encode())
             if self.publish:
                 self.publish.put(outgoing)
-            if self.push is None or topic == "status":
+            if self.push is None or topic.startswith(("status", "progress/")):
                 return
             if self._may_discard and self._is_overfull and not topic.startswith("result/"):
                 log.warn("push", f"output.push is not being read, so a `{topic}` message is left out")

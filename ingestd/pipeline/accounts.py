@@ -1,5 +1,7 @@
 """Keeps the ledgers: gives commands for Processors, and turns their outcomes into reports."""
 
+import math
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,14 +16,17 @@ from ingestd.pipeline.outcomes import (
     Outcome,
     Processed,
     Retired,
+    Snapshots,
     Source,
     Summarised,
     Warned,
 )
 from ingestd.pipeline.preparation import Preparation, Preparations
 from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.pipeline.progress import ProgressTimer, TakeSnapshots
 from ingestd.pipeline.reports import (
     BatchReport,
+    ProgressReport,
     Report,
     StartReport,
     SummaryReport,
@@ -60,7 +65,7 @@ class Named(NamedTuple):
     failure: str | None = None
 
 
-Command = Decision | Reconfigured | Shed | Discarded | Named
+Command = Decision | Reconfigured | Shed | Discarded | Named | TakeSnapshots
 
 
 @dataclass
@@ -85,6 +90,7 @@ class Accounts:
         self.counters = Counters()
         self.tracker = new_tracker(rules, self.counters, config.detector)
         self.preparations = Preparations()
+        self.progress = ProgressTimer()
         self._held: set[ProcessingConfig] = set()
         self._last_prepared: Series | None = None
         self._settings: dict[str, _Settings] = {}
@@ -108,6 +114,9 @@ class Accounts:
             stream.advance(elapsed_s)
         if may_shed and self.tracker.is_crowded:
             self._commands.append(Shed())
+        if self.progress.is_due():
+            for series in self.tracker.open:
+                self._ask_for_progress(series)
 
     def give_up_end(self, series: Series) -> None:
         self._note(self.tracker.give_up_end(series))
@@ -167,6 +176,10 @@ class Accounts:
         configs = self._settings[series_uid].configs
         return configs.get(serial) or configs[min(configs)]
 
+    def latest_config_of(self, series_uid: str) -> ProcessingConfig:
+        configs = self._settings[series_uid].configs
+        return configs[max(configs)]
+
     def record(self, outcome: Outcome) -> None:
         series, settings = self.tracker.series[outcome.series_uid], self._settings[outcome.series_uid]
         configs = settings.configs
@@ -188,12 +201,17 @@ class Accounts:
                 self._held_reports.put(
                     SummaryReport(series, self.config_of(series.uid, outcome.config), outcome)
                 )
+            case Snapshots():
+                self.progress.awaited.discard(series.uid)
+                self.progress.charge(outcome.cpu_s)
+                self._report_progress(series, outcome.summaries)
             case Retired():
                 self._held_reports.put(Retiring(series, self.config_of(series.uid, outcome.config)))
                 # Settings hold their calibration, so a long series must not keep all that it has had.
                 settings.configs = {key: one for key, one in configs.items() if key >= outcome.config}
             case Finished():
-                config = configs[max(configs)]
+                self.progress.awaited.discard(series.uid)
+                config = self.latest_config_of(series.uid)
                 for text in check_whole_series(series, config):
                     series.warn("settings", text)
                 self._held_reports.put(Ending(series, config, settings.reloads))
@@ -207,6 +225,21 @@ class Accounts:
     def take_reports(self, *, outputs_have_room: bool = True) -> list[Report]:
         reports, self._reports = self._reports, []
         return reports + self._held_reports.take(outputs_have_room)
+
+    def _ask_for_progress(self, series: Series) -> None:
+        if names := frozenset(filter(self.progress.is_wanted, self.latest_config_of(series.uid).analyses)):
+            began = time.thread_time()
+            self._report_progress(series, self._held_reports.stages[series].snapshots(names))
+            self.progress.charge(time.thread_time() - began)
+            self.progress.awaited.add(series.uid)
+            self._commands.append(TakeSnapshots(series.uid, names))
+
+    def _report_progress(self, series: Series, summaries: list[Summarised]) -> None:
+        """Leaves out those that a reload has ended, whose last summary may have been published already."""
+        config = self.latest_config_of(series.uid)
+        for summary in summaries:
+            if config.unchanged_since.get(summary.label.name, math.inf) <= summary.config:
+                self._reports.append(ProgressReport(series, config, summary))
 
     def _keep_functions_running(self) -> None:
         self.functions.keep_running([self.config, *self._held])

@@ -45,7 +45,7 @@ class HeldReports:
         self.ending: dict[str, Series] = {}
         """By uid, the series that the tracker has forgotten, and whose end waits here."""
         self.functions = FunctionCalls()
-        self._stages: dict[Series, HostStages] = {}
+        self.stages: dict[Series, HostStages] = {}
         self._queue: deque[tuple[Held, float, int]] = deque()
         self._size_bytes = 0
         self._give_up_at = math.inf
@@ -54,7 +54,7 @@ class HeldReports:
         return bool(self._queue or self.functions)
 
     def open(self, series: Series) -> None:
-        self._stages[series] = HostStages(series)
+        self.stages[series] = HostStages(series)
         for join in self.joins:
             join.open(series)
 
@@ -83,12 +83,12 @@ class HeldReports:
                 if (fields := self._fields_for(held, since)) is None:
                     break
                 joined = held._replace(batch=_with_fields(held.batch, fields)) if fields else held
-                reports.append(self.functions.divert(self._stages[held.series].process(joined)))
+                reports.append(self.functions.divert(self.stages[held.series].process(joined)))
             elif isinstance(held, Retiring):
-                reports += self._stages[held.series].finish(held.config)
+                reports += self.stages[held.series].finish(held.config)
             elif isinstance(held, Ending):
                 # Before the ledger is made, which lists a stage that fails.
-                reports += self._stages.pop(held.series).finish()
+                reports += self.stages.pop(held.series).finish()
                 for join in self.joins:
                     join.close(held.series)
                 del self.ending[held.series.uid]

@@ -1,9 +1,10 @@
 """Runs the analyses' host stages for one series. See analyses/host_stage.py."""
 
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from ingestd.analyses.host_stage import HasHostStage, HostStage, StageContext
+from ingestd.analyses.host_stage import HasHostStage, HostStage, StageContext, StageSummary
 from ingestd.pipeline.failures import failure_cause
 from ingestd.pipeline.outcomes import Label, Rows, Source, Summarised
 from ingestd.pipeline.processing_config import ProcessingConfig
@@ -40,21 +41,36 @@ class HostStages:
             if going_on and going_on.unchanged_since.get(name, since + 1) <= since:
                 continue
             running = self._running.pop(key)
-            try:
-                summary = running.stage and running.stage.summary()
-            except Exception as error:
-                series.mark_analysis_failed(name, failure_cause(error))
-                continue
-            if summary:
+            if summary := self._summary(running):
                 for text in summary.warnings:
                     self._warn(name, text)
-                label = running.label._replace(header=running.label.header | summary.header)
                 partial = going_on is not None or running.frames != series.ledgers[source.channel].processed
-                outcome = Summarised(
-                    series.uid, running.config.serial, label, source, summary.arrays, running.frames, partial
-                )
+                outcome = self._outcome(source, running, summary, partial=partial)
                 reports.append(SummaryReport(series, running.config, outcome))
         return reports
+
+    def snapshots(self, names: Collection[str]) -> list[Summarised]:
+        """What the stages of these analyses have gathered so far."""
+        return [
+            self._outcome(source, running, summary, partial=True)
+            for (source, name, _), running in self._running.items()
+            if name in names and (summary := self._summary(running))
+        ]
+
+    def _summary(self, running: _Running) -> StageSummary | None:
+        try:
+            return running.stage.summary() if running.stage else None
+        except Exception as error:
+            self._series.mark_analysis_failed(running.label.name, failure_cause(error))
+            running.stage, running.has_failed = None, True
+            return None
+
+    def _outcome(
+        self, source: Source, running: _Running, summary: StageSummary, *, partial: bool
+    ) -> Summarised:
+        label = running.label._replace(header=running.label.header | summary.header)
+        serial = running.config.serial
+        return Summarised(self._series.uid, serial, label, source, summary.arrays, running.frames, partial)
 
     def _process(self, report: BatchReport, rows: Rows) -> Rows | None:
         series, config, batch = report

@@ -109,6 +109,15 @@ class Summarised(NamedTuple):
     """Frames that were processed, and whose share went with a worker of a cluster."""
 
 
+class Snapshots(NamedTuple):
+    """A series' running summaries as they stand."""
+
+    series_uid: str
+    summaries: list[Summarised]
+    cpu_s: float = 0.0
+    """What it cost to make them."""
+
+
 class Retired(NamedTuple):
     """Nothing more will come for this series from the configurations before `config`."""
 
@@ -122,4 +131,4 @@ class Finished(NamedTuple):
     series_uid: str
 
 
-Outcome = Processed | Dropped | AnalysisFailed | Warned | Summarised | Retired | Finished
+Outcome = Processed | Dropped | AnalysisFailed | Warned | Summarised | Snapshots | Retired | Finished

@@ -21,7 +21,16 @@ from ingestd.formats.events import PACKED_BITS
 from ingestd.pipeline.backlog import Backlog, Part
 from ingestd.pipeline.batch import BatchWork
 from ingestd.pipeline.chains import ChainCache, FrameSpec, Step
-from ingestd.pipeline.outcomes import AnalysisFailed, Dropped, Finished, Outcome, Processed, Retired, Source
+from ingestd.pipeline.outcomes import (
+    AnalysisFailed,
+    Dropped,
+    Finished,
+    Outcome,
+    Processed,
+    Retired,
+    Snapshots,
+    Source,
+)
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.pipeline.series_work import FrameQueue, SeriesWork, Setup
 from ingestd.receive.ring import Slot
@@ -102,7 +111,8 @@ class Processor:
         self._abandoned: list[BatchWork] = []
         self._last_steps: list[Step] = []
         self._to_review: dict[SeriesWork, None] = {}
-        self._conclusions: deque[tuple[Future[list[Outcome]], SeriesWork, Retired | Finished]] = deque()
+        self._conclusions: deque[tuple[Future[list[Outcome]], SeriesWork, list[Outcome]]] = deque()
+        """Work on summaries, and the outcomes that follow it."""
         self._outcomes: list[Outcome] = []
         self._host_decoding_logged: set[str] = set()
 
@@ -179,6 +189,19 @@ class Processor:
         series.is_closed = True
         self._to_review[series] = None
 
+    def take_snapshots(self, series_uid: str, names: Collection[str]) -> None:
+        """Have `poll` return one `Snapshots`, with what these analyses have gathered of an open series."""
+        series = self._series[series_uid]
+        if series.may_have_summaries and not self.is_abandoned:
+            wanted = {
+                name: since for name, since in series.chains.config.unchanged_since.items() if name in names
+            }
+            self._conclusions.append(
+                (self._worker.submit(partial(series.take_snapshots, wanted)), series, [])
+            )
+        else:
+            self._outcomes.append(Snapshots(series_uid, []))
+
     def poll(self, *, may_launch: bool = True) -> list[Outcome]:
         """Collect finished batches, launch new ones, and return what has happened since the last call.
 
@@ -216,7 +239,7 @@ class Processor:
         self._abandoned += self._batches
         for work, series, last in self._conclusions:
             is_made = work.done() and not work.exception()
-            self._outcomes += [*(work.result() if is_made else _abandoned_summaries(series)), last]
+            self._outcomes += [*(work.result() if is_made else _abandoned_summaries(series)), *last]
         self._conclusions.clear()
         self._set_up_ahead.clear()
         while self._batches:
@@ -415,7 +438,7 @@ class Processor:
         self._to_review.clear()
         while self._conclusions and (work := self._conclusions[0][0]).done():
             self._outcomes += work.result()
-            self._outcomes.append(self._conclusions.popleft()[2])
+            self._outcomes += self._conclusions.popleft()[2]
 
     def _conclude(
         self, series: SeriesWork, going_on: dict[str, int] | None, last: Retired | Finished
@@ -424,7 +447,7 @@ class Processor:
         has_to_queue = series.may_have_summaries or (series.processed and self._conclusions)
         if has_to_queue and not self.is_abandoned:
             self._conclusions.append(
-                (self._worker.submit(partial(series.finish_summaries, going_on)), series, last)
+                (self._worker.submit(partial(series.finish_summaries, going_on)), series, [last])
             )
         else:
             self._outcomes += [*_abandoned_summaries(series), last]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import math
+import time
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,9 +17,12 @@ from ingestd.analyses.base import Summary
 from ingestd.device.frame_group import FrameGroup
 from ingestd.pipeline.chains import Chain, ChainCache, FrameSpec, Step
 from ingestd.pipeline.failures import failure_cause
-from ingestd.pipeline.outcomes import AnalysisFailed, Outcome, Source, Summarised, Warned
+from ingestd.pipeline.outcomes import AnalysisFailed, Outcome, Snapshots, Source, Summarised, Warned
 from ingestd.results.encoding import check_arrays
 from ingestd.series.series import SeriesInfo
+from ingestd.util.logs import RateLimitedLog
+
+log = RateLimitedLog(logging.getLogger(__name__))
 
 SummaryKey = tuple[Source, str, int]
 """A kind of frame, an analysis's name, and the configuration since which that analysis is unchanged."""
@@ -143,6 +148,23 @@ class SeriesWork:
             # A summary belongs to the plan that began it.
             steps.append(running.step if running else step)
         return Setup(chain, validity, steps, summaries, failures)
+
+    def take_snapshots(self, wanted: Mapping[str, int]) -> list[Outcome]:
+        """On the worker. `wanted` is the part of `unchanged_since` with the analyses to look at."""
+        began, summaries = time.thread_time(), []
+        for (source, name, since), running in self._summaries.items():
+            if wanted.get(name) != since or running.config is None or running.has_failed:
+                continue
+            try:
+                snapshot = running.summary._snapshot()
+            except Exception as error:
+                # A snapshot needs memory of its own. The summary is unharmed, and is published at the end.
+                log.warn("snapshot", f"analyses.{name} cannot publish its progress: {failure_cause(error)}")
+                continue
+            if snapshot:
+                label = running.step.label
+                summaries.append(Summarised(self.info.uid, running.config, label, source, *snapshot, True))
+        return [Snapshots(self.info.uid, summaries, time.thread_time() - began)]
 
     def finish_summaries(self, going_on: dict[str, int] | None) -> list[Outcome]:
         """Download and finish summaries. On the worker, since it blocks until the device is done.

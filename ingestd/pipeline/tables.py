@@ -12,6 +12,7 @@ from ingestd.formats.events import Frames, Kind
 from ingestd.pipeline.accounts import Command, Discarded, Named, Reconfigured, Shed
 from ingestd.pipeline.chains import ChainCache
 from ingestd.pipeline.processor import Processor
+from ingestd.pipeline.progress import TakeSnapshots
 from ingestd.receive.ring import Lease, Leases, Slot
 from ingestd.receive.span import Span
 from ingestd.series.decisions import Assigned, Closed, Joined, Opened, Released, Table
@@ -69,6 +70,8 @@ class PendingTables:
                     processor.close(uid)
                 case Reconfigured(serial):
                     processor.reconfigure(serial)
+                case TakeSnapshots(uid, names):
+                    processor.take_snapshots(uid, names)
                 case Shed() if processor.drop_closed_series():
                     log.warn(
                         "crowded",

@@ -33,7 +33,8 @@ class Client:
         The daemon's `output.publish`, or its `output.push` with `socket="pull"`.
     topics
         Prefixes of the topics to give, such as `"result/iq/"` or `["summary/", "end"]`. The name of an
-        analysis, such as `"iq"`, stands for its results and summaries. Left out: all.
+        analysis, such as `"iq"`, stands for its results and summaries. Left out: all but
+        `progress/`, which comes only to those who name it.
     key, server_key
         For a daemon with `output.curve`: this reader's `NAME.key_secret`, and the daemon's `NAME.key`.
         If the daemon refuses the client, reading raises a `UserError` that says why.

@@ -7,7 +7,16 @@ from collections.abc import Hashable, Iterable, Sequence
 import numpy as np
 
 from ingestd.results.audit import ALL_TOPICS, Audit, describe_losses
-from ingestd.results.messages import AnalysisMessage, End, Message, Result, SeriesMessage, Start, Summary
+from ingestd.results.messages import (
+    AnalysisMessage,
+    End,
+    Message,
+    Progress,
+    Result,
+    SeriesMessage,
+    Start,
+    Summary,
+)
 from ingestd.results.series_data import Arrays, SeriesData, sort_by_frame
 from ingestd.results.tables import has_rows, own_header, table_key
 
@@ -73,7 +82,7 @@ class SeriesQueue:
         if message.header["instance"] != self._instance:  # the daemon was restarted
             self._instance = message.header["instance"]
             self._finish(*self._unfinished)
-        if not isinstance(message, SeriesMessage):
+        if not isinstance(message, SeriesMessage) or isinstance(message, Progress):
             return
         uid = message.series_uid
         if isinstance(message, Start):

@@ -101,6 +101,10 @@ class Summary(AnalysisMessage):
     """What one analysis gathered over a series."""
 
 
+class Progress(AnalysisMessage):
+    """A summary as it stands while its series runs. It comes only to those who name it in `topics`."""
+
+
 class End(SeriesMessage):
     """A series closed."""
 
@@ -141,6 +145,7 @@ _TYPES: dict[str, type[Message]] = {
     "start": Start,
     "result": Result,
     "summary": Summary,
+    "progress": Progress,
     "end": End,
     "saved": Saved,
     "status": Status,

@@ -12,7 +12,8 @@ from ingestd.util.zmq_sockets import HandshakeMonitor, attach
 
 KeyFile = str | os.PathLike[str] | None
 
-# A daemon that cannot decrypt a greeting just hangs up. So does one that stops, but not again and again.
+# A daemon that cannot decrypt a greeting just hangs up, and one without CURVE may do so before it has said
+# that. So does one that stops, but not again and again.
 _HANG_UPS = 5
 
 
@@ -87,8 +88,9 @@ class ReaderSocket:
             self._hang_ups += 1
             if self._hang_ups >= _HANG_UPS:
                 self._refusal = (
-                    "hangs up during the handshake; check that the server key is this daemon's, and that the "
-                    "socket is sub for output.publish and pull for the others. Its log has the cause"
+                    "hangs up during the handshake. If it does not use CURVE, leave the keys out; otherwise "
+                    "check that the server key is this daemon's, and that the socket is sub for "
+                    "output.publish and pull for the others. Its log has the cause"
                 )
 
 

@@ -5,6 +5,9 @@ from collections.abc import Iterable
 
 from ingestd.results.messages import KINDS, Start
 
+# An analysis could have these names before they were topics.
+_NEWER_KINDS = ("saved", "progress")
+
 logger = logging.getLogger(__name__)
 
 
@@ -30,10 +33,10 @@ class Topics:
                 if _matches_no_kind(choice):
                     logger.warning(
                         "no topic of this ingestd begins with %r: give an analysis's name, or one of "
-                        "start, result/NAME/, summary/NAME/, end, saved and status",
+                        "start, result/NAME/, summary/NAME/, progress/NAME/, end, saved and status",
                         choice,
                     )
-            elif name and (name not in KINDS or name == "saved"):  # an analysis could have that name first
+            elif name and (name not in KINDS or name in _NEWER_KINDS):
                 # A name such as `sum` is the beginning of a topic too, and then stands for both.
                 prefixes += [f"result/{name}/", f"summary/{name}/"]
                 self._names += [name] if _matches_no_kind(choice) else []

@@ -165,10 +165,10 @@ def by_name(arrays):
 def test_a_snapshot_has_all_frames_so_far_and_changes_nothing(tmp_path):
     frames = speckle(50)
     driven = Driven(analyser(tmp_path), frames)
-    assert by_name(driven.summary._snapshot())["g2"].shape == (0, 2)
+    assert by_name(driven.summary._snapshot()[0])["g2"].shape == (0, 2)
     for repeats in (1, 2, 3):
         driven.add()
-        assert_g2(by_name(driven.summary._snapshot()), np.tile(frames, (repeats, 1, 1)))
+        assert_g2(by_name(driven.summary._snapshot()[0]), np.tile(frames, (repeats, 1, 1)))
     assert_g2(by_name(driven.summary.finish()), np.tile(frames, (3, 1, 1)))
 
 

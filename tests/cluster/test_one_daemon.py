@@ -112,6 +112,12 @@ def test_two_and_three_workers_equal_the_single_daemon(settings, references, is_
             start, *images, _ = make_stream("dectris-v2", CRYSTALS, count=50, series=9).messages()
             cluster.send([start, *images[:30]])
             cluster.wait_for_counter("processed", status["counters"]["processed"] + 30)
+            with cluster.subscriber("progress/") as follower:
+                growing = {}
+                while not growing.keys() >= {"progress/accumulate/", "progress/dpc/"}:
+                    topic, header, growing[topic] = cluster.receive(follower)
+                    assert header["frames"] == 30
+            assert growing["progress/accumulate/"]["count"].max() == 30
             [entry] = cluster.status()["series"]
             assert [entry[key] for key in ("series", "expected", "processed")] == [9, 50, 30]
             assert entry["metadata"]["series_id"] == 9

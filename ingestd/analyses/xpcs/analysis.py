@@ -88,11 +88,13 @@ class _RunningCorrelation(Summary):
         self._order = FrameOrder(plan.correlator.window)
         self._state = plan.correlator.new_state()
         self._copy: State | None = None
+        self._frame_count = 0
         self._dark_labels: list[int] = []
 
     def enqueue(self, batch: Batch) -> None:
         correlator = self._correlator
         with correlator.lock:
+            self._frame_count += batch.count
             rows, launches = self._order.take(batch.frames)
             if launches:
                 correlator.upload_places(batch, rows)
@@ -103,19 +105,19 @@ class _RunningCorrelation(Summary):
                     batch.last_event = correlator.correlate(batch.queue, self._state, launch)
 
     def finish(self) -> list[Array]:
-        arrays = self._curves(self._state)
+        arrays, _ = self._curves(self._state)
         self._correlator.recycle(self._state)
         return arrays
 
-    def _snapshot(self) -> list[Array]:
+    def _snapshot(self) -> tuple[list[Array], int]:
         """Correlates the waiting frames on a copy, since others may yet come between them."""
         self._copy = self._copy or self._correlator.state_beside(self._state)
         return self._curves(self._copy)
 
-    def _curves(self, state: State) -> list[Array]:
+    def _curves(self, state: State) -> tuple[list[Array], int]:
         plan, correlator = self._plan, self._correlator
         with correlator.lock:
-            length = self._order.length
+            length, frame_count = self._order.length, self._frame_count
             done = correlator.conclude(self._state, state, self._order.remaining())
         plan.device.wait(done)
         lags = lags_within(length, plan.settings.buffers, plan.settings.levels)
@@ -126,7 +128,7 @@ class _RunningCorrelation(Summary):
             Array("g2", g2[: len(lags)], per_frame=False),
             Array("sigma", sigma[: len(lags)], per_frame=False),
             *plan.axes,
-        ]
+        ], frame_count
 
     @property
     def _warnings(self) -> list[str]:

@@ -11,7 +11,7 @@ from ingestd.errors import UserError
 from ingestd.files.nexus.series_file import SeriesFile, series_label
 from ingestd.results.audit import ALL_TOPICS
 from ingestd.results.collector import MAX_UNFINISHED_SERIES
-from ingestd.results.messages import End, Message, SeriesMessage, Start
+from ingestd.results.messages import End, Message, Progress, SeriesMessage, Start
 
 # The results of up to 64 series can come before the first of their ends. Each open file takes a descriptor.
 _MAX_OPEN_FILES = 80
@@ -56,7 +56,7 @@ class Saver:
         with self._guarded():
             if message.restarted:
                 self._close(*self._unfinished)
-            if not isinstance(message, SeriesMessage):
+            if not isinstance(message, SeriesMessage) or isinstance(message, Progress):
                 return
             uid = message.series_uid
             if uid in self._unfinished:
