@@ -18,9 +18,9 @@ def free_http_address():
     return free_address().removeprefix("tcp://")
 
 
-def get(address, path, method="GET", headers=None):
+def get(address, path, method="GET", headers=None, body=None):
     with closing(http.client.HTTPConnection(address, timeout=TIMEOUT_S)) as connection:
-        connection.request(method, path, headers=headers or {})
+        connection.request(method, path, body, headers or {})
         response = connection.getresponse()
         response.body = response.read()
         return response

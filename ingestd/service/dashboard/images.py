@@ -1,6 +1,7 @@
 """Serves the part of an image that a page has in view, binned to what its screen can show."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
@@ -15,7 +16,9 @@ from ingestd.util.limits import DASHBOARD_SUMMARY_BYTES
 from ingestd.util.threads import Worker
 
 # Binning may take this share of the time of the device, or of a core, after a burst.
-SHARE, BURST_S = 0.05, 0.25
+SHARE, BURST_S = 0.1, 0.25
+# A window this small costs no more than the request for it, so it need not wait its turn.
+_SMALL_PIXELS = 1 << 16
 _FORGET_AFTER_S = 10.0
 _CACHED_WINDOWS = 4
 _STRIP_PIXELS = 1 << 20
@@ -78,10 +81,12 @@ class Images:
         if (stack := self._stacks.get(name)) is None:
             return None
         _check(window, index, stack)
-        async with self._turn:
+        is_small = window.rows * window.columns * window.bin**2 <= _SMALL_PIXELS
+        async with contextlib.nullcontext() if is_small else self._turn:
             if (image := self._windows.get(key := (name, index, window))) is not None:
                 return image
-            await asyncio.sleep(self._paid_until - BURST_S / SHARE - time.monotonic())
+            if not is_small:
+                await asyncio.sleep(self._paid_until - BURST_S / SHARE - time.monotonic())
             if (binned := await stack.bin(index, window)) is None:
                 return None
             self._paid_until = max(self._paid_until, time.monotonic()) + binned.cost_s / SHARE

@@ -5,6 +5,7 @@ import { brief, briefRange } from "./format.js";
 import { extremes } from "./plot.js";
 import { choice, choose } from "./switches.js";
 
+const { ndarray } = Bokeh.require("core/util/ndarray");
 const TICKS = [0.75, 0.5, 0.25];
 
 /** Limits from percentiles, so that a few hot or cold pixels do not set them. */
@@ -27,10 +28,9 @@ export class ColorScale {
 
   /** Draws the image of `source` in `figure`. `palette` is one of Bokeh's. */
   constructor(figure, source, palette, noValue) {
-    const shared = { palette, nan_color: color("invalid"), low: 1, high: 2 };
-    this.mappers = [new Bokeh.LinearColorMapper(shared), new Bokeh.LogColorMapper(shared)];
+    this.palette = palette;
     const fields = Object.fromEntries(["image", "x", "y", "dw", "dh"].map((name) => [name, { field: name }]));
-    this.glyph = new Bokeh.Image({ ...fields, origin: "top_left", anchor: "top_left", color_mapper: this.mappers[0] });
+    this.glyph = new Bokeh.Image({ ...fields, origin: "top_left", anchor: "top_left", color_mapper: new Bokeh.LinearColorMapper({ palette }) });
     figure.add_glyph(this.glyph, source);
 
     this.inputs = ["low", "high"].map((end) => {
@@ -71,15 +71,16 @@ export class ColorScale {
     });
     TICKS.forEach((share, at) => setText(this.ramp.children[at], brief(from(to(low) + share * (to(high) - to(low))))));
     setText(this.unit, unit ?? "");
-    const mapper = this.mappers[Number(isLog)];
-    mapper.setv({ low, high });
-    this.glyph.color_mapper = mapper;
+    // A mapper that is in use would keep its first limits, so each change gets a new one.
+    if (this.applied === (this.applied = [low, high, isLog].join())) return;
+    const Mapper = isLog ? Bokeh.LogColorMapper : Bokeh.LinearColorMapper;
+    this.glyph.color_mapper = new Mapper({ palette: this.palette, nan_color: color("invalid"), low, high });
   }
 }
 
 /** The data of a source for `ColorScale`: an image with its top left corner at (x, y). */
 export function imageData(values, shape, x, y, dw, dh) {
-  return { image: [Bokeh.LinAlg.ndarray(values, { dtype: "float32", shape })], x: [x], y: [y], dw: [dw], dh: [dh] };
+  return { image: [ndarray(values, { dtype: "float32", shape })], x: [x], y: [y], dw: [dw], dh: [dh] };
 }
 
 export const noImage = () => ({ image: [], x: [], y: [], dw: [], dh: [] });

@@ -124,10 +124,11 @@ class CurveView {
     if (state() === this.drawn) return;
     const { x } = curve;
     const half = x.length > 1 ? (x[1] - x[0]) / 2 : 0.5;
-    if (!viewport.isZoomed) viewport.set(viewport.x, ...(curve.isLogX ? [x[0] / 1.2, x.at(-1) * 1.2] : [x[0] - half, x.at(-1) + half]));
+    if (!viewport.isZoomed) viewport.set("x", ...(curve.isLogX ? [x[0] / 1.2, x.at(-1) * 1.2] : [x[0] - half, x.at(-1) + half]));
     this.drawn = state();
     const [first, end] = this.#between(viewport.x.start, viewport.x.end);
     if (!(this.isFree && viewport.isZoomed)) this.#fitY(first, end);
+    plot.renewTicks();
 
     const usable = (values) => Float64Array.from(values, (value) => (isLog && value <= 0 ? NaN : value));
     const lines = curve.lines.map((line) => ({ ...line, y: usable(line.y) }));
@@ -157,7 +158,7 @@ class CurveView {
     const [below, above] = [low - to(viewport.y.start), to(viewport.y.end) - high];
     if (this.isFitted && Math.min(below, above) > 0 && below + above < 5 * margin) return;
     this.isFitted = true;
-    viewport.set(viewport.y, from(low - margin), from(high + margin));
+    viewport.set("y", from(low - margin), from(high + margin));
   }
 
   /** A column of the screen gets the highest of its bins, so that no narrow peak falls between two. */

@@ -10,8 +10,9 @@ const MAX_SIDE = 1024;
 const FEWEST_PIXELS = 6;
 const TIMEOUT_MS = 15000;
 
-// A browser has few connections to a server, and the banner must not wait for one. So images take turns.
-let lastFetch = Promise.resolve();
+// A browser has few connections to a server, and the banner must not wait for one. So the images that share a
+// view take turns.
+const lastFetches = new WeakMap();
 
 export class Picture {
   /** What is drawn: its `panel`, the image's `index` in it, the `window` and its `values`. */
@@ -79,7 +80,8 @@ export class Picture {
       if (this.drawn) this.#color(this.#wanted.style);
       if (!this.#isFetching && this.#missing()) {
         this.#isFetching = true;
-        lastFetch = lastFetch.then(() => this.#fetch()).catch(reportError);
+        const turn = lastFetches.get(this.viewport) ?? Promise.resolve();
+        lastFetches.set(this.viewport, turn.then(() => this.#fetch()).catch(reportError));
       }
     }
     this.onChange();
@@ -97,10 +99,10 @@ export class Picture {
     const finest = Math.min(whole, FEWEST_PIXELS / Math.min(width, height));
     const scale = viewport.isZoomed ? Math.max(finest, Math.min(whole, (x.end - x.start) / width)) : whole;
     const middles = viewport.isZoomed ? [x, y].map(({ start, end }) => (start + end) / 2) : [(columns - 1) / 2, (1 - rows) / 2];
-    [x, y].forEach((range, axis) => {
+    ["x", "y"].forEach((name, axis) => {
       const side = [width, height][axis];
       const limits = { min_interval: 0.999 * finest * side, max_interval: 1.5 * whole * side };
-      viewport.set(range, middles[axis] - (scale * side) / 2, middles[axis] + (scale * side) / 2, limits);
+      viewport.set(name, middles[axis] - (scale * side) / 2, middles[axis] + (scale * side) / 2, limits);
     });
   }
 

@@ -4,27 +4,39 @@ import { color, fontFamily, make, rem } from "./dom.js";
 
 const ZOOM_SPEED = 1 / 400;
 
+Bokeh.logger.set_level("warn");
+
 /** The part of the data that is in view. Plots that share one move together. */
 export class Viewport {
   isZoomed = false;
+  x = { start: 1, end: 2 };
+  y = { start: 1, end: 2 };
+  /** Bokeh's ranges can belong to one figure only, so each member has its own, which are kept in step. */
+  #members = new Set();
   #isSetting = false;
-  #listeners = new Set();
+  #isTelling = false;
 
-  constructor() {
-    [this.x, this.y] = [0, 1].map(() => new Bokeh.Range1d({ start: 1, end: 2 }));
-    for (const range of [this.x, this.y]) {
+  /** `axes` names those that it follows. Returns its ranges, and a function with which it leaves. */
+  join(axes, onView) {
+    const member = { onView, leave: () => this.#members.delete(member) };
+    for (const axis of axes) {
+      const range = (member[axis] = new Bokeh.Range1d(this[axis]));
       range.on_change([range.properties.start, range.properties.end], () => {
         if (this.#isSetting) return;
+        this.set(axis, range.start, range.end);
         this.isZoomed = true;
         this.#tell();
       });
     }
+    this.#members.add(member);
+    return member;
   }
 
   /** Moves an axis without it counting as the user's zoom. */
-  set(range, start, end, more = {}) {
+  set(axis, start, end, limits = {}) {
+    Object.assign(this[axis], { start, end }, limits);
     this.#isSetting = true;
-    range.setv({ start, end, ...more });
+    for (const member of this.#members) member[axis]?.setv(this[axis]);
     this.#isSetting = false;
   }
 
@@ -33,16 +45,13 @@ export class Viewport {
     this.#tell();
   }
 
-  listen(listener) {
-    this.#listeners.add(listener);
-    return () => this.#listeners.delete(listener);
-  }
-
   #tell() {
     // A zoom changes up to four properties in turn, so wait for the last of them.
-    this.pending ??= requestAnimationFrame(() => {
-      this.pending = null;
-      for (const listener of this.#listeners) listener();
+    if (this.#isTelling) return;
+    this.#isTelling = true;
+    requestAnimationFrame(() => {
+      this.#isTelling = false;
+      for (const member of this.#members) member.onView();
     });
   }
 }
@@ -62,11 +71,17 @@ export class Plot {
     this.node = make("div", "plot", holder, this.resetButton);
     Object.assign(this, { viewport, margins });
 
+    const changed = () => {
+      this.resetButton.hidden = !viewport.isZoomed;
+      this.#style();
+      onView();
+    };
+    this.member = viewport.join(options.y_range ? ["x"] : ["x", "y"], changed);
     const zoom = new Bokeh.WheelZoomTool({ dimensions, zoom_on_axis: false, speed: ZOOM_SPEED });
     const pan = new Bokeh.PanTool({ dimensions });
     this.figure = Bokeh.Plotting.figure({
-      x_range: viewport.x,
-      y_range: viewport.y,
+      x_range: this.member.x,
+      y_range: this.member.y,
       x_axis_type: null,
       y_axis_type: null,
       tools: [zoom, pan],
@@ -74,8 +89,8 @@ export class Plot {
       active_drag: pan,
       toolbar_location: null,
       sizing_mode: "stretch_both",
-      background_fill_color: null,
-      border_fill_color: null,
+      background_fill_color: color("card"),
+      border_fill_color: color("card"),
       outline_line_color: null,
       lod_threshold: null,
       min_border: 0,
@@ -83,12 +98,6 @@ export class Plot {
     });
     this.#style();
 
-    const changed = () => {
-      this.resetButton.hidden = !viewport.isZoomed;
-      this.#style();
-      onView();
-    };
-    this.stopListening = viewport.listen(changed);
     this.sizes = new ResizeObserver(() => requestAnimationFrame(changed));
     this.sizes.observe(this.node);
     this.resetButton.addEventListener("click", () => viewport.reset());
@@ -108,10 +117,27 @@ export class Plot {
   }
 
   remove() {
-    this.stopListening();
+    this.member.leave();
     this.sizes.disconnect();
     this.node.remove();
     this.shown.then(() => this.figure.document.clear());
+  }
+
+  /** Gives each logarithmic axis round ticks. Under two decades, Bokeh's own would crowd at the top. */
+  renewTicks() {
+    const { figure, box } = this;
+    const sides = [[figure.x_scale, figure.x_range, figure.xaxes, box.width / 4], [figure.y_scale, figure.y_range, figure.yaxes, box.height / 1.7]];
+    for (const [scale, { start, end }, [axis], room] of sides) {
+      if (!(scale instanceof Bokeh.LogScale)) continue;
+      const first = Math.floor(Math.log10(start));
+      const decades = Array.from({ length: Math.ceil(Math.log10(end)) - first + 1 }, (_, n) => first + n);
+      const within = (factors) => decades.flatMap((power) => factors.map((factor) => Number(`${factor}e${power}`))).filter((tick) => tick >= start && tick <= end);
+      const ticks = [[1, 2, 5], [1, 3]].map(within).find((found) => found.length <= room / rem()) ?? within([1]);
+      const kept = ticks.filter((_, index) => index % Math.ceil((ticks.length * rem()) / room) === 0);
+      if (String(kept) === axis.name) continue;
+      const ticker = kept.length > 1 ? new Bokeh.FixedTicker({ ticks: kept }) : new Bokeh.BasicTicker({ desired_num_ticks: 4 });
+      axis.setv({ name: String(kept), ticker });
+    }
   }
 
   /** The area of the data, in CSS pixels. */

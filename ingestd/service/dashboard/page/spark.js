@@ -18,10 +18,13 @@ export function drawSpark(row, { values, lowest = [], highest = [], rules = [] }
   const svg = row.querySelector("svg");
   const yOf = (value) => Math.round(HEIGHT * (high > low ? (high - value) / (high - low) : 0.5));
   const eachFinite = (list, text) => Array.from(list, (value, at) => (Number.isFinite(value) ? text(yOf(value), at) : "")).join("");
+  // A line through values that jump about would be a solid block, so those are dots.
+  const travel = values.reduce((sum, value, at) => sum + (Math.abs(value - values[at - 1]) || 0), 0);
+  const joins = (at) => travel <= 40 * (high - low) && Number.isFinite(values[at - 1]);
   const paths = [
     rules.map((at) => `M${at} 0V${HEIGHT}`).join(""),
     eachFinite(highest, (y, at) => (Number.isFinite(lowest[at]) ? `M${at} ${y}h1V${yOf(lowest[at])}h-1z` : "")),
-    eachFinite(values, (y, at) => (Number.isFinite(values[at - 1]) ? `L${at + 0.5} ${y}` : `M${at + 0.5} ${y}h0`)),
+    eachFinite(values, (y, at) => (joins(at) ? `L${at + 0.5} ${y}` : `M${at + 0.5} ${y}h0`)),
   ];
   svg.setAttribute("viewBox", `0 0 ${values.length} ${HEIGHT}`);
   paths.forEach((path, at) => svg.children[at].getAttribute("d") === path || svg.children[at].setAttribute("d", path));
