@@ -65,7 +65,7 @@ def resize(page, size):
 
 def until(page, condition, what):
     """Like `wait_until`, at the pace of the page."""
-    return wait_until(lambda: condition() or page.wait_for_timeout(50), what)
+    return wait_until(lambda: condition() or page.wait_for_timeout(50), what, timeout=30)
 
 
 def trace(page, label):
@@ -84,7 +84,7 @@ def point_in(locator, across, down):
 
 
 def reading_at(page, point, readout):
-    page.mouse.move(*point)
+    page.mouse.move(*map(float, point))
     return page.text_content(readout)
 
 

@@ -63,9 +63,10 @@ def test_without_a_fault_it_stays_green_at_one_frame_in_five_seconds(daemon, pag
     says(page, "", "Idle", "waiting for frames")
     expect(page.locator("#files-path")).to_have_text(str(daemon.folder / "kept"))
     assert page.locator("#moving").is_hidden()
-    stream = make_stream("dectris-v2", FRAMES, count=3, series=(number := next(series_numbers)))
+    number, metadata = next(series_numbers), {"detector_description": "<b>bold</b>"}
+    stream = make_stream("dectris-v2", FRAMES, count=3, series=number, metadata=metadata)
     daemon.send([stream.start()])
-    says(page, "", "Armed", f"Series {number} has begun")
+    says(page, "", "Armed", f"Series {number} has begun, and waits for its first frame from <b>bold</b>")
     daemon.send([stream.image(0)])
     says(page, "good", "Keeping up", "1 of 3 frames")
     titles = page.evaluate_handle(

@@ -343,10 +343,9 @@ def test_summaries_are_shown_as_they_grow(daemon, open_page, series_numbers):
 def test_each_channel_has_its_last_frame_and_its_name_is_no_markup(daemon, open_page, series_numbers):
     number, markup = next(series_numbers), ["<b>bold</b>", "\"'><img src=x>&channel=#"]
     daemon.run(
-        stream_of(number, count=3, channels=markup, metadata={"detector_description": markup[0]}).messages()
+        stream_of(number, count=3, channels=markup).messages()
     )
     page = open_page(daemon, "maps-choice=maps:roi&map-choice=map:box")
-    expect(page.locator("#verdict-detail")).to_contain_text(markup[0])
     for offset, channel in enumerate(markup):
         page.select_option("#channel", label=channel)
         expect(trace(page, "totals: sum").locator(".value")).to_have_text(f"{COUNTS[2 + offset].sum():,}")

@@ -1,5 +1,6 @@
 """What the banner says: whether all is well and, if not, each fault with its count and its source."""
 
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -17,6 +18,7 @@ LOW_SPACE_BYTES = 1 << 30
 _UNRESPONSIVE_S = 2.0
 _LINGER_S = 2.0
 _NAMED = 3
+_MAX_DETAIL_LENGTH = 220
 _LIMITS = {
     "receive": "The limit is a receiving thread, which has filled its core. Raise input.connections.",
     "engine": "The limit is the engine's thread: headers, results and any decoding on the host.",
@@ -232,9 +234,8 @@ def _closed(facts: Facts) -> Iterator[Finding]:
 
 def _warnings(facts: Facts) -> Iterator[Finding]:
     for series in series_with_warnings(facts.series):
-        yield Finding(
-            "warn", "Warnings", f"{_name(series)} has {_plural(series['warning_count'], 'warning')}."
-        )
+        first = textwrap.shorten(series["warnings"][0], _MAX_DETAIL_LENGTH, placeholder=" ...")
+        yield Finding("warn", "Warnings", f"{_name(series)}: {first}")
 
 
 def _surroundings(facts: Facts) -> Iterator[Finding]:
@@ -252,7 +253,7 @@ def _surroundings(facts: Facts) -> Iterator[Finding]:
     ]:
         yield Finding("warn", "Stream not connected", f"No sender is connected for {_listed(absent)}.")
     if (reload := status["last_reload"]) and reload["error"]:
-        yield Finding("warn", "Reload refused", reload["error"][:300])
+        yield Finding("warn", "Reload refused", reload["error"][:_MAX_DETAIL_LENGTH])
     if reload and reload["needs_restart"]:
         yield Finding(
             "warn", "Restart needed", f"A reload cannot change {', '.join(reload['needs_restart'])}."

@@ -1,4 +1,4 @@
-// A colour scale, whose limits follow the data unless the user has typed one into an end of its bar.
+// An image in false colours, whose limits follow the data unless the user has typed one into an end of its bar.
 
 import { color, make, setText } from "./dom.js";
 import { brief, briefRange } from "./format.js";
@@ -23,15 +23,20 @@ function robustLimits(values, isLog) {
   return high > low ? [low, high] : [low - 1, low + 1];
 }
 
-export class ColorScale {
-  #automatic = null;
+const noImage = () => ({ image: [], x: [], y: [], dw: [], dh: [] });
+const asPixels = (colors) => new Uint32Array(Uint8Array.from(colors.flatMap((rgba) => [24, 16, 8, 0].map((shift) => rgba >>> shift))).buffer);
 
-  /** Draws the image of `source` in `figure`. `palette` is one of Bokeh's. */
-  constructor(figure, source, palette, noValue) {
-    this.palette = palette;
-    const fields = Object.fromEntries(["image", "x", "y", "dw", "dh"].map((name) => [name, { field: name }]));
-    this.glyph = new Bokeh.Image({ ...fields, origin: "top_left", anchor: "top_left", color_mapper: new Bokeh.LinearColorMapper({ palette }) });
-    figure.add_glyph(this.glyph, source);
+export class ColorImage {
+  #automatic = null;
+  #last = {};
+
+  /** `palette` is one of Bokeh's with 256 colours, and `noValue` the word for NaN. */
+  constructor(figure, palette, noValue) {
+    // Bokeh's own colour mappers keep their first limits in an image, so the colours are looked up here.
+    this.pixels = asPixels([...palette, parseInt(`${color("invalid").slice(1)}ff`, 16)]);
+    this.source = new Bokeh.ColumnDataSource({ data: noImage() });
+    const fields = Object.fromEntries(Object.keys(noImage()).map((name) => [name, { field: name }]));
+    figure.add_glyph(new Bokeh.ImageRGBA({ ...fields, origin: "top_left", anchor: "top_left" }), this.source);
 
     this.inputs = ["low", "high"].map((end) => {
       const input = make("input", end);
@@ -48,14 +53,21 @@ export class ColorScale {
     if (noValue) this.node.append(make("span", "no-value", noValue));
   }
 
-  /** Fits the colours to `values`. Typed limits are remembered under `key`. */
-  fit(values, { key, isLog, unit }) {
+  clear() {
+    [this.#last, this.source.data] = [{}, noImage()];
+  }
+
+  /** Draws `values` with their top left corner at (x, y). Typed limits are remembered under `key`. */
+  draw({ values, shape, x, y, dw, dh }, { key, isLog, unit }) {
     const [to, from] = isLog ? [Math.log, Math.exp] : [Number, Number];
-    const [fresh, last] = [values === this.values && isLog === this.isLog ? this.#automatic : robustLimits(values, isLog), this.#automatic];
-    // Keep the last limits unless they fit badly, so that noise causes no flicker.
-    const moved = last && (Math.abs(to(fresh[0]) - to(last[0])) + Math.abs(to(fresh[1]) - to(last[1]))) / (to(last[1]) - to(last[0]));
-    if (!(last && key === this.key && isLog === this.isLog && moved < 0.15)) this.#automatic = fresh;
-    Object.assign(this, { values, key, isLog });
+    const isRestyled = key !== this.#last.key || isLog !== this.#last.isLog;
+    const isNew = isRestyled || values !== this.#last.values;
+    if (isNew) {
+      const fresh = robustLimits(values, isLog);
+      const [[low, high], [wasLow, wasHigh]] = [fresh, this.#automatic ?? fresh].map((limits) => limits.map(to));
+      // Keep the last limits unless they fit badly, so that noise causes no flicker.
+      if (isRestyled || Math.abs(low - wasLow) + Math.abs(high - wasHigh) > 0.15 * (wasHigh - wasLow)) this.#automatic = fresh;
+    }
 
     const texts = ["low", "high"].map((end) => choice(`${end}:${key}`) ?? "");
     const typed = texts.map((text) => (text && Number.isFinite(to(Number(text))) ? Number(text) : null));
@@ -71,16 +83,15 @@ export class ColorScale {
     });
     TICKS.forEach((share, at) => setText(this.ramp.children[at], brief(from(to(low) + share * (to(high) - to(low))))));
     setText(this.unit, unit ?? "");
-    // A mapper that is in use would keep its first limits, so each change gets a new one.
-    if (this.applied === (this.applied = [low, high, isLog].join())) return;
-    const Mapper = isLog ? Bokeh.LogColorMapper : Bokeh.LinearColorMapper;
-    this.glyph.color_mapper = new Mapper({ palette: this.palette, nan_color: color("invalid"), low, high });
+    if (!isNew && low === this.#last.low && high === this.#last.high) return;
+    this.#last = { values, key, isLog, low, high };
+
+    const [image, origin, factor] = [new Uint32Array(values.length), to(low), 256 / (to(high) - to(low))];
+    for (let at = 0; at < values.length; at++) {
+      const value = values[at];
+      const level = value <= low ? 0 : value >= high ? 255 : Math.floor(((isLog ? Math.log(value) : value) - origin) * factor);
+      image[at] = this.pixels[Number.isNaN(value) ? 256 : level];
+    }
+    this.source.data = { image: [ndarray(image, { dtype: "uint32", shape })], x: [x], y: [y], dw: [dw], dh: [dh] };
   }
 }
-
-/** The data of a source for `ColorScale`: an image with its top left corner at (x, y). */
-export function imageData(values, shape, x, y, dw, dh) {
-  return { image: [ndarray(values, { dtype: "float32", shape })], x: [x], y: [y], dw: [dw], dh: [dh] };
-}
-
-export const noImage = () => ({ image: [], x: [], y: [], dw: [], dh: [] });

@@ -1,6 +1,6 @@
 // The curve plot: I(q) above its waterfall, an average, g2, or one of the results by frame.
 
-import { ColorScale, imageData, noImage } from "./colors.js";
+import { ColorImage } from "./colors.js";
 import { correlation, history, profile } from "./curves.js";
 import { byId, fill, make, rem, setText } from "./dom.js";
 import { duration } from "./format.js";
@@ -82,12 +82,11 @@ class CurveView {
   #addWaterfall(handlers) {
     const y_range = new Bokeh.Range1d({ start: 0, end: 1 });
     const plot = new Plot(this.viewport, { ...handlers, y_range, dimensions: "width", margins: [MARGINS[0], 0, 0, 0] });
-    const source = new Bokeh.ColumnDataSource({ data: noImage() });
-    const colors = new ColorScale(plot.figure, source, Bokeh.Palettes.Viridis256);
+    const colors = new ColorImage(plot.figure, Bokeh.Palettes.Viridis256);
     const ages = make("div", "ages", make("span", "", "latest"), make("span"));
     plot.resetButton.remove();
     plot.node.append(ages);
-    this.waterfall = { plot, source, colors, oldest: ages.lastChild };
+    this.waterfall = { plot, colors, oldest: ages.lastChild };
     byId("curve-plots").append(make("div", "picture", plot.node, colors.node));
   }
 
@@ -163,7 +162,7 @@ class CurveView {
 
   /** A column of the screen gets the highest of its bins, so that no narrow peak falls between two. */
   #drawWaterfall(left, right) {
-    const { plot, source, colors, oldest } = this.waterfall;
+    const { plot, colors, oldest } = this.waterfall;
     const { values, shape: [rows, columns] } = this.panel.arrays.get("waterfall");
     const width = (right - left) / columns;
     const { start, end } = this.viewport.x;
@@ -174,8 +173,8 @@ class CurveView {
       const to = Math.floor(at / columns) * across + Math.floor((at % columns) / step);
       if (values[at] > thinned[to] || Number.isNaN(thinned[to])) thinned[to] = values[at];
     }
-    colors.fit(thinned, { key: this.key, isLog: this.isLog });
-    source.data = imageData(thinned, [rows, across], left, 1, across * step * width, 1);
+    const image = { values: thinned, shape: [rows, across], x: left, y: 1, dw: across * step * width, dh: 1 };
+    colors.draw(image, { key: this.key, isLog: this.isLog });
     setText(oldest, rows < 2 ? "" : this.panel.span_s >= 1 ? `−${duration(Math.round(this.panel.span_s))}` : "first");
   }
 

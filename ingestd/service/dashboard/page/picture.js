@@ -1,7 +1,7 @@
 // An image that can be zoomed down to single pixels. Only the part in view is fetched, binned to fit the screen.
 // In its plot a pixel's centre is at x = column and y = -row.
 
-import { ColorScale, imageData, noImage } from "./colors.js";
+import { ColorImage } from "./colors.js";
 import { make, setText } from "./dom.js";
 import { single, span } from "./format.js";
 import { Plot } from "./plot.js";
@@ -25,8 +25,7 @@ export class Picture {
   constructor(viewport, palette, noValue, onChange) {
     Object.assign(this, { viewport, noValue, onChange });
     this.plot = new Plot(viewport, { onView: () => this.#update(), onPointer: onChange });
-    this.source = new Bokeh.ColumnDataSource({ data: noImage() });
-    this.colors = new ColorScale(this.plot.figure, this.source, palette, noValue);
+    this.colors = new ColorImage(this.plot.figure, palette, noValue);
     this.note = make("p", "empty");
     this.plot.node.append(this.note);
     this.node = make("div", "picture", this.plot.node, this.colors.node);
@@ -35,7 +34,10 @@ export class Picture {
   /** `style` has the `key` and `isLog` of the colours. Without a panel, it shows `absence`. */
   show(panel, index, style, absence = "") {
     this.#wanted = panel?.stack ? { panel, index, style } : null;
-    if (!this.#wanted && this.drawn) [this.drawn, this.source.data] = [null, noImage()];
+    if (!this.#wanted && this.drawn) {
+      this.drawn = null;
+      this.colors.clear();
+    }
     setText(this.note, this.#wanted ? "" : panel?.is_too_large ? "Too large to show" : absence);
     this.colors.node.style.visibility = this.#wanted ? "" : "hidden";
     this.#update();
@@ -77,7 +79,7 @@ export class Picture {
     const { width, height } = this.plot.box;
     if (this.#wanted && width > 0 && height > 0) {
       this.#fit(this.#wanted.panel.shape, width, height);
-      if (this.drawn) this.#color(this.#wanted.style);
+      if (this.drawn) this.#draw(this.#wanted.style);
       if (!this.#isFetching && this.#missing()) {
         this.#isFetching = true;
         const turn = lastFetches.get(this.viewport) ?? Promise.resolve();
@@ -140,15 +142,13 @@ export class Picture {
     }
     this.#isFetching = false;
     if (!body || !this.#wanted) return this.onChange();
-    const { top, left, rows, columns, bin } = missing.window;
     this.drawn = { ...missing, values: new Float32Array(body) };
-    this.#color(this.#wanted.style);
-    this.source.data = imageData(this.drawn.values, [rows, columns], left - 0.5, 0.5 - top, columns * bin, rows * bin);
     this.#update();
   }
 
-  #color(style) {
-    const { values, panel, index } = this.drawn;
-    this.colors.fit(values, { ...style, unit: panel.images[index].unit });
+  #draw(style) {
+    const { values, panel, index, window: { top, left, rows, columns, bin } } = this.drawn;
+    const image = { values, shape: [rows, columns], x: left - 0.5, y: 0.5 - top, dw: columns * bin, dh: rows * bin };
+    this.colors.draw(image, { ...style, unit: panel.images[index].unit });
   }
 }
