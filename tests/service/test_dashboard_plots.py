@@ -342,9 +342,7 @@ def test_summaries_are_shown_as_they_grow(daemon, open_page, series_numbers):
 
 def test_each_channel_has_its_last_frame_and_its_name_is_no_markup(daemon, open_page, series_numbers):
     number, markup = next(series_numbers), ["<b>bold</b>", "\"'><img src=x>&channel=#"]
-    daemon.run(
-        stream_of(number, count=3, channels=markup).messages()
-    )
+    daemon.run(stream_of(number, count=3, channels=markup).messages())
     page = open_page(daemon, "maps-choice=maps:roi&map-choice=map:box")
     for offset, channel in enumerate(markup):
         page.select_option("#channel", label=channel)
@@ -422,6 +420,28 @@ def test_only_the_daemons_own_page_may_move_a_region_and_it_may_do_nothing_else(
         answer = ask_control(daemon, "/page/regions", move | change, Origin=own)
         assert answer.status == status and cause in answer.body.decode()
     assert daemon.status()["last_reload"] == before
+
+
+def test_the_pixels_are_those_of_the_frame_that_is_named_while_batches_are_under_way(daemon, series_numbers):
+    stream, seen = stream_of(number := next(series_numbers), count=24), set()
+
+    def has_seen_the_last():
+        for kind in ("frame", "hit"):
+            if (panel := latest_frame(daemon, kind)).get("series") == str(number):
+                window = {"index": 0, "top": 250, "left": 250, "rows": 40, "columns": 50, "bin": 1}
+                query = urlencode({"stack": panel["stack"]} | window)
+                pixels = np.frombuffer(get(daemon.config["http"], f"/page/image?{query}").body, "<f4")
+                frame = int(panel["frame"])
+                np.testing.assert_array_equal(pixels, IMAGES[frame % 8, 250:290, 250:300].ravel())
+                assert panel["peaks"][0]["hit"] == (frame % 2 == 0)
+                seen.add((kind, frame))
+        return {("frame", 23), ("hit", 22)} <= seen
+
+    for message in stream.messages():
+        daemon.send([message])
+        has_seen_the_last()
+    wait_until(has_seen_the_last, "the last frame and the last hit")
+    daemon.next_outcome()
 
 
 def test_a_window_must_lie_in_its_image(daemon, series_numbers):

@@ -63,7 +63,6 @@ class SeriesWatch:
             "quiet_s": now - series.heard_at if is_due else 0,
             "patience_s": self._patience_s(now),
             "open_s": now - self._opened_at,
-            "pause_s": self._pause_s,
             "may_be_over": series.expected is None and not series.key.family.has_end,
         }
         return self._common(channels) | counts | own

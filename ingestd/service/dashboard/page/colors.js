@@ -42,7 +42,7 @@ export class ColorImage {
       const input = make("input", end);
       Object.assign(input, { inputMode: "decimal", ariaLabel: `The ${end} end of the colours` });
       input.title = "Type a limit, or leave it empty to follow the data";
-      input.addEventListener("change", () => choose(`${end}:${this.key}`, input.value.trim()));
+      input.addEventListener("change", () => choose(`${end}:${this.#last.key}`, input.value.trim()));
       return input;
     });
     this.unit = make("span");

@@ -50,13 +50,11 @@ export function showHealth(overview) {
   showThroughput(overview.history);
 }
 
-function showFigures({ status: { counters, ring }, load, missing, series }) {
+function showFigures({ status: { counters, ring }, load, missing }) {
   const count = (value) => (value < FIGURE_FITS ? whole(value) : brief(value, 4));
   const lost = counters.dropped + counters.corrupt + missing;
-  // A stream that is slower than the daemon's measuring window would read as 0 between its frames.
-  const slow = series.find((one) => !one.reason && one.pause_s > 1 && one.quiet_s < one.patience_s && one.received <= one.open_s + 2);
   const figures = {
-    rate: [number(slow ? slow.channel_count / slow.pause_s : load.frames_per_s, 3)],
+    rate: [number(load.frames_per_s, 3)],
     "input-rate": [byteRate(load.bytes_per_s)],
     ring: [`${ring.slots_in_use} of ${ring.slots}`, load.held_back ? "warn" : ""],
     latency: [load.latency_s === null ? "–" : duration(load.latency_s)],

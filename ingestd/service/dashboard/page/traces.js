@@ -1,7 +1,7 @@
 // Each scalar result and frame field over the recent frames: its mean as a line, and its range as a band.
 
 import { byId, fill, make, setText } from "./dom.js";
-import { briefRange, number, seriesName, whole } from "./format.js";
+import { briefRange, number, plural, seriesName, whole } from "./format.js";
 import { extremes } from "./plot.js";
 import { drawSpark, makeSpark } from "./spark.js";
 import { choose } from "./switches.js";
@@ -44,7 +44,7 @@ export function showTraces(panels) {
   byId("traces").hidden = !traces.length && !(byId("curve").hidden && byId("maps").hidden);
   const first = traces[0]?.panel;
   const count = first?.weights.reduce((a, b) => a + b);
-  setText(byId("traces-caption"), first ? `${whole(count)} frames, up to ${first.frames.at(-1)}${seriesName(first)}` : "");
+  setText(byId("traces-caption"), first ? `${plural(count, "frame")}, up to ${first.frames.at(-1)}${seriesName(first)}` : "");
   fill(byId("trace-list"), traces, makeRow, showRow);
 }
 
