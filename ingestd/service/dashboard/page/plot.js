@@ -5,6 +5,8 @@ import { color, fontFamily, make, rem } from "./dom.js";
 const ZOOM_SPEED = 1 / 400;
 
 Bokeh.logger.set_level("warn");
+// Otherwise a finger or a button that rests for 0.3 s before it moves counts as a press, and does not pan.
+Bokeh.require("core/ui_gestures").UIGestures.press_threshold = 1e9;
 
 /** The part of the data that is in view. Plots that share one move together. */
 export class Viewport {
