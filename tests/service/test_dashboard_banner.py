@@ -174,13 +174,13 @@ def test_an_absent_reader_a_reload_and_a_restart(browser, start_daemon):
     daemon = start_daemon(**sections, read_results=False)
     with Pages(browser) as pages:
         page = pages.open(daemon)
-        says(page, "warn", "No reader on output.push", f"for a reader on {daemon.output['push']}")
+        says(page, "warn", "No reader on output.push", f"Nobody reads {daemon.output['push']}")
         expect(page.locator("#frame .empty")).to_have_text("No frame has come yet")
         page.uncheck("#frame-log")
 
         applied(reload(daemon, analyses={"later": {"type": "stats"}, "image": {}}))
         daemon.send(make_stream("dectris-v2", np.ones((1, 512, 512), np.uint16), count=20).messages())
-        says(page, "bad", "No reader on output.push", "MiB wait for a reader")
+        says(page, "bad", "No reader on output.push", "MiB wait. Processing has stopped")
         expect(trace(page, "later: valid").locator(".value")).to_have_text("262,144")
         page.fill("#frame .high", "7")
         page.press("#frame .high", "Enter")

@@ -187,7 +187,7 @@ FILES = {"error": None, "free_bytes": 5 << 20, "folder": "/data"}
             {},
             {"addresses": {"forward": "tcp://*:9"}, "unsent_bytes": {"forward": 2048}},
             "No reader on output.forward",
-            "2 KiB wait for a reader on tcp://*:9",
+            "Nobody reads tcp://*:9, and 2 KiB wait",
         ),
     ],
 )

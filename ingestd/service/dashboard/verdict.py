@@ -197,10 +197,10 @@ def _outputs(facts: Facts) -> Iterator[Finding]:
     for name, address in facts.addresses.items():
         if not status["readers"].get(name):
             unsent = facts.unsent_bytes[name]
-            waiting = f"{format_size(unsent)} wait" if unsent else "Nothing waits yet"
+            waiting = f", and {format_size(unsent)} wait" if unsent else ""
             is_full = facts.load.limit == name
-            outlook = "Its queue is full." if is_full else "Once its queue is full, processing stops."
-            text = f"{waiting} for a reader on {address}. {outlook}"
+            outlook = "Processing has stopped for it." if is_full else "If that goes on, processing stops."
+            text = f"Nobody reads {address}{waiting}. {outlook}"
             yield Finding("bad" if is_full else "warn", f"No reader on output.{name}", text)
     files = status["files"]
     if (

@@ -11,8 +11,10 @@ import { showTraces } from "./traces.js";
 
 const POLL_MS = 250;
 const RETRY_MS = 1000;
-// The banner turns red once an answer is this late, though the request waits on for longer.
+// The banner turns red once an answer is this late, though the request waits on for longer. A daemon with many
+// viewers answers slowly on purpose, so it also gets a multiple of the time that its last answers took.
 const LATE_MS = 1300;
+const LATE_FACTOR = 3;
 const TIMEOUT_MS = 10000;
 
 const channelMenu = new Menu(byId("channel"));
@@ -20,6 +22,7 @@ let overview = null;
 /** By their keys, KIND:ANALYSIS. */
 let panels = new Map();
 let heardAt = null;
+let answerTimes = [0];
 let isPaused = false;
 
 /** Decodes a response into the records that panel.py has packed. */
@@ -94,7 +97,7 @@ async function poll() {
       showOffline(heardAt);
       alarm = setTimeout(sound, RETRY_MS);
     }, 100);
-  }, LATE_MS);
+  }, Math.max(LATE_MS, LATE_FACTOR * Math.min(...answerTimes)));
   try {
     await ask();
   } catch {
@@ -103,6 +106,7 @@ async function poll() {
   } finally {
     clearTimeout(alarm);
   }
+  answerTimes = [performance.now() - began, ...answerTimes.slice(0, 1)];
   setTimeout(poll, Math.max(0, began + POLL_MS - performance.now()));
   showHealth(overview);
   showSeries(overview);
