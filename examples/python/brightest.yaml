@@ -1,4 +1,4 @@
-# A Python function of your own. docs/own-analysis.md explains it.
+# A Python function of your own. docs/how-to/own-analysis.md explains it.
 input:
   endpoints: tcp://127.0.0.1:31001
 analyses:

@@ -1,7 +1,8 @@
 """Joins the workers to the cluster's one set of ledgers.
 
-To the tracker, the workers' connections are those of a single daemon, so the rules of docs/series.md hold
-unchanged. The caller lets in one thread at a time, and calls `flush` before it lets the next one in.
+To the tracker, the workers' connections are those of a single daemon, so the rules of
+docs/explanation/series.md hold unchanged. The caller lets in one thread at a time, and calls `flush` before
+it lets the next one in.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""Compares a series with its settings, and words what makes its results suspect. See docs/warnings.md."""
+"""Words the warnings of a series that its settings do not suit. See docs/explanation/warnings.md."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""What there is to publish about a series, and the messages that say it. See docs/results.md."""
+"""What there is to publish about a series, and the messages that say it. See docs/reference/results.md."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

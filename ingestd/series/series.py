@@ -35,7 +35,7 @@ log = RateLimitedLog(logging.getLogger(__name__))
 
 @dataclass
 class Counters:
-    """Totals since the daemon started. docs/results.md defines them."""
+    """Totals since the daemon started. docs/reference/results.md defines them."""
 
     received: int = 0
     processed: int = 0

@@ -1,4 +1,4 @@
-"""Decides which series a message belongs to, and when a series opens and closes. See docs/series.md.
+"""Decides which series a message belongs to, and when one opens and closes. See docs/explanation/series.md.
 
 With several connections, `start` and `end` come on one of them, before or after images on the others.
 Where a series' number can repeat, all there is to go by is that each connection keeps its own order.

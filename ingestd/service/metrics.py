@@ -1,4 +1,4 @@
-"""`/metrics`, made on request from totals that the daemon keeps anyway. docs/monitoring.md lists them."""
+"""`/metrics`, made on request from totals that the daemon keeps anyway. See docs/reference/monitoring.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The method of docs/peaks.md in float64 NumPy, and frames with known spots."""
+"""The method of docs/reference/peaks.md in float64 NumPy, and frames with known spots."""
 
 import itertools
 

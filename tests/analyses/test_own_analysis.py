@@ -240,6 +240,6 @@ def test_check_compiles_a_plugin(tmp_path, plugin_path, old, new, message):
 
 
 def test_the_tutorial_shows_the_example_and_the_whole_public_surface():
-    tutorial = (ROOT / "docs/own-analysis.md").read_text()
+    tutorial = (ROOT / "docs/how-to/own-analysis.md").read_text()
     assert (KERNEL_EXAMPLE / "photons.cl").read_text() in tutorial
     assert [name for name in plugin.__all__ if not re.search(rf"`{name}\b", tutorial)] == []

@@ -70,7 +70,7 @@ def test_what_no_result_could_carry(returned, message):
 def test_check_runs_the_example_and_names_each_mistake(tmp_path, capsys):
     folder = shutil.copytree(EXAMPLE, tmp_path / "example")
     config, code = folder / "brightest.yaml", folder / "brightest.py"
-    assert code.read_text() in (EXAMPLE.parents[1] / "docs/own-analysis.md").read_text()
+    assert code.read_text() in (EXAMPLE.parents[1] / "docs/how-to/own-analysis.md").read_text()
     check(config)
     assert "4,544 MiB  analyses.brightest: its process and its queue" in capsys.readouterr().out
 

@@ -213,7 +213,9 @@ def test_metrics_and_status_have_a_line_for_each_worker(cluster, series_numbers)
     assert each == [worker["counters"]["processed"] for worker in status["workers"]]
     assert sum(each) == total and min(each) >= 10
     assert [samples()["ingestd_worker_up", worker] for worker in "01"] == [1, 1]
-    documented = re.findall(r"^\| `(ingestd_\w+)", (ROOT / "docs/cluster.md").read_text(), re.MULTILINE)
+    documented = re.findall(
+        r"^\| `(ingestd_\w+)", (ROOT / "docs/how-to/cluster.md").read_text(), re.MULTILINE
+    )
     assert set(documented) == {name for name, *_ in samples() if name.startswith("ingestd_worker")}
     assert get(address, "/healthz").status == 200
     with Command("status", address) as command:

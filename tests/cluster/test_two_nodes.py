@@ -65,7 +65,7 @@ def ray_cluster(tmp_path, is_isolated):
         ip("address", "add", f"{NEAR}/24", "dev", "near")
         ip("link", "set", "near", "up")
         run_on(far, "sh", "-c", f"ip address add {FAR}/24 dev far && ip link set far up && ip link set lo up")
-        # As docs/cluster.md says: with this file, Ray does not ask the clouds' metadata services.
+        # As docs/how-to/cluster.md says: with this file, Ray does not ask the clouds' metadata services.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         env = {
             "RAY_USAGE_STATS_ENABLED": "0",

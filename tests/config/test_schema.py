@@ -13,7 +13,7 @@ from ingestd.config.fields import Section, file_for, for_channel
 from ingestd.config.load import json_schema
 
 SENDER, READER = "tcp://10.0.0.1:31001", "tcp://127.0.0.1:5560"
-DOCUMENTATION = Path(__file__).parents[2] / "docs" / "configuration.md"
+DOCUMENTATION = Path(__file__).parents[2] / "docs/reference/configuration.md"
 
 
 def text(input=None, output=None, **others) -> str:

@@ -12,7 +12,7 @@ import ingestd
 from ingestd.errors import UserError
 from tests.commands import TIMEOUT_S
 
-GUIDE = Path(__file__).parents[2] / "docs" / "python.md"
+GUIDE = Path(__file__).parents[2] / "docs/how-to/python.md"
 EXAMPLES = [
     code
     for code in re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)

@@ -95,7 +95,10 @@ def test_metrics_count_what_was_sent(daemon, series_numbers):
 
 def test_the_docs_and_the_alert_rules_name_the_metrics_that_exist(daemon):
     served = set(re.findall(r"^# TYPE (ingestd_\w+)", get(daemon.address, "/metrics").body.decode(), re.M))
-    assert set(re.findall(r"^\| `(ingestd_\w+)", (ROOT / "docs/monitoring.md").read_text(), re.M)) == served
+    assert (
+        set(re.findall(r"^\| `(ingestd_\w+)", (ROOT / "docs/reference/monitoring.md").read_text(), re.M))
+        == served
+    )
     [group] = yaml.safe_load((ROOT / "config/alerts.yml").read_text())["groups"]
     used = {name for rule in group["rules"] for name in re.findall(r"ingestd_\w+", rule["expr"])}
     assert used

@@ -1,1 +1,1 @@
-"""Joins the values of `input.streams` to frames. See docs/streams.md."""
+"""Joins the values of `input.streams` to frames. See docs/how-to/streams.md."""
