@@ -23,7 +23,7 @@ HAS_DEVICE := $(BIN)/python -c 'from ingestd.device.choice import *; \
 	raise SystemExit(all(probe_device(device) for device in list_devices()))'
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: fuzz soak benchmark help demo test-dials test test-packages lint device tickit clean
+.PHONY: docs pictures fuzz soak benchmark help demo test-dials test test-packages lint device tickit clean
 .NOTPARALLEL:
 
 help:
@@ -34,6 +34,8 @@ help:
 	@echo "make soak    send ten million frames with faults mixed in, and a step scan of 100,000 series"
 	@echo "make benchmark  measure the daemon, the sender's limit and the alternatives"
 	@echo "make fuzz    fuzz the parsers and the receiving threads, FUZZ_SECONDS each; needs clang"
+	@echo "make docs    write the reference of keys and commands from the code"
+	@echo "make pictures   follow the tutorials and keep their pictures; needs root and systemd"
 	@echo "make lint    run ruff, mypy and import-linter"
 	@echo "make clean   remove the virtual environments and caches"
 
@@ -67,6 +69,15 @@ fuzz: $(VENV)/.has-fuzz
 	done
 	clang -g -O1 -fsanitize=thread fuzz/threads.c -o build/fuzz/threads.out -lm
 	TSAN_OPTIONS=halt_on_error=1 build/fuzz/threads.out $(FUZZ_SECONDS)
+
+docs: $(VENV)/.installed
+	$(BIN)/python -m docs.generate
+
+pictures: $(VENV)/.has-test device
+	mkdir -p build
+	INGESTD_TEST_SYSTEMD=1 $(BIN)/python -m pytest --basetemp=build/pictures \
+	    tests/docs/test_tutorials.py tests/service/test_real_systemd.py
+	cp build/pictures/*0/*.png docs/tutorials
 
 lint: $(VENV)/.has-dev $(VENV)/.has-cluster
 	$(BIN)/ruff check .

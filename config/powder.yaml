@@ -1,22 +1,20 @@
-# Powder diffraction: I(q) of every frame from an EIGER2 1M, and a small image now and then.
-#
-#   ingestd simulate --pattern powder --shape 1062x1028 --write-calibration config/calibration/powder
-#   ingestd run config/powder.yaml
-#   ingestd watch --topic result/iq/
-#   ingestd simulate --pattern powder --shape 1062x1028 --count 40 --rate 20
+# Powder diffraction: a pattern for every frame of an EIGER2 1M, and their average.
+# docs/tutorials/powder.md runs it against the simulator.
 
 input:
-  endpoints: tcp://127.0.0.1:31001
+  endpoints: tcp://127.0.0.1:31001  # the detector's stream
 corrections:
   mask: calibration/powder/mask.npy  # non-zero is bad; dark and flat go here too
 analyses:
   iq:
     type: azimuthal
-    poni: calibration/powder/geometry.poni  # from pyFAI-calib2
+    poni: calibration/powder/geometry.poni
+    unit: 2th_deg
+    radial_range: [2, 42]
     bins: 1000
-    unit: q_nm^-1
-    radial_range: [2, 45]
-  totals: {type: stats}
-  preview: {type: image, every: 20, bin: 4}
+    average: true  # also one pattern for the whole series
 output:
-  publish: tcp://127.0.0.1:5560
+  publish: tcp://127.0.0.1:5560  # live results
+  files: {folder: data}  # frames and results
+control: 127.0.0.1:8561  # for `ingestd prepare` and `ingestd wait`
+http: 127.0.0.1:8560  # the dashboard

@@ -1,13 +1,8 @@
-# Serial crystallography: a list of Bragg spots and a hit flag for every frame of an EIGER2 1M.
-# The simulator puts a crystal in every second frame.
-#
-#   ingestd simulate --pattern crystal --shape 1062x1028 --write-calibration config/calibration/crystal
-#   ingestd run config/serial-crystallography.yaml
-#   ingestd watch --topic result/spots/
-#   ingestd simulate --pattern crystal --shape 1062x1028 --count 40 --rate 20
+# Serial crystallography: the Bragg spots of every frame of an EIGER2 1M, and the hits on disk.
+# docs/tutorials/serial-crystallography.md runs it against the simulator.
 
 input:
-  endpoints: tcp://127.0.0.1:31001
+  endpoints: tcp://127.0.0.1:31001  # the detector's stream
 corrections:
   mask: calibration/crystal/mask.npy
 analyses:
@@ -18,4 +13,6 @@ analyses:
     min_peaks: 20  # this many spots make a hit
 output:
   publish: tcp://127.0.0.1:5560
-  files: {folder: data, name: "crystal_{series:04}", frames: spots.hit}  # with the peaks, and a .geom file
+  files: {folder: data, frames: spots.hit}  # keep the hits only
+control: 127.0.0.1:8561
+http: 127.0.0.1:8560

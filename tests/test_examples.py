@@ -1,4 +1,7 @@
-"""Each file in config/, with the commands in its heading. Only the addresses and the device are changed."""
+"""Each file in config/, with the commands in its heading. Only the addresses and the device are changed.
+
+The files that have a tutorial are run by tests/docs/test_tutorials.py.
+"""
 
 import contextlib
 import re
@@ -13,32 +16,24 @@ import yaml
 from ingestd.cli.main import app
 from ingestd.cli.options import DETECTOR_ENDPOINT, RESULTS_ENDPOINT
 from ingestd.simulator.frames import bragg_spots, diffraction_expectations, make_frames
-from ingestd.simulator.geometry import RING_Q, Geometry, module_gaps
+from ingestd.simulator.geometry import Geometry, module_gaps
 from ingestd.simulator.modules import ModuleGrid
 from ingestd.simulator.small_angle import decay_frames, sphere_intensity
 from tests.analyses.peaks_reference import distances, peak_lists
 from tests.commands import Command
+from tests.docs.pages import TUTORIALS
 from tests.files.kept import master_of, read_master
 from tests.harness import DEVICE, Daemon, assert_stats, free_address, valid_pixels
 
 EXAMPLES = Path(__file__).parent.parent / "config"
 SAXS = EXAMPLES / "saxs.yaml"
+TAUGHT = {EXAMPLES / f"{page.stem}.yaml" for page in TUTORIALS.glob("*.md")}
 COUNT, DISTINCT = 40, 8
 
 
 def check_minimal(outcome):
     frames = make_frames("powder", (512, 512), np.uint16, DISTINCT)[np.arange(COUNT) % DISTINCT]
     assert_stats(outcome.result("stats"), frames, valid_pixels(frames))
-
-
-def check_powder(outcome):
-    result = outcome.result("iq")
-    assert result["intensity"].shape == (COUNT, 1000)
-    for ring_q in RING_Q[:6]:
-        near = np.abs(result["radial"] - ring_q) < 1
-        tops = result["radial"][near][result["intensity"][:, near].argmax(axis=1)]
-        np.testing.assert_allclose(tops, ring_q, atol=0.06)
-    assert outcome.result("preview")["frame"].tolist() == [0, 20]
 
 
 def check_spots(outcome, shape):
@@ -49,16 +44,6 @@ def check_spots(outcome, shape):
         genuine = distances(spots, planted).min(axis=1) < 1
         assert genuine.mean() > 0.95
         assert genuine.sum() > 0.85 * len(planted), "only those in gaps, or on top of another, may be missing"
-
-
-def check_stem(outcome):
-    frames = make_frames("stem", (96, 96), np.uint16, 4096)
-    distance = np.hypot(*np.mgrid[-48:48, -48:48])
-    for scan_map, region in zip(
-        outcome.summary("virtual")["sum"], [distance < 16, (distance >= 20) & (distance < 46)], strict=True
-    ):
-        np.testing.assert_array_equal(scan_map, frames[:, region].sum(axis=1).reshape(64, 64))
-    np.testing.assert_allclose(outcome.summary("pattern")["mean"], frames.mean(axis=0))
 
 
 def check_jungfrau(outcome):
@@ -84,9 +69,6 @@ def check_xpcs(outcome):
 
 CHECKS = {
     "minimal": check_minimal,
-    "powder": check_powder,
-    "serial-crystallography": lambda outcome: check_spots(outcome, (1062, 1028)),
-    "4d-stem": check_stem,
     "jungfrau": check_jungfrau,
     "xpcs": check_xpcs,
 }
@@ -111,7 +93,9 @@ def with_free_ports(text):
     return text
 
 
-@pytest.mark.parametrize("file", sorted(set(EXAMPLES.glob("*.yaml")) - {SAXS}), ids=lambda file: file.stem)
+@pytest.mark.parametrize(
+    "file", sorted(set(EXAMPLES.glob("*.yaml")) - {SAXS} - TAUGHT), ids=lambda file: file.stem
+)
 def test_example(tmp_path, file):
     text = with_free_ports(file.read_text())
     *preparations, run, watch, feed = map(shlex.split, re.findall(r"^#   ingestd (.*)$", text, re.MULTILINE))

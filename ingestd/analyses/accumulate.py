@@ -26,6 +26,8 @@ _CPU_SPAN_PIXELS = 1024
 
 
 class Accumulate(Analysis[AnalysisSettings]):
+    """The sum, mean and maximum images of a series."""
+
     def prepare(self, feed: Feed) -> Plan:
         return _AccumulatePlan(feed)
 

@@ -39,6 +39,8 @@ _RUNS_PER_TEAM_MEMBER = 4
 
 
 class Azimuthal(Analysis[CurveSettings], HasHostStage):
+    """I(q) with errors for every frame, from a geometry calibrated with pyFAI."""
+
     Settings = CurveSettings
 
     def __init__(self, settings: CurveSettings) -> None:

@@ -36,14 +36,15 @@ def _as_background(given: Any) -> Any:
 
 class CurveSettings(AzimuthalSettings, UsesFields, MakesMaps):
     normalize: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
-    """Divide by this field of the frames, or by the product of these."""
+    """Divide by this field of the frames, such as a monitor, or by the product of a list of them."""
     scale: Annotated[FiniteFloat, Field(gt=0)] = 1.0
     """Multiply by this, as for absolute units."""
     average: bool = False
-    """Publish the series' average as a summary."""
+    """Also publish the series' average, as a summary."""
     background: Annotated[Background | None, BeforeValidator(_as_background)] = None
+    """A curve to subtract. A file's name is short for `{file: NAME}`."""
     maps: RadialRanges = Field(default_factory=dict)
-    """Name -> [lowest, highest] in `unit`: the mean intensity in that range, over the scan."""
+    """`{NAME: [lowest, highest]}` in `unit`: the mean intensity in each range, as a map over the scan."""
 
     def _bytes_per_position(self) -> int:
         return 8 * len(self.maps)

@@ -50,25 +50,33 @@ class AzimuthalSettings(AnalysisSettings):
     from_stream: Annotated[list[Literal["distance", "wavelength"]], BeforeValidator(as_list)] = Field(
         default_factory=list
     )
-    """What is taken from each series' start message, and not from the geometry file."""
+    """A list of `distance`, `wavelength` or both, to take from each series' start message and not from the
+    geometry file.
+    """
     bins: Annotated[Count, Field(ge=1, le=MAX_BINS)] = 1000
     """Points along the radial axis."""
     unit: str = "q_nm^-1"
-    """One of pyFAI's radial units."""
+    """A radial unit in pyFAI's spelling, such as `q_A^-1`, `2th_deg` or `r_mm`."""
     split: Literal["no", "bbox", "pseudo", "full"] = "bbox"
-    """How a pixel is shared between bins."""
+    """How a pixel is shared between bins. `pseudo` means `full`, since pyFAI has no sparse form of it."""
     radial_range: Range | None = None
-    """In `unit`; left out, all that the unmasked pixels cover."""
+    """`[lowest, highest]` in `unit`. Left out, it is all that the unmasked pixels cover."""
     azimuth_range: Range | None = None
-    """In degrees, within [-180, 180] or [0, 360]."""
+    """Rising limits in degrees, within [-180, 180] or within [0, 360]. `[150, 210]` crosses pyFAI's usual cut
+    at 180, and moves the cut to 0. Left out, it is the whole circle.
+    """
     solid_angle: bool = True
     """Correct for each pixel's solid angle."""
     polarization: Annotated[FiniteFloat, Field(ge=-1, le=1)] | None = None
-    """pyFAI's polarisation factor; left out, no correction."""
+    """pyFAI's polarisation factor: 1 is horizontal, -1 vertical and 0 unpolarised. Left out, there is no
+    correction.
+    """
     errors: Literal["poisson", "counts"] = "poisson"
-    """A pixel's variance is its counts: at least 1 with poisson, as in pyFAI, and at least 0 with counts."""
+    """A pixel's variance is its counts, but at least 1 with `poisson`, as in pyFAI, and at least 0 with
+    `counts`. Use `counts` for sparse frames: at 0.02 counts a pixel, `poisson` overstates the error 7 times.
+    """
     sectors: Annotated[Count, Field(ge=1, le=MAX_BINS)] | None = None
-    """Azimuthal bins, for a result in two dimensions."""
+    """Azimuthal bins, for a result in two dimensions. The limit also holds for `bins` times `sectors`."""
 
     @property
     def csr_split(self) -> str:

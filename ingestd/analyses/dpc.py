@@ -28,11 +28,13 @@ _RIM_PIXELS = 1e-9
 
 class DpcSettings(AnalysisSettings, MakesMaps):
     center: tuple[Coordinate, Coordinate] | None = None
-    """[row, column] of the undeflected beam. Left out, half the frame's shape, rounded down."""
+    """`[row, column]` of the undeflected beam. Left out, it is half the frame's shape, rounded down."""
     radius: Radius | None = None
-    """Use only the pixels this near to the centre. Left out, the whole frame."""
+    """Use only the pixels this near to the centre, or nearer. Left out, the whole frame counts."""
     rotation: FiniteFloat = 0.0
-    """Degrees from the detector's axes to the scan's, as LiberTEM's scan_rotation."""
+    """Degrees from the detector's axes to the scan's. This is LiberTEM's `scan_rotation`, and py4DSTEM
+    reports its negative.
+    """
     flip_y: bool = False
     """Reverse the detector's rows, before the rotation."""
 
@@ -42,6 +44,8 @@ class DpcSettings(AnalysisSettings, MakesMaps):
 
 
 class Dpc(Analysis[DpcSettings], HasHostStage):
+    """Differential phase contrast: how far the sample deflects the beam over a scan, and the phase."""
+
     Settings = DpcSettings
 
     def prepare(self, feed: Feed) -> Plan:

@@ -21,10 +21,14 @@ if TYPE_CHECKING:
 
 class ImageSettings(AnalysisSettings):
     every: Annotated[Count, Field(ge=1, lt=2**63)] = 1
+    """Take only the frames whose number is a multiple of this."""
     bin: Annotated[Count, Field(ge=1, le=65536)] = 1
+    """Average squares of this many pixels a side."""
 
 
 class Image(Analysis[ImageSettings]):
+    """Every n-th frame, as it was sent or corrected and binned."""
+
     Settings = ImageSettings
 
     def prepare(self, feed: Feed) -> Plan:

@@ -30,6 +30,8 @@ _MAX_AUTOMATIC_GROUP = 256
 
 
 class UserKernel(Analysis[KernelSettings]):
+    """What your own OpenCL kernel computes for each frame."""
+
     Settings = KernelSettings
 
     def __init__(self, settings: KernelSettings) -> None:

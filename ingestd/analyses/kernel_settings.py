@@ -43,23 +43,29 @@ def measure(extent: int | str, shape: Shape) -> int:
 
 
 class OutputSettings(Section):
+    """An array with a row for each frame."""
+
     shape: Annotated[list[Extent], BeforeValidator(as_list), Field(max_length=8)] = Field(
         default_factory=list
     )
-    """Of one frame's values; left out, there is one."""
+    """The shape of one frame's values, in numbers or the words `rows`, `columns` and `pixels`. Left out,
+    there is one value.
+    """
     dtype: (
         Literal["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float32"] | None
     ) = None
-    """Left out, the type that the kernel declares."""
+    """The type is the one that the kernel declares, and is only checked against this."""
     unit: str | None = None
+    """The unit to publish with the array."""
 
 
 class ParameterSettings(Section):
     """A number or a list may stand for `{value: ...}`."""
 
     value: int | float | Annotated[list[int | float], Field(min_length=1)] | None = None
+    """A number or a list of numbers."""
     image: PerChannelFile | None = None
-    """A file with a value for each pixel."""
+    """An image of the frames' shape, with a value for each pixel."""
 
     @model_validator(mode="after")
     def _check_one_kind(self) -> Self:
@@ -88,18 +94,21 @@ _ParameterValue = Annotated[
 
 class KernelSettings(AnalysisSettings):
     file: FilePath
-    """The OpenCL C source."""
+    """The source, in OpenCL C 1.2. It cannot `#include` other files of yours."""
     kernel: str | None = None
-    """Its name, where the file has several."""
+    """The kernel's name, where the file has several."""
     outputs: dict[str, OutputSettings]
-    """By the names of the kernel's parameters."""
+    """The arrays that it fills, by the names of the kernel's parameters."""
     parameters: dict[str, _ParameterValue] = Field(default_factory=dict)
+    """The values that it reads, by the names of the kernel's parameters."""
     work_items: Extent = "pixels"
-    """How many run on each frame."""
+    """How many work-items run on each frame: a number, `rows`, `columns` or `pixels`."""
     group_size: _Positive | None = None
-    """Work-items in a work-group, for a kernel that uses local memory."""
+    """Work-items in a work-group, for a kernel that uses `local` memory. It must divide `work_items`."""
     frame_shape: tuple[_Positive, _Positive] | None = None
-    """[rows, columns], for a kernel that suits no other."""
+    """The only `[rows, columns]` that the kernel is written for. Frames of another shape are dropped. Set it
+    if the kernel has fixed pixel positions or sizes in it.
+    """
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

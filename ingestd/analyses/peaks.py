@@ -39,33 +39,35 @@ Positive = Annotated[float, Field(gt=0, le=1e9)]
 
 class PeaksSettings(AnalysisSettings):
     poni: PerChannelFile | None = None
-    """A pyFAI geometry, which the rings follow."""
+    """pyFAI's geometry file. Rings then follow the scattering angle, also on a tilted detector."""
     center: PerChannel[tuple[Coordinate, Coordinate]] | None = None
-    """Instead of `poni`: the beam's row and column, for circular rings."""
+    """The beam's `[row, column]`, for circular rings. It may lie off the frame."""
     radial_range: tuple[float, float] | None = None
-    """Search only here: q in nm^-1 with `poni`, pixels with `center`."""
+    """Search only in `[lowest, highest]`: q in nm^-1 with `poni`, and pixels with `center`."""
     snr: Positive = 6.0
     """The least signal-to-noise ratio of a spot, over its 3 x 3 central pixels."""
     pixel_snr: Positive = 3.0
     """A pixel is strong when it is more than this many times the noise above its background."""
     min_pixels: Annotated[Count, Field(ge=1)] = 2
-    """The least number of strong pixels in a spot's window."""
+    """The least number of strong pixels in a spot's window. 2 turns away most lone hot pixels. Use 1 if spots
+    fall on a single pixel.
+    """
     radius: Annotated[Count, Field(ge=1, le=16)] = 2
     """A spot's window reaches this many pixels to each side of its maximum."""
     noise_floor: Annotated[float, Field(ge=1e-9, le=1e9)] = 1.0
-    """Added in quadrature to each ring's deviation. Set it to what one photon is worth."""
+    """This is added in quadrature to each ring's deviation. Set it to what one photon is worth."""
     min_peaks: Annotated[Count, Field(ge=1, lt=2**31)] = 10
     """A frame with this many spots is a hit."""
     max_peaks: Annotated[Count, Field(ge=1, le=16384)] = 2048
     """The longest list. A frame with more spots keeps the strongest, and is flagged."""
     ring_width: Annotated[float, Field(ge=0.25, le=1e6)] = 1.0
-    """In pixels."""
+    """A ring's width in pixels. With `poni`, a pixel is the median angle between neighbours."""
     ring_sample: Annotated[Count, Field(ge=MIN_RING_PIXELS, le=4096)] = 512
     """At most this many pixels of a ring measure its background."""
     clip: Annotated[float, Field(ge=2, le=1e9)] = 3.0
     """Pixels more than this many times the noise from their ring's mean leave the background."""
     clip_cycles: Annotated[Count, Field(ge=0, le=100)] = 5
-    """How often, at most."""
+    """How often that clipping is applied, at most."""
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -81,6 +83,8 @@ class PeaksSettings(AnalysisSettings):
 
 
 class Peaks(Analysis[PeaksSettings]):
+    """The Bragg spots of every frame, and a flag for hits. It needs either `poni` or `center`."""
+
     Settings = PeaksSettings
 
     def __init__(self, settings: PeaksSettings) -> None:

@@ -43,18 +43,23 @@ Radius = Annotated[float, Field(ge=0, le=_MAX_COORDINATE)]
 
 
 class Rect(Section):
+    """A rectangle of whole pixels."""
+
     rows: _Span
-    """[first, one past the last]."""
+    """`[first, one past the last]`."""
     columns: _Span
+    """`[first, one past the last]`."""
 
 
 class Annulus(Section):
-    """The pixels with inner <= distance < outer."""
+    """The pixels with `inner` <= distance < `outer`."""
 
     center: tuple[Coordinate, Coordinate]
-    """[row, column]."""
+    """`[row, column]`, where the first pixel's centre is `[0, 0]`. It may lie off the frame."""
     inner: Radius = 0
+    """The inner radius, in pixels."""
     outer: Radius
+    """The outer radius, in pixels."""
 
     @model_validator(mode="after")
     def _check_radii(self) -> Self:
@@ -64,10 +69,12 @@ class Annulus(Section):
 
 
 class Region(Section):
+    """Exactly one of these kinds. A rectangle or an annulus is cut off at the frame's edge."""
+
     rect: Rect | None = None
     annulus: Annulus | None = None
     weights: PerChannelFile | None = None
-    """An image of the frames' shape, by which each pixel is multiplied."""
+    """An image of the frames' shape, by which each pixel is multiplied. Weights may be negative."""
 
     @model_validator(mode="after")
     def _check_one_kind(self) -> Self:
@@ -78,10 +85,11 @@ class Region(Section):
 
 class RegionsSettings(AnalysisSettings, MakesMaps):
     regions: dict[str, Region]
-    """Name -> region, in the order of the results."""
+    """The regions by name, in the order of the results. They may overlap."""
     center_of_mass: bool = False
+    """Also compute each region's centre of mass."""
     scan: ScanShape | None = None
-    """[rows, columns] or ROWSxCOLUMNS of a plain raster, in the place of the top-level scan."""
+    """`[rows, columns]` or `ROWSxCOLUMNS` of a plain raster, in the place of the top-level `scan`."""
 
     def _bytes_per_position(self) -> int:
         return len(self.regions) * (24 if self.center_of_mass else 8)
@@ -98,6 +106,8 @@ class RegionsSettings(AnalysisSettings, MakesMaps):
 
 
 class Regions(Analysis[RegionsSettings], HasHostStage):
+    """Sums and centres of mass over parts of each frame: ROI counters and virtual detectors."""
+
     Settings = RegionsSettings
 
     def __init__(self, settings: RegionsSettings) -> None:

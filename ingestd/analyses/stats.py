@@ -26,6 +26,8 @@ _FLOAT_TILE = np.dtype([("sum", "f4"), ("residue", "f4"), ("max", "f4"), ("count
 
 
 class Stats(Analysis[AnalysisSettings]):
+    """Each frame's sum, maximum, and numbers of valid and saturated pixels."""
+
     def prepare(self, feed: Feed) -> Plan:
         return _StatsPlan(feed)
 

@@ -13,7 +13,11 @@ if TYPE_CHECKING:
 
 
 def check(config: Annotated[Path, typer.Argument(help="The YAML configuration.")]) -> None:
-    """Validate a configuration and the files that it names, and try out your own code. Opens no port."""
+    """Validate a configuration and the files that it names, and try out your own code. Opens no port.
+
+    It also prints the most memory that the daemon can take. A mistake is named with its file and line, and
+    gives exit status 78.
+    """
     from ingestd.analyses.registry import SETTINGS_BY_TYPE, runs_users_kernels
     from ingestd.cli.memory_bound import data_path_bound, memory_bound, output_bound
     from ingestd.config.load import load_config

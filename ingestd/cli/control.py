@@ -36,7 +36,10 @@ def prepare(
     address: _Address = _DEFAULT,
     token_file: TokenFile = None,
 ) -> None:
-    """Say what the next series is, and print its id once the daemon is ready for it."""
+    """Say what the next series is, and print its id once the daemon is ready for it.
+
+    A VALUE is read as JSON, or else as text.
+    """
     series = _control(address, token_file).prepare(
         name,
         sample,

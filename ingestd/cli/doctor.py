@@ -12,7 +12,10 @@ _EXPECTED_UPLOAD_BYTES_PER_S = 12.5e9
 
 
 def doctor() -> None:
-    """List the OpenCL devices, run a kernel on each, measure uploads, and say how to mend what is wrong."""
+    """List the OpenCL devices, run a kernel on each, measure uploads, and say how to mend what is wrong.
+
+    The exit status is 1 if no device works.
+    """
     from ingestd.device.loader import prepare_opencl_environment
 
     prepare_opencl_environment()

@@ -41,7 +41,11 @@ def export(
         float | None, typer.Option(help="In angstroms, for a file that does not have it.")
     ] = None,
 ) -> None:
-    """Write a saved series' I(q) or mean image in a format that other programs read."""
+    """Write a saved series' I(q) or mean image in a format that other programs read.
+
+    If one of the names is taken, no file is written. The series' warnings and losses are printed, and the
+    exit status is still 0.
+    """
     from ingestd.cli.progress import say
     from ingestd.files.export.axis import radial_axis
     from ingestd.files.export.image import write_image

@@ -37,7 +37,11 @@ def init(
 
 
 def schema() -> None:
-    """Print the configuration's JSON Schema, with every installed analysis, for editors."""
+    """Print the configuration's JSON Schema, with every installed analysis, for editors.
+
+    Save it as `ingestd.schema.json`. Editors that use yaml-language-server then complete keys in a file whose
+    first line is `# yaml-language-server: $schema=ingestd.schema.json`.
+    """
     from ingestd.analyses.registry import SETTINGS_BY_TYPE
     from ingestd.config.load import json_schema
 

@@ -31,6 +31,7 @@ app = typer.Typer(
     help="Detector frames from ZeroMQ, through a GPU, to live results.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode="markdown",
     pretty_exceptions_enable=False,
 )
 

@@ -20,7 +20,18 @@ def pedestal(
         int | None, typer.Option(min=1, help="Stop after this many series, not after all three gain stages.")
     ] = None,
 ) -> None:
-    """Make a JUNGFRAU's pedestals from dark series, live or from files."""
+    """Make a JUNGFRAU's pedestals from dark series, live or from files.
+
+    Live, it ends once every port has had all three gain stages and has ended a series. It gives up on ports
+    that are silent for `input.idle_timeout` after another is done. After SIGINT or SIGTERM it writes what has
+    come, if that is usable.
+
+    A file belongs to the port that it names itself, or to that of `PORT=FILE`. Otherwise give one file for
+    each endpoint, in their order, or any number for a single endpoint. A capture without its header must be
+    named `*.zmqcap`.
+
+    An unusable run gives the picture, no pedestal file, and exit status 1.
+    """
     stop = stop_on_signal()
     from ingestd.cli.progress import say
     from ingestd.files.new_files import create_file

@@ -42,7 +42,15 @@ def process(
         ),
     ] = None,
 ) -> None:
-    """Analyse the frames in files as a daemon would, and write a NeXus file for each series."""
+    """Analyse the frames in files as a daemon would, and write a NeXus file for each series.
+
+    Each series becomes `STEM.nxs`, after its first file. Where that name is taken, `-2`, `-3` and so on is
+    added.
+
+    The exit status is 1 if a file could not be opened, the settings did not fit it, a frame or an analysis
+    failed, or the device or the disk did. Only the last two stop the other series. It is 78 for a mistake in
+    the configuration, and 130 after SIGINT or SIGTERM.
+    """
     from ingestd.device.loader import prepare_opencl_environment
 
     prepare_opencl_environment()

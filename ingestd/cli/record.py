@@ -27,7 +27,11 @@ def record(
     key: Key = None,
     server_key: ServerKey = None,
 ) -> None:
-    """Write a stream to a capture file, byte for byte, until stopped."""
+    """Write a stream to a capture file, byte for byte, until stopped.
+
+    A detector's PUSH socket deals its messages out among its receivers, so a recorder beside a daemon takes
+    frames away from it. Record the daemon's `output.forward` instead.
+    """
     exit_on_signal()
     import zmq
 

@@ -37,7 +37,15 @@ def replay(
     bind: Bind = True,
     receivers: Receivers = 1,
 ) -> None:
-    """Be a detector: send a capture file, or the images of an HDF5 file."""
+    """Be a detector: send a capture file, or the images of an HDF5 file.
+
+    A capture is sent byte for byte, and one of slsReceiver needs `--socket pub`. If it is cut short, its
+    whole messages are sent and the exit status is 1.
+
+    An HDF5 file is one series. Chunks go out as they are stored where the format has their encoding, and
+    otherwise uncompressed. The DECTRIS formats carry the file's mask and metadata, and only `dectris-v2` has
+    several channels. A warning names what the format leaves out.
+    """
     exit_on_signal()
     from ingestd.cli.progress import say
     from ingestd.simulator.sender import Sender, StoppedError

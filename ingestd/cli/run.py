@@ -29,10 +29,15 @@ def run(
     config: Annotated[Path, typer.Argument(help="The YAML configuration.")],
     log_format: Annotated[
         LogFormat,
-        typer.Option(envvar="INGESTD_LOG_FORMAT", case_sensitive=False, help="json is one object a line."),
+        typer.Option(
+            envvar="INGESTD_LOG_FORMAT", case_sensitive=False, help="text, or json for one object a line."
+        ),
     ] = LogFormat.TEXT,
 ) -> None:
-    """Run the daemon until SIGTERM or SIGINT. SIGHUP reloads its analyses and corrections."""
+    """Run the daemon until SIGTERM or SIGINT. SIGHUP reloads its analyses and corrections.
+
+    The exit status is 0 after a stop, 78 for a mistake in the configuration, and 1 after any other failure.
+    """
     block_hangups()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))

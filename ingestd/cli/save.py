@@ -21,7 +21,14 @@ def save(
     key: Key = None,
     server_key: ServerKey = None,
 ) -> None:
-    """Write a daemon's results to NeXus/HDF5, a file for each series, until stopped."""
+    """Write a daemon's results to NeXus/HDF5, a file for each series, until stopped.
+
+    A file is named as in `series_000007.nxs`, with `-2`, `-3` and so on where that is taken. `output.publish`
+    drops what this command is too slow for, and `output.push` drops nothing.
+
+    Messages of later series that have reached it when it stops are lost to the next reader of `output.push`,
+    so keep one `save` running for a whole scan.
+    """
     exit_on_signal()
     from ingestd.cli.progress import say, show_progress
     from ingestd.cli.reading import messages_until, report_unread

@@ -54,7 +54,9 @@ def simulate(
             help="Different frames to cycle through. Left out: 8 for powder, crystal and jungfrau, else all.",
         ),
     ] = None,
-    header_detail: Annotated[str, typer.Option(help="none, basic, or all, which sends the mask.")] = "basic",
+    header_detail: Annotated[
+        str, typer.Option(help="Of DECTRIS: none, basic, or all, which sends the mask.")
+    ] = "basic",
     socket: Annotated[SendingSocket | None, typer.Option(help="Left out: pub for sls, else push.")] = None,
     bind: Bind = True,
     receivers: Receivers = 1,
@@ -64,14 +66,29 @@ def simulate(
     monitor: Annotated[
         float | None,
         typer.Option(
-            help="Let the beam swing about this intensity, such as 1, and send it as each frame's i0."
+            help="Let the beam swing by 30% about this intensity, such as 1, and send it as each frame's i0."
         ),
     ] = None,
     write_calibration: Annotated[
         Path | None, typer.Option(help="Write the pattern's calibration files to this folder; send nothing.")
     ] = None,
 ) -> None:
-    """Be a detector: send synthetic frames in any input format."""
+    """Be a detector: send synthetic frames in any input format.
+
+    Unlike a detector, it drops nothing: it waits for its receivers, and exits once all is delivered. A signal
+    ends the series as an abort does. Port `*` takes a free port, and several ports are consecutive. These are
+    the patterns, with their usual shapes:
+
+    - `powder` (2162 x 2068) has the rings of LaB6 at 1 Å, with Poisson noise and module gaps.
+    - `crystal` adds Bragg spots on even frames.
+    - `stem` (96 x 96) has a bright disc that shifts and dims over a square scan of `--distinct` positions.
+    - `jungfrau` (512 x 1024) is `crystal` without gaps, as raw three-gain words. Its darks have 8 ADU of
+      noise.
+    - `buffer` (192 x 192) is a solvent's small-angle scattering, and `spheres` adds spheres of radius 3 nm.
+    - `speckle` (96 x 96) has g2 = 1 + exp(-lag q² / 8), with the lag in frames and q in 1/nm. With
+      `--distinct` below `--count` the field repeats, and this holds only for lags well below half of
+      `--distinct`.
+    """
     exit_on_signal()
     from ingestd.cli.progress import say, show_progress
     from ingestd.simulator import calibration, jungfrau, small_angle

@@ -27,7 +27,14 @@ def watch(
     key: Key = None,
     server_key: ServerKey = None,
 ) -> None:
-    """Print a daemon's results as they come."""
+    """Print a daemon's results as they come.
+
+    Each array is shown as the range of its values. A line begins with `[N lost]` where messages of that topic
+    were missed, and with `[daemon restarted]` after a restart.
+
+    In JSON a message has `topic`, `header`, `arrays`, `lost` and `restarted`. NaN and infinities are null
+    there, and so is an array of over 65,536 values.
+    """
     exit_on_signal()
     from itertools import islice
 

@@ -13,13 +13,13 @@ from ingestd.errors import ConfigError
 
 
 class OutputCurve(Section):
-    """Encrypts publish, push and forward, and admits only listed readers."""
+    """Encrypts `publish`, `push` and `forward`, and admits only listed readers."""
 
     # These are paths, never keys, so that settings can be published and saved as they are.
     key: FilePath
-    """The daemon's secret certificate, NAME.key_secret."""
+    """The daemon's secret certificate, `NAME.key_secret`."""
     readers: FolderPath
-    """A folder with each reader's public certificate, NAME.key."""
+    """A folder with each reader's public certificate, `NAME.key`."""
 
     @field_validator("key", mode="before")
     @classmethod
@@ -41,12 +41,12 @@ class OutputCurve(Section):
 
 
 class HttpSettings(Section):
-    """Where the dashboard, /metrics, /status and /healthz are served."""
+    """Where the dashboard, `/metrics`, `/status` and `/healthz` are served."""
 
     address: HttpAddress
-    """HOST:PORT; a lone port is on loopback."""
+    """`HOST:PORT`. A lone port is on loopback, and `0.0.0.0:8560` is on every interface."""
     token_file: FilePath | None = None
-    """A file with the secret that every request, except for /healthz, must then carry."""
+    """A file with the secret that every request, except for `/healthz`, must then carry."""
 
     @model_serializer(mode="wrap")
     def _plain_without_token(self, as_map: SerializerFunctionWrapHandler) -> Any:

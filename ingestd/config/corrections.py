@@ -87,13 +87,17 @@ class Jungfrau(Section):
     """JUNGFRAU's three-gain conversion from raw words to energy or photons."""
 
     pedestal: PerChannel[Pedestal]
-    """One file with all gain stages, or three files."""
+    """The pedestals in ADU: one file with a plane for each gain stage, or three files for G0, G1 and G2."""
     gain: PerChannel[Gain]
-    """ADU per keV: a file, or three numbers."""
+    """The gains in ADU per keV: one file with a plane for each stage, or three numbers, typically `[41,
+    -1.44, -0.115]`.
+    """
     photon_energy: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
-    """In keV. With it pixels are photons; without it, keV."""
+    """In keV, or with the unit `eV`. With it, pixels are in photons, and without it in keV."""
     high_gain: bool = False
-    """The detector runs with HG0 in the place of G0."""
+    """The detector runs with HG0 in the place of G0. Frames whose header gives the other mode are dropped,
+    since the pedestals may have been taken in either.
+    """
     track: Annotated[Count, Field(ge=2, le=1_000_000)] | None = None
     """Follow the drift of G0's pedestal, as an average over this many frames."""
 
@@ -105,22 +109,27 @@ class Jungfrau(Section):
 
 
 class Corrections(Section):
-    """What is done to each pixel before any analysis."""
+    """What is done to each pixel before any analysis.
+
+    A channel that a map of files leaves out goes without that correction.
+    """
 
     mask: PerChannelFile | None = None
-    """Non-zero is bad. Joined with the stream's own mask."""
+    """An image in which every pixel that is not 0 is bad. It is joined with the stream's own mask."""
     stream_mask: bool = True
-    """With false, the mask in a start message or a data file is not applied."""
+    """With `false`, the mask in a start message or a data file is not applied."""
     dark: PerChannelFile | None = None
-    """Subtracted."""
+    """An image that is subtracted."""
     flat: PerChannelFile | None = None
-    """Divided by."""
+    """An image that is divided by, as in pyFAI. Pixels whose flat is not positive are invalid."""
     valid_range: Annotated[
         tuple[RangeLimit, RangeLimit], _items(2, "[lowest, highest], with null for no limit")
     ] = (None, None)
-    """Raw values outside [lowest, highest] are invalid."""
+    """`[lowest, highest]`, with `null` for no limit. Raw values outside it are invalid."""
     invalid_values: InvalidValues = "auto"
-    """auto, or a list of numbers, min and max."""
+    """Raw values that mark a pixel as invalid: a list of up to 60 numbers, `min` and `max` (of the pixel
+    type), or `[]` for none. `auto` follows the sender's own flags, and a list turns those off.
+    """
     jungfrau: Jungfrau | None = None
 
     @model_validator(mode="after")

@@ -15,7 +15,9 @@ class Placement(Section):
     """Where one port's pixels lie in the assembled frame."""
 
     origin: tuple[Pixels, Pixels]
-    """The first row and column that they take up."""
+    """The first `[row, column]` that the port takes up after it is turned. Half a module takes up 257 rows,
+    and an EIGER's port 515 columns.
+    """
     rotate: Annotated[Count, Field(lt=360)] = 0
     """0, 90, 180 or 270 degrees, in the sense of NumPy's rot90."""
 
@@ -38,9 +40,11 @@ class Detector(Section):
     """Joins the ports of a PSI detector into one frame."""
 
     modules: Modules
-    """auto, which follows the headers, or a place for each port."""
+    """`auto`, which follows the headers, or a list with a place for each endpoint, or for each of
+    slsFrameSynchronizer's `udpPorts`.
+    """
     gaps: tuple[Pixels, Pixels] = (36, 8)
-    """The rows and columns between modules, with auto."""
+    """The rows and columns between modules, with `modules: auto`."""
     double_pixels: Literal["keep", "mask", "split"] = "keep"
     """What becomes of the large pixels on the inner edges of chips."""
     wait: Annotated[Duration, Field(gt=0)] = 0.5

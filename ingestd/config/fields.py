@@ -215,9 +215,9 @@ class AnalysisSettings(Section):
     """The keys that every analysis has. Each type adds its own in a subclass."""
 
     type: str
-    """Which analysis this is."""
+    """Which analysis this is. It may be left out if the name is a type."""
     channels: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)] | None = None
-    """The channels to run on; left out, all of them."""
+    """The channels to run on. Left out, it runs on all of them."""
 
     def _needs_one_device(self) -> str | None:
         """Why the workers of a cluster cannot share this analysis, if they cannot."""

@@ -37,15 +37,19 @@ class Files(Section):
     """Each series' frames as NXmx, and its results beside them."""
 
     folder: FolderPath
-    """Nothing is written outside it."""
+    """The folder for all files. It is made at the start if need be, and nothing is written outside it."""
     name: Annotated[str, AfterValidator(check_template)] = "series_{series:06}"
-    """Below the folder, with {series}, {sample}, {date}, {time} and {metadata.PATH}."""
+    """The files' name below the folder, where slashes make subfolders. It may hold `{series}` (the sender's
+    number, or `unnumbered`), `{sample}`, `{date}` and `{time}` (when the series opened, in local time), and
+    `{metadata.PATH}` (a value of the start message, or `unknown`). Special characters in these values become
+    `_`.
+    """
     frames: Annotated[str, BeforeValidator(check_frames)] = ALL_FRAMES
-    """all, none, or ANALYSIS.ARRAY: a per-frame flag such as spots.hit."""
+    """Which frames to keep: `all`, `none`, or those flagged by a per-frame array such as `spots.hit`."""
     pixels: Literal["raw", "photons"] = "raw"
-    """raw, as the detector sent them, or a JUNGFRAU's converted to photons and rounded."""
+    """`raw` is as the detector sent them. `photons` converts a JUNGFRAU's, and needs its `photon_energy`."""
     frames_per_file: Annotated[Count, Field(ge=1, le=MAX_FRAMES_PER_FILE)] | None = None
-    """Left out, as many as have 4 GiB of pixels."""
+    """The most frames in a data file. Left out, as many as have 4 GiB of pixels, up to 262,144."""
     sample: str = "unknown"
     """The sample's name, unless a series is prepared with one."""
     instrument: str = "unknown"
@@ -53,9 +57,9 @@ class Files(Section):
     source: str = "unknown"
     """The facility's name."""
     sensor_material: str | None = None
-    """For a detector that does not announce it, as in Si or CdTe."""
+    """The sensor's material, such as Si or CdTe, for a detector that does not announce it."""
     sensor_thickness: Annotated[float, Field(gt=0, lt=0.1)] | None = None
-    """In metres, for a detector that does not announce it."""
+    """The sensor's thickness in metres, for a detector that does not announce it."""
     rotation_axis: tuple[float, float, float] = (-1.0, 0.0, 0.0)
     """The goniometer's axis in a rotation scan: x to the left, y up, z along the beam."""
 

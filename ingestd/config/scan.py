@@ -53,19 +53,21 @@ class Scan(Section):
     """A raster in which a frame's number gives its position, or a grid in which two of its fields do."""
 
     shape: ScanShape
-    """[rows, columns] or ROWSxCOLUMNS, without flyback."""
+    """`[rows, columns]` or `ROWSxCOLUMNS`, without flyback."""
     flyback: Annotated[Count, Field(ge=0, lt=2**31)] = 0
-    """How many frames after each row belong to no position."""
+    """How many frames after each row belong to no position. The last row may lack them."""
     serpentine: bool = False
     """The second row, and every other one from there, runs backwards."""
     step: _Steps | None = None
-    """The distance between positions, such as 0.2 nm; or that between rows and that between columns."""
+    """The distance between positions, such as `0.2 nm`, or `[between rows, between columns]`. The unit is
+    `pm`, `angstrom`, `nm`, `um`, `mm`, `cm` or `m`. Left out, a raster's axes count positions.
+    """
     x: str | None = None
-    """The field that gives a frame's column."""
+    """The field of the frames that gives each one's column, in the place of its number."""
     y: str | None = None
-    """The field that gives its row."""
+    """The field that gives each frame's row."""
     origin: tuple[FiniteFloat, FiniteFloat] | None = None
-    """[y, x] of the first position, in the unit of step."""
+    """`[y, x]` of the first position, in the unit of `step`. Left out, a raster begins at `[0, 0]`."""
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

@@ -76,7 +76,10 @@ CurveKey = Annotated[str, AfterValidator(_curve_key)]
 
 
 class Curve(Section):
-    """Keys for a sender that is a CURVE server."""
+    """Keys for a sender that is a CURVE server. They need `transport: libzmq`.
+
+    Each is 40 Z85 characters. Put it in single quotes, since Z85 includes `#`, `{` and `*`.
+    """
 
     server_key: CurveKey
     """The sender's public key."""
@@ -87,42 +90,53 @@ class Curve(Section):
 
 
 class Input(Section):
-    """Where frames come from."""
+    """Where frames come from. `ingestd process` needs no input."""
 
     endpoints: Addresses
-    """tcp://HOST:PORT or ipc://PATH: one, or a list."""
+    """The sender's address, `tcp://HOST:PORT` or `ipc://PATH`, or a list of them."""
     socket: Literal["pull", "sub"] = "pull"
-    """pull for a sender's PUSH socket, sub for its PUB socket."""
+    """`pull` for a sender's PUSH socket, and `sub` for its PUB socket."""
     bind: bool = False
     """Listen on the endpoints instead of connecting to them."""
     connections: Annotated[Count, Field(ge=1, le=MAX_CONNECTIONS)] = 1
-    """Connections to each endpoint."""
+    """Connections to each endpoint. More than one needs `socket: pull` and `bind: false`."""
     format: Literal["auto", "dectris-v1", "dectris-v2", "array", "sls"] = "auto"
-    """The wire format."""
+    """`auto` recognises each message's format. With a named one, other messages are unreadable."""
     transport: Literal["direct", "libzmq"] = "direct"
-    """direct reads from the socket into the ring; libzmq copies once and supports CURVE."""
+    """`direct` reads from the socket into the ring. `libzmq` copies each message once, and supports CURVE."""
     when_full: Literal["block", "drop"] = "block"
-    """Whether a full ring holds the sender back or costs frames."""
+    """With a full ring, `block` holds the sender back. `drop` skips the analysis of frames, and counts them
+    in the ledger.
+    """
     max_message_size: Annotated[Size, size_between(KIB)] = GIB
-    """Larger messages are skipped and counted."""
+    """Larger messages are skipped and counted. They are not forwarded."""
     start_wait: Duration = 2.0
-    """How long frames wait for a start message on another connection."""
+    """With several connections, how long frames wait for their series' start message."""
     end_wait: Duration = 1.0
-    """How long an ended series waits for missing frames."""
+    """After an end message or a newer start, how long an idle series waits for its missing frames."""
     idle_timeout: Annotated[Duration, Field(gt=0)] = 5.0
     """The silence that closes a series in a format with no end message."""
     heartbeat_timeout: Duration = 10.0
-    """The silence after which a sender that does not answer PING is given up; 0 for never."""
+    """The silence after which a connection is closed and made anew, or 0 for never. It applies to a sender
+    that knows ZMTP's PING, and to any that stops in mid-message. Time during which the input is held back
+    does not count. Other idle links, and all with `transport: libzmq`, rely on TCP's keepalive, which takes
+    about 30 s.
+    """
     every: Annotated[Count, Field(ge=1, le=MAX_EVERY)] = 1
-    """The sender streams only every n-th frame, so the others are not missing."""
+    """The sender streams only every n-th frame, so the others do not count as missing."""
     frame_fields: dict[str, str] = Field(default_factory=dict)
-    """Name -> dotted path of a number in a frame's appendix, user_data or header."""
+    """Names for numbers in each frame's appendix, `user_data` or header, with their dotted paths, as in `{i0:
+    monitor.counts}`. Each becomes an array in the results.
+    """
     streams: dict[str, SideStream] = Field(default_factory=dict)
-    """Name -> a sender of positions or monitors, which are joined to frames by number."""
+    """Other senders, by name, whose positions or monitors are joined to the frames."""
     copy_threads: Literal["auto"] | Annotated[Count, Field(le=MAX_COPY_THREADS)] = "auto"
-    """How many threads copy one connection's bytes into the ring; 0 leaves it to the receiving thread."""
+    """How many threads copy one connection's bytes into the ring, with `transport: direct`. 0 and 1 leave it
+    to the receiving thread. `auto` uses up to three, and only while one thread is the limit. It leaves three
+    cores free and one for each connection, or else keeps to `cpus`.
+    """
     cpus: Annotated[list[Count], BeforeValidator(as_list), Field(min_length=1)] | None = None
-    """The CPUs that receiving threads run on."""
+    """The CPUs that receiving and copy threads take in turn, as in `[2, 3]`. Left out, they use any."""
     curve: Curve | None = None
 
     @property
@@ -190,24 +204,33 @@ class Ring(Section):
     """The memory that messages are received into."""
 
     slots: Annotated[Count, Field(le=65536)] | None = None
-    """Left out, 4 for each connection, and at least 8."""
+    """Each connection needs 2. Left out, there are 4 for each connection, and at least 8."""
     slot_size: Annotated[Size, size_between(64 * KIB, GIB)] = 64 * MIB
-    """Bytes in a slot."""
+    """From 64 KiB to 1 GiB. A message part that is larger goes through ordinary memory, more slowly."""
     memory: Literal["auto", "pinned", "shared"] = "auto"
-    """The kind of host memory."""
+    """`pinned` slots are uploaded to the device. `shared` ones are read in place, by a device that shares the
+    host's memory. `auto` takes `shared` where the device can, except with `when_full: drop`.
+    """
     batch_size: Annotated[Size, size_between(KIB)] | None = None
-    """Decoded bytes in one launch; left out, it follows the device."""
+    """The most decoded bytes in one launch. Left out, it is 80 MiB on a CPU, and on a GPU 1 GiB or a
+    sixteenth of its memory, whichever is less.
+    """
 
 
 class Output(Section):
-    """The sockets that the daemon binds, and the files that it writes."""
+    """The sockets that the daemon binds, and the files that it writes.
+
+    A daemon needs at least one of `publish`, `push`, `forward` and `files`.
+    """
 
     publish: Address | None = None
-    """PUB: results for any number of readers; never holds the daemon up."""
+    """The address of a PUB socket with results for any number of readers. It never holds the daemon up."""
     push: Address | None = None
-    """PUSH: results without loss for one reader; holds the input back."""
+    """The address of a PUSH socket with results, without loss, for one reader. It holds the input back."""
     forward: Addresses = Field(default_factory=list)
-    """PUSH: every input message. One address, or one for each input connection."""
+    """The address of a PUSH socket with every input message, byte for byte. It holds the input back. To keep
+    the order of several input connections, list an address for each.
+    """
     files: Files | None = None
     curve: OutputCurve | None = None
     queue_size: Annotated[Size, size_between(KIB)] = 256 * MIB
@@ -218,9 +241,9 @@ class ControlSettings(Section):
     """Where macros prepare series, wait for their files, and reload."""
 
     address: HttpAddress
-    """HOST:PORT; a lone port is on loopback."""
+    """`HOST:PORT`. A lone port is on loopback."""
     token_file: FilePath | None = None
-    """A file with the secret that every request must then carry."""
+    """A file with the secret that every request must carry. Any address but loopback needs one."""
 
     @model_validator(mode="after")
     def _check_token(self) -> Self:
@@ -240,9 +263,11 @@ class Cluster(Section):
     """Several devices, on one host or many, as workers on Ray."""
 
     workers: Annotated[Count, Field(ge=1, le=MAX_WORKERS)]
-    """One for each device."""
+    """How many workers to run, normally one for each device."""
     address: str | None = None
-    """HOST:PORT of a running Ray cluster, or auto; left out, one is started on this host."""
+    """`HOST:PORT` of a running Ray cluster, or `auto` for the one that `ray start` has started here. Left
+    out, the daemon starts one of its own on this host.
+    """
 
     @field_validator("address")
     @classmethod
@@ -266,26 +291,35 @@ class BaseConfig(Section):
     input: Input | None = None
     ring: Ring = Ring()
     device: str = "auto"
-    """auto, gpu, cpu, or part of a device's name."""
+    """`auto` takes a GPU, a separate card before an integrated one, or else a CPU with a warning. `gpu` and
+    `cpu` take that kind or fail. Other text takes the first device whose name, or whose driver's name,
+    contains it. Among NVIDIA cards of one model, choose with `CUDA_VISIBLE_DEVICES`.
+    """
     detector: Detector | None = None
     corrections: Corrections = Corrections()
     analyses: dict[str, SerializeAsAny[AnalysisSettings]] = Field(
         default_factory=lambda: {DEFAULT_ANALYSIS: AnalysisSettings(type=DEFAULT_ANALYSIS)}
     )
-    """Name -> settings."""
+    """What is computed, as a map from a name to settings. A name takes up to 64 letters, digits, `_`, `-` and
+    `.`, and starts with neither `-` nor `.`. Left out, `stats` runs.
+    """
     scan: Annotated[Scan | None, BeforeValidator(as_scan)] = None
-    """Where on the sample each frame was taken, for maps and for the frames on disk."""
+    """Where on the sample each frame was taken. `[rows, columns]` is short for a shape alone."""
     output: Output = Output()
     http: Annotated[HttpSettings | None, BeforeValidator(_as_address_map)] = None
-    """HOST:PORT of the dashboard, /metrics, /status and /healthz, or a map with address and token_file."""
+    """`HOST:PORT` of the dashboard, `/metrics`, `/status` and `/healthz`, or a map. Left out,
+    none is served.
+    """
     control: Annotated[ControlSettings | None, BeforeValidator(_as_address_map)] = None
-    """HOST:PORT, or a map with address and token_file."""
+    """`HOST:PORT` at which macros prepare series, or a map. Left out, the daemon takes no requests."""
     reload: Literal["signal", "watch"] = "signal"
-    """Read the configuration again on SIGHUP, or also when it or a file that it names changes."""
+    """`signal` reloads `analyses`, `corrections` and `scan` on SIGHUP. `watch` also does so when this file
+    changes, or one that it names or links to.
+    """
     shutdown_timeout: Duration = 4.0
-    """How long the daemon drains after SIGTERM."""
+    """How long the daemon goes on processing and sending after SIGTERM or SIGINT."""
     device_timeout: Annotated[Duration, Field(gt=0)] = 30.0
-    """A batch that takes longer counts as hung."""
+    """A device that finishes nothing for this long has hung, and the daemon exits with status 1."""
     cluster: Cluster | None = None
 
     @model_validator(mode="before")

@@ -12,11 +12,11 @@ class SideStream(Section):
     """Positions or monitors from a sender other than the detector."""
 
     endpoint: Address
-    """The sender's address."""
+    """The sender's address. The daemon connects to it, and reconnects."""
     socket: Literal["pull", "sub"] = "pull"
-    """pull for a sender's PUSH socket, sub for its PUB socket."""
+    """`pull` for a sender's PUSH socket, and `sub` for its PUB socket."""
     fields: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)]
-    """The keys of its messages that become arrays in the results."""
+    """The keys of its messages that become arrays in the results. No other array may have their names."""
     wait: Duration = 2.0
     """How long a frame's results wait for its values."""
 

@@ -1,4 +1,4 @@
-"""The unit under a real systemd, in a container of the test's own."""
+"""The unit under a real systemd, in a container of the test's own. The service's tutorial installs it."""
 
 import contextlib
 import json
@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import ingestd
+from tests.docs.pages import steps
 from tests.harness import TIMEOUT_S, wait_until
 
 pytestmark = pytest.mark.skipif(
@@ -21,18 +22,12 @@ pytestmark = pytest.mark.skipif(
 UNSHARE = ["unshare", "--fork", "--kill-child", "--pid", "--mount", "--cgroup", "--net", "--ipc", "--uts"]
 INGESTD = [sys.executable, "-m", "ingestd"]
 UNIT = "ingestd@eiger"
-CONFIG = """\
-input: {endpoints: tcp://127.0.0.1:31001}
-output: {publish: ipc:///run/ingestd/eiger/results, files: {folder: /var/lib/ingestd/eiger}}
-ring: {slot_size: 4 MiB, batch_size: 16 MiB}
-http: 8560
-"""
+CONFIG = "/etc/ingestd/eiger.yaml"
 ASK_STATUS = (
     "import urllib.request as web; print(web.urlopen('http://127.0.0.1:8560/status').read().decode())"
 )
 QUICK = "[Service]\nWatchdogSec=5\nTimeoutAbortSec=0.1\nRestartSec=0\n"
 FILES = {
-    "etc/ingestd/eiger.yaml": CONFIG,
     "etc/ingestd/mine.py": "def analyse(batch):\n    return {'top': batch.pixels.max(axis=(1, 2))}\n",
     "etc/ingestd/bad.yaml": "inptu: {}\n",
     "etc/systemd/system/test.target": "[Unit]\nWants=systemd-journald.service\n",
@@ -47,11 +42,12 @@ FILES = {
 class Container:
     def __init__(self, init_pid):
         self._enter = ["nsenter", f"--target={init_pid}", "--pid", "--mount", "--net", "--ipc", "--uts"]
+        self.root = Path(f"/proc/{init_pid}/root")
 
-    def run(self, *command, check=True):
+    def run(self, *command, check=True, timeout=TIMEOUT_S):
         env = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
         done = subprocess.run(
-            [*self._enter, *command], capture_output=True, text=True, env=env, timeout=TIMEOUT_S, check=False
+            [*self._enter, *command], capture_output=True, text=True, env=env, timeout=timeout, check=False
         )
         assert not (check and done.returncode), f"{command}: {done.stderr}\n{self.journal()}"
         return done.stdout.strip()
@@ -116,26 +112,36 @@ def container(tmp_path):
                 outer.kill()
 
 
+def follow_the_tutorial(container, folder):
+    """This installation stands in for the one that the page makes with pip, which would need the network.
+
+    The picture is left in `folder`, from where `make pictures` copies it.
+    """
+    container.run("ln", "--symbolic", "--no-target-directory", sys.prefix, "/opt/ingestd")
+    *commands, (language, plot) = steps("service")
+    assert [language for language, _ in commands] == ["sh"] * len(commands) and language == "python"
+    printed = container.run("sh", "-ec", "".join(text for _, text in commands), timeout=3 * TIMEOUT_S)
+    assert "/var/lib/ingestd/eiger/first_master.h5" in printed.splitlines()
+    assert "20 received, 20 processed" in printed
+    container.run("env", "--chdir=/run", "/opt/ingestd/bin/python", "-c", plot + "assert len(frames) == 20")
+    shutil.copy(container.root / "run/service.png", folder)
+
+
 @pytest.mark.timeout(300)
-def test_the_installed_unit_from_start_to_stop(container):
+def test_the_installed_unit_from_start_to_stop(container, tmp_path):
     run, show = container.run, container.show
-    run(*INGESTD, "unit", "--install")
-    run("systemd-sysusers")
-    run("systemctl", "daemon-reload")
-    run("systemctl", "start", UNIT)
+    follow_the_tutorial(container, tmp_path)
+    assert show("UnitFileState") == "enabled"
 
     pid = show("MainPID")
     process = dict(line.split(":", 1) for line in run("cat", f"/proc/{pid}/status").splitlines())
     assert set(process["Uid"].split()) == {run("id", "-u", "ingestd")} != {"0"}
     assert [int(process[name], 16) for name in ("CapBnd", "NoNewPrivs", "Seccomp")] == [0, 1, 2]
     assert run("ls", "/var/cache/ingestd/eiger")
-    assert run("stat", "--format=%A %G", "/run/ingestd/eiger/results") == "srwxrwx--- ingestd"
-
-    run(*INGESTD, "simulate", "--shape=64x64", "--count=20")
     wait_until(lambda: "20 processed" in show("StatusText"), "the status line")
     wait_until(lambda: "is saved: 20 written" in container.journal(f"--unit={UNIT}"), "the files")
-    assert "series_000001_master.h5" in run("ls", "/var/lib/ingestd/eiger")
-    run("sh", "-c", "echo 'analyses: {python: {function: mine.py:analyse}}' >> /etc/ingestd/eiger.yaml")
+
+    run("sed", "-i", "s|totals: {type: stats}|python: {function: mine.py:analyse}|", CONFIG)
     run("systemctl", "reload", UNIT)
     wait_until(lambda: "reloaded: config" in container.journal(f"--unit={UNIT}"), "the reload")
     wait_until(lambda: show("ActiveState") == "active", "the end of the reload")
@@ -144,9 +150,11 @@ def test_the_installed_unit_from_start_to_stop(container):
     run(*INGESTD, "simulate", "--shape=64x64", "--count=30")
     wait_until(lambda: ", complete: 30 received" in container.journal(f"--unit={UNIT}"), "the function")
 
+    run("sed", "-i", "s|tcp://127.0.0.1:5560|ipc:///run/ingestd/eiger/results|", CONFIG)
     run("sh", "-c", f"kill -STOP {pid}")
     wait_until(lambda: (show("NRestarts"), show("ActiveState")) == ("1", "active"), "the watchdog's restart")
     assert "Watchdog timeout" in container.journal()
+    assert run("stat", "--format=%A %G", "/run/ingestd/eiger/results") == "srwxrwx--- ingestd"
     run("systemctl", "stop", UNIT)
     assert (show("Result"), show("ExecMainStatus")) == ("success", "0")
     assert "not writable" not in container.journal()

@@ -29,6 +29,8 @@ _runners: WeakValueDictionary[Code, Runner] = WeakValueDictionary()
 
 
 class PythonFunction(Analysis[PythonSettings]):
+    """What your own function computes from batches of frames, in a process of its own."""
+
     Settings = PythonSettings
 
     runner: Runner

@@ -28,10 +28,16 @@ def _split(written: object) -> object:
 
 class PythonSettings(ImageSettings):
     function: Annotated[Function, BeforeValidator(_split), WithJsonSchema({"type": "string"})]
-    """A file and a function in it, as in mine.py:analyse."""
+    """A file and a function in it, as in `mine.py:analyse`. The file can import installed packages, and
+    modules in its own folder.
+    """
     frame_shape: tuple[_Positive, _Positive] | None = None
-    """The only rows and columns that the function is written for, before binning."""
+    """The only `[rows, columns]` that the function is written for, before binning. Frames of another shape
+    are dropped.
+    """
     timeout: Annotated[Duration, Field(gt=0, le=86400)] = 10.0
-    """A call that takes longer is taken for hung."""
+    """A call that takes more seconds is ended. Batches are divided by the measured speed, so this need only allow
+    for one frame.
+    """
     memory: Annotated[Size, size_between(256 * MIB, 2**50)] = 4096 * MIB
     """The most that its process may allocate."""

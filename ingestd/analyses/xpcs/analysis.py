@@ -28,6 +28,8 @@ _LABELS_NAMED = 8
 
 
 class Xpcs(Analysis[XpcsSettings]):
+    """The intensity autocorrelation g2 of each region, by the multi-tau method."""
+
     Settings = XpcsSettings
 
     def __init__(self, settings: XpcsSettings) -> None:

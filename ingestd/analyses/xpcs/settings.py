@@ -12,19 +12,25 @@ MAX_REGIONS = 4096
 
 class XpcsSettings(AnalysisSettings):
     labels: PerChannelFile | None = None
-    """An image with the number of each pixel's region, and 0 for none."""
+    """An image with the number of each pixel's region, and 0 for none. There may be 4,096 regions."""
     poni: PerChannelFile | None = None
     """pyFAI's geometry file, for rings in place of `labels`."""
     edges: Annotated[list[FiniteFloat], Field(min_length=2, max_length=MAX_REGIONS + 1)] | None = None
-    """With `poni`: the rings' limits, in `unit`."""
+    """With `poni`, the rings' rising limits. A pixel goes by its centre, and a ring includes
+    its lower limit.
+    """
     unit: str = "q_nm^-1"
-    """One of pyFAI's radial units."""
+    """The unit of `edges`, which is one of pyFAI's radial units."""
     buffers: Annotated[Count, Field(ge=2, le=32)] = 8
-    """The lags of the first level. Each further level has half as many."""
+    """An even number. The first level has the lags 0 to `buffers` - 1. Each further level averages frames in
+    pairs, and adds half as many lags: 8, 10, 12, 14, 16, 20 and so on.
+    """
     levels: Annotated[Count, Field(ge=1, le=32)] = 16
-    """The longest lag is (buffers - 1) * 2^(levels - 1) frames."""
+    """The longest lag is (`buffers` - 1) x 2^(`levels` - 1) frames."""
     window: Annotated[Count, Field(ge=1, le=1 << 20)] | None = None
-    """A frame this far behind the highest number so far is too late. Left out, what fits in 512 MiB."""
+    """A frame that is this far behind the highest number so far is too late. Left out, it is as many frames
+    as fit in 512 MiB, from 32 to 4,096.
+    """
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -23,7 +23,11 @@ def demo(
         Path | None, typer.Option(help="A new folder to keep the first series' files in.")
     ] = None,
 ) -> None:
-    """Run the daemon on a simulated powder detector, show I(q) live, save a series, and check all."""
+    """Run the daemon on a simulated powder detector, show I(q) live, save a series, and check all.
+
+    Every frame's totals must equal NumPy's, and its I(q) must be within 1e-5 of pyFAI's, or the exit status
+    is 1. The simulator and the checks share the machine with the daemon, so the rate is no benchmark.
+    """
     exit_on_signal()
     # Treat SIGHUP like SIGTERM, so that closing the terminal also removes the temporary folder.
     signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))
