@@ -1,4 +1,5 @@
-// Bragg spots, in four steps: clip_rings, find_spots, keep_strongest, measure_spots. docs/reference/peaks.md has the method.
+// Bragg spots, in four steps: clip_rings, find_spots, keep_strongest, measure_spots.
+// docs/reference/peaks.md has the method.
 //
 // Spots are appended in whatever order work-items reach them. To make the result deterministic, each spot has
 // a unique key (its SNR, then its pixel index), which alone decides whether it is kept and where it is

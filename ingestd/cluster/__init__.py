@@ -1,1 +1,1 @@
-"""One daemon on several devices and hosts. docs/how-to/cluster.md has the design."""
+"""One daemon on several devices and hosts. docs/explanation/architecture.md has the design."""

@@ -1,4 +1,4 @@
-"""Words the warnings of a series that its settings do not suit. See docs/explanation/warnings.md."""
+"""Words the warnings of a series that its settings do not suit. See docs/explanation/series.md."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""The warnings that a series gets for how its messages came. See docs/explanation/warnings.md."""
+"""The warnings that a series gets for how its messages came. See docs/explanation/series.md."""
 
 from ingestd.series.series import Series
 

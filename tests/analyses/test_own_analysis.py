@@ -239,7 +239,7 @@ def test_check_compiles_a_plugin(tmp_path, plugin_path, old, new, message):
         assert re.search(message, check.finish(78)[1])
 
 
-def test_the_tutorial_shows_the_example_and_the_whole_public_surface():
-    tutorial = (ROOT / "docs/how-to/own-analysis.md").read_text()
-    assert (KERNEL_EXAMPLE / "photons.cl").read_text() in tutorial
-    assert [name for name in plugin.__all__ if not re.search(rf"`{name}\b", tutorial)] == []
+def test_the_docs_show_the_example_and_the_whole_public_surface():
+    assert (KERNEL_EXAMPLE / "photons.cl").read_text() in (ROOT / "docs/how-to/own-analysis.md").read_text()
+    reference = (ROOT / "docs/reference/plugin.md").read_text()
+    assert [name for name in plugin.__all__ if not re.search(rf"`{name}\b", reference)] == []

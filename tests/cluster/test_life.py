@@ -10,9 +10,9 @@ import zmq
 from prometheus_client.parser import text_string_to_metric_families
 
 from ingestd.simulator.streams import make_stream
-from tests.analyses.test_own_analysis import ROOT
 from tests.cluster.support import Cluster, needs_ray
 from tests.commands import Command
+from tests.docs.pages import documented_metrics
 from tests.harness import wait_until
 from tests.peers import InBackground
 from tests.service.test_reload import FRAMES, KERNEL, OWN, applied, mask_of_rows, reload, unmasked
@@ -213,10 +213,8 @@ def test_metrics_and_status_have_a_line_for_each_worker(cluster, series_numbers)
     assert each == [worker["counters"]["processed"] for worker in status["workers"]]
     assert sum(each) == total and min(each) >= 10
     assert [samples()["ingestd_worker_up", worker] for worker in "01"] == [1, 1]
-    documented = re.findall(
-        r"^\| `(ingestd_\w+)", (ROOT / "docs/how-to/cluster.md").read_text(), re.MULTILINE
-    )
-    assert set(documented) == {name for name, *_ in samples() if name.startswith("ingestd_worker")}
+    documented = {name for name in documented_metrics() if name.startswith("ingestd_worker")}
+    assert documented == {name for name, *_ in samples() if name.startswith("ingestd_worker")}
     assert get(address, "/healthz").status == 200
     with Command("status", address) as command:
         assert re.findall(r"^Worker (\d)", command.finish()[0], re.MULTILINE) == ["0", "1"]

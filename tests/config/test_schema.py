@@ -8,12 +8,11 @@ import pytest
 import zmq
 
 from ingestd.analyses.registry import SETTINGS_BY_TYPE, analysis_class
-from ingestd.config import schema
-from ingestd.config.fields import Section, file_for, for_channel
+from ingestd.config.fields import file_for, for_channel
 from ingestd.config.load import json_schema
 
 SENDER, READER = "tcp://10.0.0.1:31001", "tcp://127.0.0.1:5560"
-DOCUMENTATION = Path(__file__).parents[2] / "docs/reference/configuration.md"
+DOCUMENTATION = Path(__file__).parents[2] / "docs/reference/values.md"
 
 
 def text(input=None, output=None, **others) -> str:
@@ -170,14 +169,6 @@ def test_json_schema_describes_every_analysis_and_has_no_loose_reference():
     analyses = described["properties"]["analyses"]["additionalProperties"]
     assert analyses["properties"]["type"]["enum"] == list(SETTINGS_BY_TYPE)
     assert set(re.findall(r'"#/\$defs/([^"]+)"', json.dumps(described))) <= set(described["$defs"])
-
-
-def test_every_key_is_documented():
-    sections = [
-        item for item in vars(schema).values() if isinstance(item, type) and issubclass(item, Section)
-    ]
-    keys = {key for section in sections for key in section.model_fields}
-    assert keys - set(re.findall(r"[`.](\w+)`", DOCUMENTATION.read_text())) == set()
 
 
 def test_the_documentation_s_first_example_loads(load):

@@ -16,3 +16,7 @@ def steps(tutorial):
     blocks = FENCED.findall((TUTORIALS / f"{tutorial}.md").read_text())
     assert {language for language, _ in blocks} <= {"sh", "yaml", "python", "console"}
     return [(language, text) for language, text in blocks if language != "console"]
+
+
+def documented_metrics():
+    return set(re.findall(r"`(ingestd_\w+)", (ROOT / "docs/reference/monitoring.md").read_text()))

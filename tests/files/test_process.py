@@ -370,7 +370,7 @@ def test_repeated_calls_prepare_once_and_leave_neither_threads_nor_device_memory
 
 
 def test_the_documented_example_runs(capsys):
-    guide = (ROOT / "docs/how-to/python.md").read_text()
+    guide = (ROOT / "docs/how-to/process.md").read_text()
     [code] = (one for one in re.findall(r"```python\n(.*?)```", guide, re.DOTALL) if "ingestd.process" in one)
     exec(code, {})
     assert capsys.readouterr().out == "(100,) (64, 64)\n"

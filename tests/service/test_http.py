@@ -22,9 +22,11 @@ from ingestd.config.http_address import HostAndPort
 from ingestd.config.load import load_config
 from ingestd.errors import UserError
 from ingestd.pipeline.processing_config import ProcessingConfig
+from ingestd.service.metrics import _streams
 from ingestd.service.throttled_server import Allowance, ThrottledServer
 from ingestd.simulator.streams import make_stream
 from tests.commands import Command, refusal
+from tests.docs.pages import documented_metrics
 from tests.harness import TIMEOUT_S, Daemon, assert_came_through, random_frames, wait_until
 from tests.service.web import free_http_address, get, get_status
 
@@ -95,10 +97,9 @@ def test_metrics_count_what_was_sent(daemon, series_numbers):
 
 def test_the_docs_and_the_alert_rules_name_the_metrics_that_exist(daemon):
     served = set(re.findall(r"^# TYPE (ingestd_\w+)", get(daemon.address, "/metrics").body.decode(), re.M))
-    assert (
-        set(re.findall(r"^\| `(ingestd_\w+)", (ROOT / "docs/reference/monitoring.md").read_text(), re.M))
-        == served
-    )
+    # This daemon has no side stream, and tests/cluster/test_life.py checks the workers' metrics.
+    of_streams = {family.name + "_total" * (family.type == "counter") for family in _streams({})}
+    assert {name for name in documented_metrics() if "_worker_" not in name} == served | of_streams
     [group] = yaml.safe_load((ROOT / "config/alerts.yml").read_text())["groups"]
     used = {name for rule in group["rules"] for name in re.findall(r"ingestd_\w+", rule["expr"])}
     assert used

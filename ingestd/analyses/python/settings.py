@@ -36,8 +36,8 @@ class PythonSettings(ImageSettings):
     are dropped.
     """
     timeout: Annotated[Duration, Field(gt=0, le=86400)] = 10.0
-    """A call that takes more seconds is ended. Batches are divided by the measured speed, so this need only allow
-    for one frame.
+    """The most seconds that a call may take. Batches are divided by the measured speed, so this need only
+    allow for one frame.
     """
     memory: Annotated[Size, size_between(256 * MIB, 2**50)] = 4096 * MIB
     """The most that its process may allocate."""
