@@ -162,7 +162,8 @@ def _given(parameter: Any) -> str:
 
 def _help(parameter: Any, annotation: Any) -> str:
     sentences = [parameter.help]
-    choices = [one.value for kind in alternatives(annotation) if isinstance(kind, EnumType) for one in kind]
+    kinds: list[Any] = [kind for kind in alternatives(annotation) if isinstance(kind, EnumType)]
+    choices = [one.value for kind in kinds for one in kind]
     if not all(choice in parameter.help for choice in choices):
         sentences.append(f"It is {_one_of([f'`{choice}`' for choice in choices])}.")
     if parameter.envvar:
