@@ -10,7 +10,9 @@ kernel void copy_frames(BATCH, global const uint *selection, global raw_t *image
 }
 
 // The mean of the valid pixels in the square of `bin` x `bin` that begins at (top, left); NaN if there is none.
-static inline float mean_of_square(const Batch *batch, uint frame, uint top, uint left, uint bin)
+// Unless it is inlined first, Oclgrind rejects the code that results.
+static inline __attribute__((always_inline)) float mean_of_square(const Batch *batch, uint frame, uint top,
+                                                                  uint left, uint bin)
 {
     float2 sum = 0.0f;
     uint valid = 0;

@@ -1,5 +1,6 @@
 """Each fault, made on a live daemon's sockets, must be named on the page with its count and its source."""
 
+import itertools
 import re
 import signal
 import time
@@ -13,7 +14,6 @@ from playwright.sync_api import expect
 from ingestd.simulator.streams import make_stream
 from tests.commands import Command
 from tests.formats.senders import SLS_END, sls_message, synchronizer_series
-from tests.harness import Daemon
 from tests.service.browser import Pages, needs_chromium, numbers_in, trace
 from tests.service.browser import browser as browser
 from tests.service.test_reload import applied, reload
@@ -22,30 +22,37 @@ from tests.service.web import free_http_address
 pytestmark = needs_chromium
 
 FRAMES = np.random.default_rng(0).poisson(3, (2, 16, 16)).astype(np.uint16)
+SERIES_NUMBERS = itertools.count(100)
 
 
-@pytest.fixture(scope="module")
-def daemon(tmp_path_factory):
-    with Daemon(
-        tmp_path_factory.mktemp("banner"),
+@pytest.mark.timeout(400)
+def test_each_fault_is_named(browser, start_daemon):
+    """One test, since a fault stays on show for a while, and so the steps must keep their order."""
+    daemon = start_daemon(
         http=free_http_address(),
-        analyses={"stats": {}},
+        analyses={"stats": {}, "image": {}},
         input={"end_wait": 0.1, "idle_timeout": 60},
-        output={"files": {"folder": "kept", "frames": "none"}},
-    ) as running:
-        running.source = running.config["input"]["endpoints"][0]
-        yield running
-
-
-@pytest.fixture(scope="module")
-def page(browser, daemon):
+        output={"files": {"folder": "kept", "frames": "none"}, "queue_size": "1 MiB"},
+    )
+    daemon.source = daemon.config["input"]["endpoints"][0]
     with Pages(browser) as pages:
-        yield pages.open(daemon)
+        page = pages.open(daemon)
+        one_frame_in_five_seconds_stays_green(daemon, page)
+        the_sender_stalls(daemon, page)
+        frames_are_corrupt(daemon, page, spoilt=[1], count=10)
+        frames_are_corrupt(daemon, page, spoilt=[0, 1], count=20)
+        every_second_frame_is_never_sent(daemon, page)
+        a_module_is_silent(daemon, page)
+        frames_are_damaged_and_the_series_has_a_warning(daemon, page)
+        the_daemon_is_frozen(daemon, page)
+        push_has_no_reader(daemon, page)
+        a_reload_adds_a_python_function(daemon, page)
+        messages_are_unreadable(daemon, page)
+        the_switches_outlast_a_restart_as_an_assembled_detector(daemon, page, start_daemon)
 
 
-@pytest.fixture
-def stream(series_numbers):
-    return make_stream("dectris-v2", FRAMES.copy(), count=1000, series=next(series_numbers))
+def long_stream():
+    return make_stream("dectris-v2", FRAMES, count=1000, series=next(SERIES_NUMBERS))
 
 
 def says(page, tone, title, detail=""):
@@ -59,11 +66,12 @@ def spoil(stream, index):
     stream.frames.payloads[index] = payload[:16] + b"\xff" * (len(payload) - 16)
 
 
-def test_without_a_fault_it_stays_green_at_one_frame_in_five_seconds(daemon, page, series_numbers):
+def one_frame_in_five_seconds_stays_green(daemon, page):
     says(page, "", "Idle", "waiting for frames")
     expect(page.locator("#files-path")).to_have_text(str(daemon.folder / "kept"))
+    expect(page.locator("#frame .empty")).to_have_text("No frame has come yet")
     assert page.locator("#moving").is_hidden()
-    number, metadata = next(series_numbers), {"detector_description": "<b>bold</b>"}
+    number, metadata = next(SERIES_NUMBERS), {"detector_description": "<b>bold</b>"}
     stream = make_stream("dectris-v2", FRAMES, count=3, series=number, metadata=metadata)
     daemon.send([stream.start()])
     says(page, "", "Armed", f"Series {number} has begun, and waits for its first frame from <b>bold</b>")
@@ -76,9 +84,10 @@ def test_without_a_fault_it_stays_green_at_one_frame_in_five_seconds(daemon, pag
             return seen;
         }"""
     )
-    for frame in (1, 2):
-        page.wait_for_timeout(5000)
-        daemon.send([stream.image(frame)])
+    page.wait_for_timeout(5000)
+    daemon.send([stream.image(1)])
+    page.wait_for_timeout(2500)
+    daemon.send([stream.image(2)])
     # A machine that is short of CPU may really not answer in time.
     assert set(titles.evaluate("seen => [...seen]")) - {"No answer", "Not processing"} == {"Keeping up"}
     saved = daemon.saved(daemon.run([stream.end()]))
@@ -90,7 +99,8 @@ def test_without_a_fault_it_stays_green_at_one_frame_in_five_seconds(daemon, pag
     assert free_bytes == pytest.approx(daemon.status()["files"]["free_bytes"], rel=0.2)
 
 
-def test_a_sender_that_stalls(daemon, page, stream):
+def the_sender_stalls(daemon, page):
+    stream = long_stream()
     daemon.send([stream.start(), *map(stream.image, range(80))])
     says(page, "warn", "Sender stalled", f"has stopped at 80 of 1,000 frames: nothing from {daemon.source}")
     daemon.run([stream.end()])
@@ -105,8 +115,8 @@ def test_a_sender_that_stalls(daemon, page, stream):
     expect(page.locator("#lost")).to_have_text("920")
 
 
-@pytest.mark.parametrize(("spoilt", "count"), [([1], 10), ([0, 1], 20)], ids=["every second", "all"])
-def test_corrupt_frames(daemon, page, stream, spoilt, count):
+def frames_are_corrupt(daemon, page, spoilt, count):
+    stream = long_stream()
     for index in spoilt:
         spoil(stream, index)
     daemon.send([stream.start(), *map(stream.image, range(20))])
@@ -120,16 +130,17 @@ def test_corrupt_frames(daemon, page, stream, spoilt, count):
     says(page, "bad", "Series incomplete", f"Series {stream.series}: {count} corrupt frames")
 
 
-def test_every_second_frame_is_never_sent(daemon, page, stream):
+def every_second_frame_is_never_sent(daemon, page):
+    stream = long_stream()
     daemon.send([stream.start(), *map(stream.image, range(0, 21, 2))])
     says(page, "bad", "Frames missing", f"Series {stream.series}: 10 missing frames from {daemon.source}")
     daemon.run([stream.end()])
 
 
-def test_a_silent_module(daemon, page, series_numbers):
+def a_module_is_silent(daemon, page):
     frames = np.ones((2, 6, 8, 8), np.uint16)
     start, *images, end = synchronizer_series(
-        frames, lost=[(1, n) for n in range(2, 6)], fileIndex=next(series_numbers)
+        frames, lost=[(1, n) for n in range(2, 6)], fileIndex=next(SERIES_NUMBERS)
     )
     daemon.send([start, *images])
     says(page, "bad", "Module silent", "nothing comes for channel 50002, which is 4 frames behind")
@@ -137,7 +148,7 @@ def test_a_silent_module(daemon, page, series_numbers):
     daemon.run([end])
 
 
-def test_damaged_frames_and_the_warnings_of_a_series(daemon, page, series_numbers):
+def frames_are_damaged_and_the_series_has_a_warning(daemon, page):
     frame = np.ones((8, 8), np.uint16)
     daemon.send([sls_message(frame, 0), sls_message(frame, 1, completeImage=0)])
     says(page, "bad", "Frames damaged", "1 damaged frame from")
@@ -149,11 +160,11 @@ def test_damaged_frames_and_the_warnings_of_a_series(daemon, page, series_number
     daemon.run([SLS_END])
     expect(cells.nth(6)).to_have_text("damaged 1; 1 warning")
     expect(page.locator("#warning-rows p")).to_have_count(1)
-    daemon.run(make_stream("dectris-v2", FRAMES, series=next(series_numbers)).messages())
+    daemon.run(make_stream("dectris-v2", FRAMES, series=next(SERIES_NUMBERS)).messages())
     expect(page.locator("#warning-rows p")).to_have_count(0)
 
 
-def test_a_frozen_daemon(daemon, page):
+def the_daemon_is_frozen(daemon, page):
     daemon.process.send_signal(signal.SIGSTOP)
     try:
         began = time.monotonic()
@@ -164,35 +175,47 @@ def test_a_frozen_daemon(daemon, page):
     expect(page.locator("#verdict-title")).not_to_have_text("No answer")
 
 
-def test_unreadable_messages(daemon, page):
+def push_has_no_reader(daemon, page):
+    daemon.saved(daemon.run(make_stream("dectris-v2", FRAMES, series=next(SERIES_NUMBERS)).messages()))
+    daemon.reader.close()
+    says(page, "warn", "No reader on output.push", f"Nobody reads {daemon.output['push']}")
+    frames = np.ones((1, 512, 512), np.uint16)
+    daemon.send(make_stream("dectris-v2", frames, count=20, series=next(SERIES_NUMBERS)).messages())
+    says(page, "bad", "No reader on output.push", "MiB wait. Processing has stopped")
+    daemon.reader = daemon.connect(zmq.PULL, daemon.output["push"])
+    assert daemon.next_outcome().ledger["complete"]
+    expect(page.locator("#verdict-title")).not_to_contain_text("No reader")
+
+
+def a_reload_adds_a_python_function(daemon, page):
+    (daemon.folder / "mine.py").write_text("def analyse(batch): return {'top': batch.pixels.max((1, 2))}")
+    applied(reload(daemon, analyses={"mine": {"type": "python", "function": "mine.py:analyse"}}))
+    daemon.run(make_stream("dectris-v2", FRAMES, series=next(SERIES_NUMBERS)).messages())
+    expect(trace(page, "mine: top").locator(".value")).to_have_text(str(FRAMES[1].max()))
+    expect(page.locator("#trace-list .trace")).to_have_count(1)
+
+
+def messages_are_unreadable(daemon, page):
     daemon.send([[b"no format has this"]] * 25)
     says(page, "bad", "Unreadable messages", f"25 messages from {daemon.source} could not be read")
 
 
-def test_an_absent_reader_a_reload_and_a_restart(browser, start_daemon):
-    sections = {"http": free_http_address(), "analyses": {"stats": {}}, "output": {"queue_size": "1 MiB"}}
-    daemon = start_daemon(**sections, read_results=False)
-    with Pages(browser) as pages:
-        page = pages.open(daemon)
-        says(page, "warn", "No reader on output.push", f"Nobody reads {daemon.output['push']}")
-        expect(page.locator("#frame .empty")).to_have_text("No frame has come yet")
-        page.uncheck("#frame-log")
+def the_switches_outlast_a_restart_as_an_assembled_detector(daemon, page, start_daemon):
+    daemon.run(make_stream("dectris-v2", FRAMES, series=1).messages())
+    page.uncheck("#frame-log")
+    page.fill("#frame .high", "7")
+    page.press("#frame .high", "Enter")
+    daemon.process.kill()
+    says(page, "bad", "No answer")
 
-        applied(reload(daemon, analyses={"later": {"type": "stats"}, "image": {}}))
-        daemon.send(make_stream("dectris-v2", np.ones((1, 512, 512), np.uint16), count=20).messages())
-        says(page, "bad", "No reader on output.push", "MiB wait. Processing has stopped")
-        expect(trace(page, "later: valid").locator(".value")).to_have_text("262,144")
-        page.fill("#frame .high", "7")
-        page.press("#frame .high", "Enter")
-        daemon.connect(zmq.PULL, daemon.output["push"])
-        expect(page.locator("#verdict-title")).not_to_contain_text("No reader")
-
-        daemon.process.kill()
-        says(page, "bad", "No answer")
-        daemon = start_daemon(**sections)
-        daemon.run(make_stream("dectris-v2", FRAMES, series=2).messages())
-        for _ in ("as it is", "loaded again, as after an upgrade"):
-            expect(page.locator("#frame-caption")).to_contain_text("1 of series 2")
-            expect(page.locator("#frame-log")).not_to_be_checked()
-            expect(page.locator("#frame .high")).to_have_value("7")
-            page.reload()
+    sections = {"analyses": {"stats": {}}, "detector": {"modules": "auto"}, "input": {"idle_timeout": 60}}
+    daemon = start_daemon(http=daemon.config["http"], **sections)
+    modules, rows = np.ones((2, 4, 16, 16), np.uint16), [{"row": row, "column": 0} for row in (0, 1)]
+    daemon.send(synchronizer_series(modules, lost=[(1, 2), (1, 3)], headers=rows)[:-1])
+    says(page, "bad", "Module silent", "channel 50002, which is 2 frames behind")
+    # After an upgrade, the page loads itself again.
+    for step in (lambda: None, page.reload):
+        step()
+        expect(page.locator("#frame-caption")).to_contain_text("3 of series 7")
+        expect(page.locator("#frame-log")).not_to_be_checked()
+        expect(page.locator("#frame .high")).to_have_value("7")

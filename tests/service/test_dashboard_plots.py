@@ -49,6 +49,8 @@ COUNTS = np.where(VALID, FRAMES, 0).astype(np.int64)
 IMAGES = np.where(VALID, FRAMES, np.nan)
 INVALID_COLOR, MARK_COLOR = (0x56, 0x65, 0x7A), (0x4D, 0xF0, 0xE0)
 TOKEN = "s3cret"
+CHANNEL = "channel=threshold_1"
+ONE_MAP = f"{CHANNEL}&maps-choice=maps:roi&map-choice=map:box"
 
 
 @pytest.fixture(scope="module")
@@ -211,7 +213,7 @@ def assert_nothing_is_cut(page):
 
 def test_a_paused_frame_is_zoomed_to_single_pixels_by_mouse_and_touch(daemon, open_page, series_numbers):
     stream = stream_of(number := next(series_numbers), count=12)
-    page = open_page(daemon, "overlay=off&maps-choice=maps:roi&map-choice=map:box")
+    page = open_page(daemon, f"{ONE_MAP}&overlay=off")
     daemon.send([stream.start(), stream.image(0)])
     caption, facts = page.locator("#frame-caption"), page.locator("#frame-facts")
     expect(caption).to_contain_text(f"0 of series {number}")
@@ -294,7 +296,7 @@ def test_the_last_hit_and_the_hit_rate_of_a_series_that_nobody_watched(daemon, o
     outcome = daemon.run(stream.messages())
     assert np.flatnonzero(outcome.result("spots")["hit"]).tolist() == [2, 12, 22]
 
-    page = open_page(daemon, "frame-choice=hit:&maps-choice=maps:roi&map-choice=map:box")
+    page = open_page(daemon, f"{ONE_MAP}&frame-choice=hit:")
     expect(page.locator("#frame-caption")).to_contain_text(f"22 of series {number}")
     expect(page.locator("#frame-peaks")).to_have_text(f"{outcome.result('spots')['found'][22]} peaks, hit")
     assert_shows(page, IMAGES[4])
@@ -311,7 +313,8 @@ def test_the_last_hit_and_the_hit_rate_of_a_series_that_nobody_watched(daemon, o
 def test_summaries_are_shown_as_they_grow(daemon, open_page, series_numbers):
     stream = stream_of(number := next(series_numbers))
     page = open_page(
-        daemon, "frame-choice=mean:total&curve-choice=average:iq&maps-choice=maps:beam&map-choice=map:phase"
+        daemon,
+        f"{CHANNEL}&frame-choice=mean:total&curve-choice=average:iq&maps-choice=maps:beam&map-choice=map:phase",
     )
     daemon.send([stream.start(), *map(stream.image, range(4))])
     for caption in ("#frame-caption", "#curve-caption"):
@@ -343,7 +346,7 @@ def test_summaries_are_shown_as_they_grow(daemon, open_page, series_numbers):
 def test_each_channel_has_its_last_frame_and_its_name_is_no_markup(daemon, open_page, series_numbers):
     number, markup = next(series_numbers), ["<b>bold</b>", "\"'><img src=x>&channel=#"]
     daemon.run(stream_of(number, count=3, channels=markup).messages())
-    page = open_page(daemon, "maps-choice=maps:roi&map-choice=map:box")
+    page = open_page(daemon, ONE_MAP.removeprefix(CHANNEL))
     for offset, channel in enumerate(markup):
         page.select_option("#channel", label=channel)
         expect(trace(page, "totals: sum").locator(".value")).to_have_text(f"{COUNTS[2 + offset].sum():,}")
@@ -355,7 +358,7 @@ def test_each_channel_has_its_last_frame_and_its_name_is_no_markup(daemon, open_
 
 def test_a_dragged_region_applies_as_a_reload_would_and_needs_the_token(daemon, open_page, series_numbers):
     stream = stream_of(next(series_numbers), count=2)
-    page = open_page(daemon, "maps-choice=maps:roi&map-choice=map:box")
+    page = open_page(daemon, ONE_MAP)
     daemon.send([stream.start()])
     send_and_wait(daemon, stream, [0])
     page.check("#move-regions")

@@ -181,9 +181,8 @@ class DashboardBuffer:
         results: _Results = {}
         for rows in batch.results:
             label, columns, arrays = rows
-            if len(columns) > 2 and len(columns[0].values) >= len(
-                results.get(FIELDS, (columns,))[0][0].values
-            ):
+            # An analysis that selects frames has the fields of those alone.
+            if len(columns) > 2 and len(columns[0].values) == batch.sound_count:
                 results[FIELDS] = columns[:1], columns[2:]
             if label.type_name != "image":
                 results[label.name] = columns, arrays

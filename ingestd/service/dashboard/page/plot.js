@@ -128,8 +128,11 @@ export class Plot {
   /** Gives each logarithmic axis round ticks. Under two decades, Bokeh's own would crowd at the top. */
   renewTicks() {
     const { figure, box } = this;
-    const sides = [[figure.x_scale, figure.x_range, figure.xaxes, box.width / 4], [figure.y_scale, figure.y_range, figure.yaxes, box.height / 1.7]];
-    for (const [scale, { start, end }, [axis], room] of sides) {
+    const sides = [
+      [figure.x_scale, figure.x_range, figure.xaxes[0], figure.xgrids[0], box.width / 4],
+      [figure.y_scale, figure.y_range, figure.yaxes[0], figure.ygrids[0], box.height / 1.7],
+    ];
+    for (const [scale, { start, end }, axis, grid, room] of sides) {
       if (!(scale instanceof Bokeh.LogScale)) continue;
       const first = Math.floor(Math.log10(start));
       const decades = Array.from({ length: Math.ceil(Math.log10(end)) - first + 1 }, (_, n) => first + n);
@@ -139,6 +142,7 @@ export class Plot {
       if (String(kept) === axis.name) continue;
       const ticker = kept.length > 1 ? new Bokeh.FixedTicker({ ticks: kept }) : new Bokeh.BasicTicker({ desired_num_ticks: 4 });
       axis.setv({ name: String(kept), ticker });
+      grid.ticker = ticker;
     }
   }
 
