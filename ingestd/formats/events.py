@@ -228,6 +228,8 @@ class Kind(NamedTuple):
     metadata: dict[str, Any] | None = None
     """That of the series, in a format that has it in each frame and not in a start message."""
     port: PortHeader | None = None
+    counter_offset: int | None = None
+    """An sls header's `frameNumber` less its `frameIndex`. The parts of one exposure agree on it."""
 
 
 @functools.cache
@@ -260,7 +262,7 @@ class Frames:
 
     def __init__(self, kind: Kind, rows: NDArray[np.void]) -> None:
         self.key, self.channel, self.layout, self.clock_doubtful, self.joined = kind[:5]
-        self.damaged, self.high_gain, self.metadata, self.port = kind[5:]
+        self.damaged, self.high_gain, self.metadata, self.port, self.counter_offset = kind[5:]
         self.rows = rows
 
     @classmethod

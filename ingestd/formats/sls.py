@@ -87,10 +87,14 @@ class ReceiverStream:
             self._port = _read_port(header)
         self._key, self._last_index, self._last_counter = kind.key, numbers.item(-1), run.scanned.last_counter
         self._progress.note_run(run)
-        run.give(
-            kind._replace(metadata=self._metadata, port=self._port) if isinstance(kind, Kind) else kind,
-            events,
-        )
+        if isinstance(kind, Kind):
+            offset = run.scanned.first_counter - numbers.item(0)
+            # The core gives 0 for a counter that the header lacks.
+            is_known = run.scanned.first_counter and offset == self._last_counter - self._last_index
+            kind = kind._replace(
+                metadata=self._metadata, port=self._port, counter_offset=offset if is_known else None
+            )
+        run.give(kind, events)
 
     def end_series(self, events: list[Event], *, inferred: bool = False) -> None:
         # slsReceiver can repeat its end message on request, so only the first one counts.
@@ -108,21 +112,23 @@ class SynchronizerStream:
     def __init__(self) -> None:
         self._progress = _Progress()
         self._outline = b""
-        self._ports: dict[int, PortHeader] = {}
-        """By position in the messages of that outline."""
+        self._kinds: dict[int, Kind] = {}
+        """By position in the messages of that outline, with what the first of them says of each port."""
 
     def read_images(self, run: Run, events: list[Event]) -> None:
         self._progress.note_run(run)
         if run.outline != self._outline:
-            self._outline, self._ports = run.outline, {}
+            self._outline, self._kinds = run.outline, {}
         for channel, kind in enumerate(_read_synchronizers_outline(run.outline)):
             if isinstance(kind, Unreadable):
                 events += [kind] * run.length
             elif isinstance(kind, Kind):
-                if channel not in self._ports:
-                    header = json_object(run.messages.part(run.first_parts[2 * channel]))
-                    self._ports[channel] = _read_port(header or {})
-                run.give(kind._replace(port=self._ports[channel]), events, channel)
+                if channel not in self._kinds:
+                    header = json_object(run.messages.part(run.first_parts[2 * channel])) or {}
+                    counter = whole_number(header.get("frameNumber"))
+                    offset = None if counter is None else counter - run.numbers(channel).item(0)
+                    self._kinds[channel] = kind._replace(port=_read_port(header), counter_offset=offset)
+                run.give(self._kinds[channel], events, channel)
             else:
                 run.give(kind, events, channel)
 
@@ -133,7 +139,7 @@ class SynchronizerStream:
             events.append(_read_start([json_object(messages.part(part)) or {} for part in parts]))
         else:
             events.append(End(_SYNCHRONIZED_KEY, least_frames=self._progress.least_frames))
-        self._progress, self._ports = _Progress(), {}
+        self._progress, self._kinds = _Progress(), {}
 
 
 @cached_by_outline

@@ -22,8 +22,10 @@ from ingestd.formats.events import (
     Start,
     assembled_table,
 )
+from ingestd.series.connection import TrackedConnection
 from ingestd.series.decisions import Decision, Joined, Released, Table
 from ingestd.series.join import Join
+from ingestd.series.membership import Item
 from ingestd.series.series import Counters, Series
 from ingestd.series.tracker import Rules, Tracker
 
@@ -63,6 +65,8 @@ class AssembledSeries(Series):
         """`known` has what ports have said in earlier series, which places one that is silent in this."""
         super().__init__(ports.key, ports.start, counters, ports.opened_at, rules.every)
         self.due_channels = _CHANNELS
+        self.counter_offset: int | None = None
+        """That of its first part."""
         self._ports = ports
         self._settings = settings
         self._known = known
@@ -70,6 +74,7 @@ class AssembledSeries(Series):
         self._headers: dict[str, PortHeader] = {}
         self._layouts: dict[Layout, Layout | None] = {}
         self._blamed: set[str] = set()
+        self._has_mixed_exposures = False
         self._add_due_ports()
 
     @property
@@ -77,7 +82,7 @@ class AssembledSeries(Series):
         return self._ports
 
     @property
-    def has_waiting_frames(self) -> bool:
+    def waits_for_ports(self) -> bool:
         return bool(self._join.waiting)
 
     def join(self, start: Start, connection: int) -> bool:
@@ -115,6 +120,8 @@ class AssembledSeries(Series):
         token, frames = table
         port, add, now, taken = frames.channel, self._join.add, self.active_at, 0
         self._note_port(port, frames.port)
+        if self.counter_offset is None:
+            self.counter_offset = frames.counter_offset
         for row, (number, offset) in enumerate(
             zip(frames.numbers.tolist(), frames.offsets.tolist(), strict=True)
         ):
@@ -156,7 +163,30 @@ class AssembledSeries(Series):
         for port in self._headers.keys() - parts.keys() - self._blamed if is_short else ():
             self._blamed.add(port)
             self.warn("ports", self._lack_of(port, number, given.get(port)))
-        return _Whole(number, parts, kind, is_short or any(part.frames.damaged for part in parts.values()))
+        is_damaged = self._mixes_exposures(number, parts) or is_short
+        return _Whole(number, parts, kind, is_damaged or any(part.frames.damaged for part in parts.values()))
+
+    def _mixes_exposures(self, number: int, parts: dict[str, _Part]) -> bool:
+        """Whether the parts differ in `frameNumber`, which is warned of.
+
+        Each port counts `frameIndex` from the first frame that it has caught, and series need not differ in
+        `fileIndex`, so the frame's number does not prove that. Such parts are kept, since it may also be only
+        the modules' counters that differ.
+        """
+        offsets = {port: part.frames.counter_offset for port, part in parts.items()}
+        if len(set(offsets.values()) - {None}) < 2:
+            return False
+        if not self._has_mixed_exposures:
+            self._has_mixed_exposures = True
+            [(usual, _)] = Counter(sorted(one for one in offsets.values() if one is not None)).most_common(1)
+            odd = ", ".join(port for port, offset in offsets.items() if offset not in (None, usual))
+            self.warn(
+                "ports",
+                f"Port {odd} gave frame {number} another frameNumber than the other ports, so frames may mix "
+                "parts of different exposures: see `damaged`. Its receiver may have missed the first frames. "
+                "If this recurs, give all modules the same nextframenumber.",
+            )
+        return True
 
     def _lack_of(self, port: str, number: int, given: _Part | str | None) -> str:
         if given is None:
@@ -228,7 +258,7 @@ class AssemblingTracker(Tracker):
 
     @property
     def has_timers(self) -> bool:
-        return super().has_timers or bool(self._waiting_parts)
+        return super().has_timers or any(series.waits_for_ports for series in self.open)
 
     def _new_series(self, key: SeriesKey, start: Start | None, counters: Counters) -> Series:
         if key.family.name != "sls":
@@ -244,6 +274,17 @@ class AssemblingTracker(Tracker):
         }
         return AssembledSeries(ports, counters, self._rules, self._settings, self._known_ports)
 
+    def _place(self, item: Item, connection: TrackedConnection, *, may_wait: bool) -> None:
+        # A part goes to the series that has its counter. A port that has missed a whole series would
+        # otherwise stay one behind, for as long as series follow each other closely.
+        if isinstance(item, Table) and (offset := item.frames.counter_offset) is not None:
+            alike = [one for one in self._open_with(item.frames.key) if isinstance(one, AssembledSeries)]
+            own = next((at for at, series in enumerate(alike) if series.counter_offset == offset), 0)
+            for series in alike[:own]:
+                if series.counter_offset is not None:
+                    series.left_by.add(connection.number)
+        super()._place(item, connection, may_wait=may_wait)
+
     def _assign(self, series: Series, table: Table) -> None:
         if not isinstance(series, AssembledSeries):
             super()._assign(series, table)
@@ -254,9 +295,12 @@ class AssemblingTracker(Tracker):
         self._join_ready(series, is_closing=True)
         super()._close(series, reason_without_end)
 
-    def _take_decisions(self) -> list[Decision]:
+    def _act_on_timers(self) -> None:
         for series in self.open:
             self._join_ready(series)
+        super()._act_on_timers()
+
+    def _take_decisions(self) -> list[Decision]:
         decisions = super()._take_decisions()
         tokens = self._to_release + [one.token for one in decisions if isinstance(one, Released)]
         self._to_release = [token for token in tokens if token in self._waiting_parts]
@@ -264,7 +308,7 @@ class AssemblingTracker(Tracker):
         return [*(one for one in decisions if not isinstance(one, Released)), *released]
 
     def _join_ready(self, series: Series, *, is_closing: bool = False) -> None:
-        if isinstance(series, AssembledSeries) and series.has_waiting_frames:
+        if isinstance(series, AssembledSeries) and series.waits_for_ports:
             joined, tokens = series.take_ready(self._now, is_closing=is_closing)
             self._decisions += joined
             self._waiting_parts -= Counter(tokens)

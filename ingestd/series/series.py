@@ -134,6 +134,11 @@ class Series:
         return self
 
     @property
+    def waits_for_ports(self) -> bool:
+        """Whether it has frames that still lack the part of a port, and have not been given up on."""
+        return False
+
+    @property
     def started(self) -> bool:
         """Whether it has its start message and any mask that it needs. True in formats without a start."""
         return not self.lacks_its_mask if self.start else not self.key.family.has_start

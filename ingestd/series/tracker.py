@@ -243,7 +243,7 @@ class Tracker:
             if self._has_waiting_frames(series.key):
                 continue
             if series.is_ending:
-                if self._has_everything(series) or idle_s >= rules.end_wait:
+                if self._has_everything(series) or (idle_s >= rules.end_wait and not series.waits_for_ports):
                     self._close(series, "superseded")
             elif not series.key.family.has_end and idle_s >= rules.idle_timeout:
                 self._close(series, "timeout")

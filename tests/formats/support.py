@@ -74,7 +74,7 @@ def _rows(frames, view, decode, events_before):
         floats = repr([time, *fields.tolist()])
         yield (
             events_before,
-            frames.kind._replace(joined=None, metadata=None, port=None),
+            frames.kind._replace(joined=None, metadata=None, port=None, counter_offset=None),
             number,
             floats,
             bytes(payload),

@@ -193,6 +193,38 @@ def test_series_with_one_number_stay_apart_though_a_port_is_a_series_behind():
     assert [series.report()["received"] for series in bench.closed] == [2, 1]
 
 
+def test_a_series_stays_open_for_a_port_that_is_late_by_less_than_wait():
+    bench = Bench(wait=3)
+    bench.send([A, B], [0, 1])
+    for port in (A, B):
+        bench.put(port, End(bench.key))
+    bench.wait(2)
+    bench.send([C], [0, 1])
+    assert bench.joined == {0: PORTS, 1: PORTS}
+    assert (bench.end([C])[1], len(bench.closed)) == ([], 1)
+
+
+@pytest.mark.parametrize("others", [(A, B), (B,)])
+def test_parts_of_different_exposures_damage_their_frame(others):
+    bench = Bench()
+    bench.send([C], [0, 1], counter_offset=102)
+    bench.send(others, [0, 1], counter_offset=101)
+    ledger, warnings = bench.end()
+    assert (bench.joined[1], ledger["damaged"]) == ((*others, C), [[0, 1]])
+    assert sum(f"Port {C} gave frame 0 another frameNumber" in warning for warning in warnings) == 1
+
+
+def test_a_port_that_has_missed_a_series_is_with_the_others_in_the_next():
+    bench = Bench()
+    bench.send([A, B], [0], counter_offset=1)
+    for port in (A, B):
+        bench.put(port, End(bench.key))
+    bench.send(PORTS, [1], counter_offset=2)
+    bench.end()
+    assert bench.joined == {0: (A, B), 1: PORTS}
+    assert [series.report()["damaged"] for series in bench.closed] == [[[0, 0]], []]
+
+
 @pytest.mark.parametrize(
     ("settings", "row", "cause"),
     [
