@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
+from ingestd.calibration.corrections import Calibration
 from ingestd.device import payloads
 from ingestd.device.assembler import Assembler
 from ingestd.device.compressor import Compressor, WaitingQueue
 from ingestd.device.context import Device
-from ingestd.device.feed import RULE_BYTES, Feed, frame_stride
+from ingestd.device.feed import RULE_BYTES, BatchKernel, Feed, frame_stride
 from ingestd.device.frame_group import FrameGroup
 from ingestd.formats.events import Frames, Layout
 
@@ -29,13 +31,18 @@ class Conversion(NamedTuple):
     drifts: cl.Buffer | None
     """Batches change it on the compute queue."""
 
+    @property
+    def kind(self) -> tuple[bytes, bool]:
+        """One `Reencoder` serves all conversions that agree in this, such as those of several ports."""
+        return self.rule, bool(self.drifts)
+
 
 class Reencoder:
     """For one thread, which it makes wait. It reads the ring anew, so it also serves dropped frames."""
 
     def __init__(self, device: Device, layout: Layout, conversion: Conversion | None) -> None:
+        """`conversion` is one of the kind that `encode` will get."""
         self._queue = WaitingQueue(device)
-        self._conversion = conversion
         dtype, pixels = PHOTONS if conversion else layout.dtype, layout.shape[0] * layout.shape[1]
         stride = frame_stride(pixels * dtype.itemsize)
         step_bytes = _GPU_STEP_BYTES if device.is_gpu else _CPU_STEP_BYTES
@@ -53,20 +60,17 @@ class Reencoder:
             self._validity = device.upload(
                 np.frombuffer(conversion.rule.ljust(RULE_BYTES + pixels, b"\0"), "u1")
             )
-            self._round = conversion.feed.kernel(
-                "photons.cl",
-                "round_photons",
-                arguments=[None, None, np.uint32],
-                HAS_DRIFT=bool(conversion.drifts),
-            )
+            self._kernels: WeakKeyDictionary[Calibration, BatchKernel] = WeakKeyDictionary()
 
-    def encode(self, group: FrameGroup) -> Iterator[tuple[Frames, NDArray[np.uint8]]]:
+    def encode(
+        self, group: FrameGroup, conversion: Conversion | None
+    ) -> Iterator[tuple[Frames, NDArray[np.uint8]]]:
         """Yield tables of frames with the bytes that they point into. Corrupt frames are left out."""
         for first in range(0, len(group.frames), self._step):
             frames = group.frames.cut(first, first + self._step)
             step = FrameGroup(frames, group.lease)
             corrupt = self._assemble(step) if frames.layout.assembly else self._decode(step)
-            made = self._convert(frames.numbers, self._conversion) if self._conversion else self._frames
+            made = self._convert(frames.numbers, conversion) if conversion else self._frames
             content, sizes = self._compressor.compress(made, len(frames))
             kind = frames.kind._replace(layout=self._compressor.layout, joined=None)
             table = Frames.of_columns(
@@ -96,7 +100,12 @@ class Reencoder:
         if conversion.drifts:
             device.wait(cl.enqueue_copy(device.compute_queue, self._drifts, conversion.drifts))
         batch = feed.batch(self._queue.cl, numbers, self._frames, self._status, self._validity)
-        self._round.over(
-            batch, feed.pixel_count, batch.count, self._drifts, self._photons, self._photon_stride
-        )
+        if (kernel := self._kernels.get(feed.calibration)) is None:
+            kernel = self._kernels[feed.calibration] = feed.kernel(
+                "photons.cl",
+                "round_photons",
+                arguments=[None, None, np.uint32],
+                HAS_DRIFT=bool(conversion.drifts),
+            )
+        kernel.over(batch, feed.pixel_count, batch.count, self._drifts, self._photons, self._photon_stride)
         return self._photons

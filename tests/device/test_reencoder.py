@@ -15,11 +15,14 @@ from ingestd.device.compressor import Compressor, WaitingQueue
 from ingestd.device.context import Device
 from ingestd.device.feed import frame_stride
 from ingestd.device.frame_group import FrameGroup
-from ingestd.device.reencoder import Reencoder
-from ingestd.formats.events import Codec, Frames, Kind, Layout, assembled_table, row_type
+from ingestd.device.reencoder import Conversion, Reencoder
+from ingestd.formats.events import Codec, Frames, Kind, Layout, assembled_table, make_layout, row_type
+from ingestd.pipeline.chains import FrameSpec
 from ingestd.receive.ring import Leases, Ring
+from tests.analyses.test_jungfrau import ERROR_WORDS, GAINS, converted
 from tests.formats.senders import packed
 from tests.harness import random_frames
+from tests.processing import Analyser
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +79,9 @@ def assembled(device, parts, bits=16, headers=None, grid=None, lacking=(), **set
         places.append((-1, 0) if port in lacking else (port % 2, offset))
     layout = Layout(assembly.shape, parts.dtype, Codec.RAW, parts.itemsize, assembly=assembly)
     frames = Frames(Kind(None, "0", layout), assembled_table(np.zeros(1, row_type(0)), [places], assembly))
-    [(table, content)] = Reencoder(device, layout, None).encode(FrameGroup(frames, Leases(slots, "test")))
+    [(table, content)] = Reencoder(device, layout, None).encode(
+        FrameGroup(frames, Leases(slots, "test")), None
+    )
     return decompressed(content, table.sizes, assembly.shape, parts.dtype)[0]
 
 
@@ -90,6 +95,35 @@ def test_ports_go_to_their_origins_at_every_depth(device, bits, dtype):
     expected[:3, :6], expected[:6, 7:] = parts[0], np.rot90(parts[1])
     expected[4:7, :6] = parts[2, ::-1, ::-1]
     np.testing.assert_array_equal(assembled(device, parts, bits, modules=modules, lacking=[3]), expected)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("drift", [0, 500])
+def test_one_reencoder_rounds_the_photons_of_each_port(tmp_path, drift):
+    shape, random = (3, 21), np.random.default_rng(0)
+    pedestals = {port: random.uniform(2000, 3000, (3, *shape)).astype(np.float32) for port in "01"}
+    for port, pedestal in pedestals.items():
+        np.save(tmp_path / port, pedestal)
+    jungfrau = {"pedestal": {port: f"{port}.npy" for port in pedestals}, "gain": GAINS, "photon_energy": 12.4}
+    chains = Analyser(tmp_path, corrections={"jungfrau": jungfrau}).chains()
+    raw = random.integers(1000, 0x3FFF, (2, *shape)) | random.choice([0, 0x4000, 0xC000], (2, *shape))
+    raw[1, 2, -len(ERROR_WORDS) :] = ERROR_WORDS
+    raw, layout, reencoder = raw.astype(np.uint16), make_layout(shape, np.dtype("u2"), Codec.RAW), None
+    slot = Ring([raw.view(np.uint8).ravel()] * 2).join("test").take(0).slot
+    table = Frames.of_columns(Kind(None, "0", layout), [0, 1], 0, [0, raw[0].nbytes], raw[0].nbytes)
+    drifts = chains.device.upload(np.full(shape, drift, np.float32)) if drift else None
+    for port, pedestal in pedestals.items():
+        spec = FrameSpec(port, shape, raw.dtype)
+        conversion = Conversion(chains.get(spec)[0].feed, chains.rule_for(spec), drifts)
+        reencoder = reencoder or Reencoder(chains.device, layout, conversion)
+        [(made, content)] = reencoder.encode(FrameGroup(table, slot.lease("test")), conversion)
+        pedestal[0] += drift
+        flags = np.where(raw == 0xC000, 2**31 - 1, -(2**31))
+        photons = converted(raw, pedestal, GAINS) / 12.4
+        difference = decompressed(content, made.sizes, shape, np.int32) - np.where(
+            np.isnan(photons), flags, photons
+        )
+        assert np.abs(difference).max() < 0.501
 
 
 def test_an_eigers_double_pixels_keep_their_sum_when_split(device):

@@ -51,17 +51,11 @@ class Reencoders:
             return
         if self._failure:
             raise self._failure
-        # The cached entry keeps the feed alive, so no other can get its id.
-        key = (
-            layout.shape,
-            layout.dtype,
-            layout.assembly,
-            conversion and (id(conversion.feed), conversion.rule),
-        )
+        key = layout.shape, layout.dtype, layout.assembly, conversion and conversion.kind
         try:
             if key not in self._cache:
                 self._cache[key] = Reencoder(treatment.chains.device, layout, conversion)
-            yield from self._cache[key].encode(group)
+            yield from self._cache[key].encode(group, conversion)
         except DeviceError as error:
             self._failure = error
             raise
