@@ -65,6 +65,11 @@ class AssembledFiles:
         images = {key: self._placed(key, assembly, calibration.warnings) for key in self._images}
         calibration.exclude(assembly.masked)
         calibration.set_images(images.get("mask"), images.get("dark"), images.get("flat"))
+        if assembly.shares is not None and _corrects_sizes(calibration, assembly.shares):
+            calibration.warnings.append(
+                "corrections.flat is about twice as high in the double pixels, which double_pixels: split "
+                "has already divided, so they come out too dark. Set it to keep, or halve the flat there."
+            )
         if self._conversion:
             pedestal, gain = images["jungfrau.pedestal"], images["jungfrau.gain"]
             calibration.set_conversion(self._conversion, pedestal, gain, images.get(_BAD_PIXELS))
@@ -101,6 +106,14 @@ class AssembledFiles:
         if shares is not None and key == "dark":
             return np.asarray(placed / shares)
         return placed * shares if shares is not None and key == "jungfrau.gain" else placed
+
+
+def _corrects_sizes(calibration: Calibration, shares: NDArray[np.uint8]) -> bool:
+    """Whether the flat field has the size of the double pixels in it, as a flat exposure does."""
+    if calibration.flat is None or calibration.masked is None:
+        return False
+    single, double = (calibration.flat[(shares == count) & ~calibration.masked] for count in (1, 2))
+    return bool(single.size and double.size and np.median(double) > 1.5 * np.median(single))
 
 
 def _read(setting: Any, read: Callable[[Any], NDArray[Any] | None]) -> _Images | None:

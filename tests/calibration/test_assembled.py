@@ -44,6 +44,16 @@ def test_files_by_port_and_of_the_assembled_shape_agree(tmp_path, double_pixels)
         np.testing.assert_allclose(GRID.collect(40 / by_port.gain[0], 1), 1)
 
 
+def test_double_pixels_are_not_corrected_twice_in_silence(tmp_path):
+    flat = np.ones(MODULE)
+    assert not calibrate(tmp_path, "split", flat=flat).warnings
+    flat[255:257] *= 2
+    flat[:, [255, 256, 511, 512, 767, 768]] *= 2
+    assert not calibrate(tmp_path, "keep", flat=flat).warnings
+    [warning] = calibrate(tmp_path, "split", flat=flat).warnings
+    assert "too dark" in warning
+
+
 def test_a_port_without_a_file_is_named(tmp_path):
     calibration = calibrate(tmp_path, pedestal={"a": np.ones((3, *MODULE))}, flat={"b": np.full(MODULE, 2)})
     assert calibration.masked[514:].all()
