@@ -1,5 +1,7 @@
 """`detector.modules` through the daemon, and the files that it writes of assembled frames."""
 
+import json
+
 import h5py
 import numpy as np
 import pytest
@@ -69,6 +71,26 @@ def test_an_eiger_in_four_bits_is_flipped_and_a_lacking_port_is_invalid(synchron
     assert not stats["saturated"].any()
     assert outcome.counts("processed", "damaged", "complete") == (3, [[1, 1]], False)
     np.testing.assert_array_equal(read_master(master_of(synchronized.saved(outcome))).data, expected)
+
+
+def test_an_overload_in_four_bits_is_one_in_the_files_too(synchronized):
+    parts = np.full((2, 1, 4, 8), 14, np.uint8)
+    parts[0, 0, 0, :3] = 15
+    outcome = synchronized.run(synchronizer_series(parts, 4))
+    again = ingestd.process(master_of(synchronized.saved(outcome)), {"device": DEVICE})
+    for stats in (outcome.result("stats"), again.result("stats")):
+        assert (stats["valid"][0], stats["max"][0], stats["saturated"][0]) == (61, 14, 3)
+
+
+def test_the_synchronizers_parts_of_one_exposure_may_differ_in_their_index(synchronized):
+    start, *images, end = synchronizer_series(np.ones((2, 3, 4, 8), np.uint16))
+    # The second port has lost the first exposure, and counts from the next.
+    images = [images[0][:2], images[1][:2] + images[0][2:], images[2][:2] + images[1][2:]]
+    for counter, image in enumerate(images, 1):
+        image[::2] = [json.dumps(json.loads(one) | {"frameNumber": counter}).encode() for one in image[::2]]
+    outcome = synchronized.run([start, *images, end])
+    assert outcome.ledger["damaged"] == [[0, 2]]
+    assert "Port 50002 gave frame 0 another frameNumber" in outcome.ledger["warnings"][0]
 
 
 def test_many_small_frames_keep_their_ports_together(synchronized):
@@ -201,6 +223,19 @@ def test_a_module_dies_and_comes_back(four):
     np.testing.assert_array_equal(images[[1, 2]], images[[3, 4]])
     np.testing.assert_array_equal(outcome.result("stats")["valid"] >> 19, [4, 3, 3, 4, 4])
     assert (read_master(master_of(four.daemon.saved(outcome))).data[1, :550, 1038:] == INVALID).all()
+
+
+def test_a_port_whose_counter_is_ahead_is_named(four):
+    four.expect(1)
+    four.send([0], [0, 1, 2])
+    header, pixels = four.streams[3].image(0)
+    header = json.loads(header)
+    header["frameNumber"] += 1
+    four.sockets[3].send_multipart([json.dumps(header).encode(), pixels])
+    outcome = four.end(1)
+    [warning] = outcome.ledger["warnings"]
+    assert f"Port {four.ports[3]} gave frame 0 another" in warning and outcome.ledger["damaged"] == [[0, 0]]
+    four.daemon.saved(outcome)
 
 
 def test_the_others_fill_the_ring_while_a_module_is_silent(four):

@@ -13,7 +13,7 @@ from ingestd.errors import UserError
 from ingestd.files.keeping.stored_form import stored_source
 from ingestd.files.nxmx.experiment import describe_experiment
 from ingestd.files.nxmx.master import Heading
-from ingestd.formats.events import FormatError
+from ingestd.formats.events import PACKED_BITS, FormatError
 from ingestd.formats.host_decode import decode_chunk
 from ingestd.pipeline.outcomes import Source
 from ingestd.pipeline.reports import StartReport
@@ -58,6 +58,9 @@ def heading_for(start: StartReport, source: Source, opened_at: datetime, setting
         experiment.detector.update(
             saturation_value=(limits.max - 1, None), underload_value=(limits.min // 2, None)
         )
+    elif series.key.family.name == "sls" and (bits := series.metadata.get("bitmode")) in PACKED_BITS.values():
+        # They are stored in a wider type, in which their highest value would pass for a count.
+        experiment.detector.update(saturation_value=(2**bits - 2, None))
     return Heading(
         source.shape,
         np.dtype(source.dtype_name),
