@@ -93,7 +93,7 @@ def assert_as_the_reference(message, fields=FIELDS):
             [(number, time, offset, size, values)] = event.rows.tolist()
             payload = bytes((event.joined or messages.view)[offset : offset + size])
             kind, floats = (
-                event.kind._replace(joined=None, metadata=None, port=None),
+                event.kind._replace(joined=None, metadata=None, port=None, counter_offset=None),
                 floats_as_text(time, *values.tolist()),
             )
             found.append(Image(kind, None if number < 0 else number, floats, payload))
