@@ -6,6 +6,7 @@ import pyopencl as cl
 
 from ingestd.device.context import BuildError
 from ingestd.errors import DeviceError, UserError
+from ingestd.util.logs import encodable
 
 
 def is_fatal(error: Exception) -> bool:
@@ -27,4 +28,4 @@ def refusal_cause(error: Exception) -> str:
     """Why new settings could not be prepared."""
     if isinstance(error, MemoryError | cl.MemoryError):
         return f"there is not enough memory to hold the old and the new settings ({error}); restart instead"
-    return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+    return encodable(str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}")

@@ -25,7 +25,7 @@ from ingestd.formats.events import (
 )
 from ingestd.series.ledger import ChannelLedger, combine
 from ingestd.series.ranges import Due
-from ingestd.util.logs import RateLimitedLog
+from ingestd.util.logs import RateLimitedLog, encodable
 
 MAX_WARNINGS = 64
 _MORE_WARNINGS = "Further warnings were left out."
@@ -318,6 +318,7 @@ class Series:
 
     def warn(self, kind: str, text: str) -> None:
         """Add a sentence to `warnings` and log it, unless it is there already. The log limits each `kind`."""
+        text = encodable(text)
         text = _MORE_WARNINGS if len(self.warnings) >= MAX_WARNINGS and text not in self.warnings else text
         if text not in self.warnings:
             self.warnings.append(text)

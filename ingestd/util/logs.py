@@ -40,3 +40,8 @@ class RateLimitedLog:
 def printable(text: str) -> str:
     """Truncate and replace control characters, so that a sender cannot forge log lines or escapes."""
     return "".join(c if c.isprintable() else "?" for c in text[:_MAX_TEXT_LENGTH])
+
+
+def encodable(text: str) -> str:
+    """Escape what JSON or HDF5 cannot hold, such as the bytes of a file name that is not in UTF-8."""
+    return text.encode(errors="backslashreplace").decode().replace("\0", r"\x00")

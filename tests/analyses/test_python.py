@@ -47,6 +47,11 @@ def test_a_hang_ends_and_says_where(tmp_path):
     assert "did not return within 1 s (at mine.py:2 in analyse)" in data.warnings[0]
 
 
+def test_any_text_in_an_exception_reaches_the_warnings(tmp_path):
+    data = process(tmp_path, r"def analyse(batch): raise OSError('caf\udce9\0\n  lacks')")
+    assert r"OSError: caf\udce9\x00 lacks (at" in data.warnings[0] and len(data.result("stats")["sum"]) == 40
+
+
 @pytest.mark.parametrize(
     ("returned", "message"),
     [

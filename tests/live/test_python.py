@@ -203,9 +203,10 @@ def test_reloads(daemon):
     assert reload(daemon, analyses={"mine": MINE | {"every": 2}})["outcome"] == "applied"
     assert pid_of(outcome := run(daemon)) == first and len(outcome.result("mine")["frame"]) == 3
 
-    file.write_text(FUNCTION + "def (")
-    refused = reload(daemon)
-    assert refused["outcome"] == "refused" and "SyntaxError" in refused["error"]
+    for mistake, cause in {"def (": "SyntaxError", r"raise OSError('caf\udce9')": r"caf\udce9"}.items():
+        file.write_text(FUNCTION + mistake)
+        refused = reload(daemon)
+        assert refused["outcome"] == "refused" and cause in refused["error"]
     # The process that replaces a crashed one runs the text in force, and not the file.
     assert run(daemon, 3, FRAMES[:5]).ledger["failed_analyses"] == ["mine"]
     second = pid_of(run(daemon))

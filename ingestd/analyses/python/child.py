@@ -147,7 +147,9 @@ def _describe(error: BaseException, file: str) -> str:
         if place.filename != __file__ and not place.filename.startswith("<frozen")
     ]
     kind = "MemoryError" if isinstance(error, MemoryError) else type(error).__name__
-    text = f"{kind}: {error}"[:_MESSAGE_LENGTH]
+    # Unlike str(), this does not raise where the exception's own __str__ does.
+    message = str(traceback.TracebackException(type(error), error, None))
+    text = f"{kind}: {' '.join(message.split())}"[:_MESSAGE_LENGTH]
     return text + trace_of(places) + ("; use less, or raise `memory`" if kind == "MemoryError" else "")
 
 
