@@ -18,7 +18,8 @@ from ingestd.device.frame_group import FrameGroup
 from ingestd.formats.events import Frames, Layout
 
 PHOTONS = np.dtype(np.int32)
-_GPU_STEP_BYTES, _CPU_STEP_BYTES = 128 << 20, 8 << 20
+# With the compressor's margin, a step's buffers stay within the 128 MiB that every device allows.
+_GPU_STEP_BYTES, _CPU_STEP_BYTES = 64 << 20, 8 << 20
 _MOST_FRAMES = 256
 
 

@@ -58,7 +58,10 @@ def heading_for(start: StartReport, source: Source, opened_at: datetime, setting
         experiment.detector.update(
             saturation_value=(limits.max - 1, None), underload_value=(limits.min // 2, None)
         )
-    elif series.key.family.name == "sls" and (bits := series.metadata.get("bitmode")) in PACKED_BITS.values():
+    elif (
+        series.key.family.name == "sls"
+        and (bits := series.metadata.get("bitmode", 0)) in PACKED_BITS.values()
+    ):
         # They are stored in a wider type, in which their highest value would pass for a count.
         experiment.detector.update(saturation_value=(2**bits - 2, None))
     return Heading(
