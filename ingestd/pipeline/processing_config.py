@@ -5,11 +5,13 @@ import functools
 import hashlib
 import itertools
 import json
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 from pydantic import BaseModel
 
 from ingestd.analyses.base import Analysis
@@ -143,7 +145,8 @@ class ProcessingConfig:
         in_maps = (key for node in nodes_of(self.corrections) if isinstance(node, dict) for key in node)
         self._calibrated_apart = {*in_maps, *calibrated_ports}
         self._calibrations: dict[str, Calibration] = {}
-        self._assembled = functools.lru_cache(_CACHED_ASSEMBLIES)(self._calibrate_assembled)
+        self._assembled: LRUCache[Assembly, Calibration] = LRUCache(_CACHED_ASSEMBLIES)
+        self._assembled_lock = threading.Lock()
         self._files_of_ports = AssembledFiles(self.corrections) if self.detector else None
         self._assembly_warnings: list[str] = []
         self.likely_assembly = self._guess_assembly(ports) if is_live else None
@@ -201,7 +204,7 @@ class ProcessingConfig:
 
     def calibration(self, channel: str, assembly: Assembly | None = None) -> Calibration:
         if assembly:
-            return self._assembled(assembly)
+            return self._calibrate_assembled(assembly)
         if self._files_of_ports and self._files_of_ports.ports:
             raise ConfigError(
                 "the corrections are by port, and these frames do not say where each port lies; give files "
@@ -236,8 +239,13 @@ class ProcessingConfig:
         return None
 
     def _calibrate_assembled(self, assembly: Assembly) -> Calibration:
-        # Stored frames may be assembled though the configuration has no `detector`.
-        return (self._files_of_ports or AssembledFiles(self.corrections)).calibration(assembly)
+        # A cache around this method would refer back to the settings, and keep them in memory after a reload.
+        with self._assembled_lock:
+            if assembly not in self._assembled:
+                # Stored frames may be assembled though the configuration has no `detector`.
+                files = self._files_of_ports or AssembledFiles(self.corrections)
+                self._assembled[assembly] = files.calibration(assembly)
+            return self._assembled[assembly]
 
     def _guess_assembly(self, ports: list[str]) -> Assembly | None:
         if not (self.detector and (files := self._files_of_ports)):

@@ -71,7 +71,7 @@ def test_schema_prints_the_schema():
 def load_http(tmp_path):
     def load(typed):
         (tmp_path / "http.yaml").write_text(f"{LEAST}http: {typed}\n")
-        return load_config(tmp_path / "http.yaml", SETTINGS_BY_TYPE).http
+        return load_config(tmp_path / "http.yaml", SETTINGS_BY_TYPE).http.address
 
     return load
 

@@ -9,6 +9,8 @@ from ingestd.files.nexus.names import link
 from ingestd.files.nexus.nodes import read_fields, read_note, require_group, write_fields, write_note
 from ingestd.results.messages import Configuration, End, Start
 
+FORMAT_VERSION = 1
+
 
 def write_start(entry: h5py.Group, start: Start) -> None:
     process = _require_process(entry)

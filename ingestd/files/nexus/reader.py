@@ -13,8 +13,7 @@ from ingestd.errors import UserError
 from ingestd.files.nexus.names import channel_name, safe_name
 from ingestd.files.nexus.nodes import read_fields, read_note
 from ingestd.files.nexus.plots import DESCRIPTION, NEXUS_ATTRIBUTES
-from ingestd.files.nexus.provenance import read_configurations, read_versions
-from ingestd.files.nexus.series_file import FORMAT_VERSION
+from ingestd.files.nexus.provenance import FORMAT_VERSION, read_configurations, read_versions
 from ingestd.results.audit import Missed, describe_losses
 from ingestd.results.messages import with_damaged
 from ingestd.results.series_data import Arrays, SeriesData, sort_by_frame

@@ -21,8 +21,6 @@ from ingestd.results.messages import AnalysisMessage, End, Result, SeriesMessage
 from ingestd.results.tables import table_key
 from ingestd.util.version import installed_version
 
-FORMAT_VERSION = 1
-
 
 def series_label(message: SeriesMessage) -> str:
     return "unnumbered" if message.series is None else safe_name(f"{message.series:06}")
@@ -133,7 +131,7 @@ class SeriesFile:
             creator="ingestd",
             creator_version=installed_version(),
             file_time=datetime.now().astimezone().isoformat(),
-            ingestd_format_version=FORMAT_VERSION,
+            ingestd_format_version=provenance.FORMAT_VERSION,
         )
         fields = {
             "title": f"Series {series_label(first)}",
