@@ -40,8 +40,10 @@ help:
 demo: device
 	$(BIN)/ingestd demo --output build/demo
 
-# The EIGER simulator pins old libraries. Where they do not install, only its own tests are lost.
-test: $(VENV)/.has-test $(VENV)/.has-cluster device
+# The EIGER simulator pins old libraries, and p4p needs a compiler where it has no wheel. Where one of them
+# does not install, only its own tests are lost.
+test: $(VENV)/.has-test $(VENV)/.has-cluster $(VENV)/.has-bluesky device
+	@$(MAKE) --no-print-directory $(VENV)/.has-epics || echo "p4p did not install: its tests will be skipped"
 	@$(MAKE) --no-print-directory tickit || echo "tickit-devices did not install: its tests will be skipped"
 	if [ -f $(TICKIT_VENV)/.installed ]; then export INGESTD_TICKIT="$(abspath $(TICKIT_VENV))/bin/tickit"; fi; \
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
@@ -68,7 +70,7 @@ fuzz: $(VENV)/.has-fuzz
 	clang -g -O1 -fsanitize=thread fuzz/threads.c -o build/fuzz/threads.out -lm
 	TSAN_OPTIONS=halt_on_error=1 build/fuzz/threads.out $(FUZZ_SECONDS)
 
-lint: $(VENV)/.has-dev $(VENV)/.has-cluster
+lint: $(VENV)/.has-dev $(VENV)/.has-cluster $(VENV)/.has-bluesky
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

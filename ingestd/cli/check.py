@@ -19,9 +19,11 @@ def check(config: Annotated[Path, typer.Argument(help="The YAML configuration.")
     from ingestd.config.load import load_config
     from ingestd.pipeline.processing_config import ProcessingConfig
     from ingestd.service.channel_warnings import channel_warnings
+    from ingestd.service.epics.extra import check_p4p
     from ingestd.util.limits import UPLINK_BYTES
 
     settings = load_config(config, SETTINGS_BY_TYPE)
+    check_p4p(settings)
     processing = ProcessingConfig(settings)
     warnings = settings.warnings() + channel_warnings(settings, processing.channels)
     for warning in [*warnings, *processing.warnings]:

@@ -9,6 +9,7 @@ from ingestd.series.ledger import MAX_PAGES, PAGE_FRAMES
 from ingestd.series.ranges import MAX_RANGES
 from ingestd.util.limits import (
     CURVE_HELD_BYTES,
+    EPICS_ROW_BYTES,
     HOST_DECODE_BYTES,
     LIBZMQ_QUEUED_MESSAGES,
     MAX_CLOSING_SERIES,
@@ -65,6 +66,11 @@ def output_bound(config: Config, channels: int) -> dict[str, int]:
         terms["results that wait for the disk"] = 2 * output.queue_size + PIPELINE_DEPTH * batch_results
     if config.http:
         terms["the dashboard"] = DASHBOARD_BYTES + batch_results + channels * PREVIEW_BYTES
+    if config.epics:
+        rows = len(config.analyses) * EPICS_ROW_BYTES
+        terms["epics, without what waits for its clients"] = channels * (
+            batch_results + rows + 3 * PREVIEW_BYTES
+        )
     if streams := config.input.streams.values():
         terms["input.streams"] = sum(stream_bound_bytes(len(stream.fields)) for stream in streams)
         terms["results that wait for input.streams"] = HELD_BYTES

@@ -62,9 +62,11 @@ def _serve(path: Path, systemd: Systemd) -> None:
         from ingestd.analyses.registry import SETTINGS_BY_TYPE
         from ingestd.config.source import ConfigSource
         from ingestd.device.loader import prepare_opencl_environment
+        from ingestd.service.epics.extra import check_p4p
 
         source = ConfigSource(path, SETTINGS_BY_TYPE)
         config = source.load()
+        check_p4p(config)
         for warning in config.warnings():
             logger.warning("%s", warning)
         prepare_opencl_environment()

@@ -19,6 +19,7 @@ from ingestd.config.certificates import Z85_KEY
 from ingestd.config.corrections import Corrections
 from ingestd.config.detector import Detector
 from ingestd.config.endpoint import Endpoint
+from ingestd.config.epics import Epics
 from ingestd.config.fields import (
     Address,
     AnalysisSettings,
@@ -280,6 +281,7 @@ class BaseConfig(Section):
     """HOST:PORT of the dashboard, /metrics, /status and /healthz, or a map with address and token_file."""
     control: Annotated[ControlSettings | None, BeforeValidator(_as_address_map)] = None
     """HOST:PORT, or a map with address and token_file."""
+    epics: Epics | None = None
     reload: Literal["signal", "watch"] = "signal"
     """Read the configuration again on SIGHUP, or also when it or a file that it names changes."""
     shutdown_timeout: Duration = 4.0
@@ -287,6 +289,10 @@ class BaseConfig(Section):
     device_timeout: Annotated[Duration, Field(gt=0)] = 30.0
     """A batch that takes longer counts as hung."""
     cluster: Cluster | None = None
+
+    @property
+    def prepares_series(self) -> bool:
+        return bool(self.control or (self.epics and self.epics.writable))
 
     @model_validator(mode="before")
     @classmethod
@@ -393,6 +399,12 @@ class Config(BaseConfig):
                     f"output.curve does not cover http, so anyone who reaches {self.http.address} sees "
                     "frames and results; write http: {address: ..., token_file: ...}"
                 )
+            if self.epics:
+                warnings.append("output.curve does not cover epics, so any PV Access client sees results")
+        if self.control and self.control.token_file and self.epics and self.epics.writable:
+            warnings.append(
+                "control.token_file does not cover epics.writable, so any PV Access client can prepare series"
+            )
         for key, endpoint, _ in self._addresses():
             if folder := endpoint.missing_folder:
                 warnings.append(

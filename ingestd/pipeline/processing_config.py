@@ -85,7 +85,7 @@ class ProcessingConfig:
         conversion = config.corrections.jungfrau
         self.tracks_pedestals = bool(conversion and conversion.track)
         self.kept_frames = config.output.files.frames if config.output.files else NO_FRAMES
-        self.keeps_series_apart = bool(config.output.files or config.control)
+        self.keeps_series_apart = bool(config.output.files or config.prepares_series)
         """Taking a new series for duplicates of the last would lose its frames, or its preparation."""
         self.frame_fields = config.input.frame_fields if config.input else {}
         self.field_names = list(self.frame_fields)
@@ -128,7 +128,7 @@ class ProcessingConfig:
             name: self._hash_of(config, [name], self._scans.get(name)) for name in self.analyses
         }
         """Each covers all that the results of that one analysis depend on."""
-        self.preview = Preview() if config.http and is_live else None
+        self.preview = Preview() if (config.http or config.epics) and is_live else None
         # These serve the dashboard and change no result, so they are in neither the name nor the settings.
         self._unlisted = {PREVIEW: self.preview, RECALL: Recall()} if self.preview else {}
         self.analysis_hashes |= dict.fromkeys(self._unlisted, str(self.serial)) | {GAPS: self.name}

@@ -102,12 +102,19 @@ class Daemon:
 
             self._http = HttpService(self)
         self._prepared = self._control = None
-        if config.control:
+        if config.prepares_series:
             from ingestd.service.control.prepared_series import PreparedSeries
-            from ingestd.service.control.routes import ControlService
 
             self._prepared = PreparedSeries(self.backend, self.publisher, self._reloader, supervisor)
+        if config.control and self._prepared:
+            from ingestd.service.control.routes import ControlService
+
             self._control = ControlService(config.control, self._prepared, self._reloader)
+        self._epics = None
+        if config.epics:
+            from ingestd.service.epics.service import EpicsService
+
+            self._epics = EpicsService(self, self._prepared)
 
     async def run(self) -> None:
         tune_interpreter()
@@ -126,6 +133,8 @@ class Daemon:
         self.backend.start()
         if self._control:
             supervisor.watch(self._control.serve())
+        if self._epics:
+            supervisor.watch(self._epics.serve())
         logger.info("ingestd %s is ready on %s", installed_version(), self.backend.description)
         self._systemd.ready(f"ready on {self.backend.status()['device']}")
         supervisor.watch(self._reloader.serve())

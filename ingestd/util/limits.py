@@ -33,6 +33,8 @@ LEDGER_GRACE_S = 0.5
 ACCOUNTING_GRACE_S = 3.0
 # Results that may wait in a cluster's worker for its coordinator, beyond the batches under way.
 UPLINK_BYTES = 32 << 20
+# The largest row of a result that a PV carries. p4p holds the GIL while it copies one.
+EPICS_ROW_BYTES = 16 << 20
 
 
 def open_series_limit(connection_count: int) -> int:

@@ -1,23 +1,18 @@
 """Captures of real detectors, and an independent simulator, sent by plain pyzmq."""
 
 import hashlib
-import json
-import os
 import struct
-import subprocess
-import urllib.request
-from pathlib import Path
 
 import cbor2
 import h5py
 import numpy as np
 import pytest
-import yaml
 import zmq
 
 from tests.commands import sample
+from tests.eiger import running_eiger
 from tests.files.kept import master_of
-from tests.harness import Daemon, free_address, wait_until
+from tests.harness import Daemon, free_address
 
 EIGER_4M_HASHES = [
     "fa504f12f9042b142374ba82fe7579b96544c2fadb4c1a7ef16f6b332b4cb142",
@@ -25,13 +20,6 @@ EIGER_4M_HASHES = [
     "6d03204b2b134ec40a6b5e0ad7a17c54edb59afe64e40431af22056afab7d11a",
 ]
 EIGER_16M_HASH = "cf12323dbcdb88976a6e32f27a352d8a55b8561fc43409d87dab725dc98c0387"
-# tickit connects each PUSH socket to its own address too, and at times sends every other message there.
-TICKIT_THAT_ONLY_BINDS = """
-import runpy, sys, aiozmq
-create = aiozmq.create_zmq_stream
-aiozmq.create_zmq_stream = lambda kind, bind, connect: create(kind, bind=bind)
-runpy.run_path(sys.argv.pop(1), run_name="__main__")
-"""
 
 
 @pytest.fixture(scope="module", params=["direct", "libzmq"])
@@ -116,41 +104,8 @@ def test_the_ansto_simulator(daemon):
 
 @pytest.fixture
 def eiger(tmp_path):
-    """tickit-devices' EIGER: a function that PUTs to its REST API, and its stream addresses."""
-    if not (program := os.environ.get("INGESTD_TICKIT")):
-        pytest.skip("INGESTD_TICKIT does not name the tickit program")
-    addresses = {name: free_address() for name in ("port", "stream_legacy_port", "stream_cbor_port")}
-    ports = {name: int(address.rpartition(":")[2]) for name, address in addresses.items()}
-    device = {"type": "tickit_devices.eiger.Eiger", "name": "eiger", "inputs": {}, **ports}
-    (tmp_path / "eiger.yaml").write_text(
-        yaml.safe_dump([device | {"host": "127.0.0.1", "stream_host": "127.0.0.1"}])
-    )
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def put(path, value=None):
-        module, _, rest = path.partition("/")
-        url = f"http://127.0.0.1:{ports['port']}/{module}/api/1.8.0/{rest}"
-        opener.open(
-            urllib.request.Request(
-                url, b"" if value is None else json.dumps({"value": value}).encode(), method="PUT"
-            ),
-            timeout=60,
-        ).close()
-
-    def initialize():
-        try:
-            put("detector/command/initialize")
-        except OSError:
-            return False
-        return True
-
-    tickit = [Path(program).resolve().with_name("python"), "-c", TICKIT_THAT_ONLY_BINDS, program]
-    with subprocess.Popen([*tickit, "all", tmp_path / "eiger.yaml"], stderr=subprocess.DEVNULL) as process:
-        try:
-            wait_until(initialize, "the simulator's REST API")
-            yield put, addresses
-        finally:
-            process.kill()
+    with running_eiger(tmp_path) as running:
+        yield running
 
 
 def test_the_tickit_eiger_simulator_in_both_formats(eiger, start_daemon):

@@ -1,6 +1,7 @@
 """The unit under a real systemd, in a container of the test's own."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import ingestd
+from tests.epics.support import LOOPBACK
 from tests.harness import TIMEOUT_S, wait_until
 
 pytestmark = pytest.mark.skipif(
@@ -27,6 +29,11 @@ output: {publish: ipc:///run/ingestd/eiger/results, files: {folder: /var/lib/ing
 ring: {slot_size: 4 MiB, batch_size: 16 MiB}
 http: 8560
 """
+HAS_P4P = bool(importlib.util.find_spec("p4p"))
+if HAS_P4P:
+    CONFIG += "epics: {prefix: 'EIGER:'}\n"
+ON_LOOPBACK = [f"{name}={value}" for name, value in LOOPBACK.items()]
+ASK_PV = "from p4p.client.thread import Context; print(+Context('pva').get('EIGER:Written', timeout=60))"
 ASK_STATUS = (
     "import urllib.request as web; print(web.urlopen('http://127.0.0.1:8560/status').read().decode())"
 )
@@ -41,6 +48,7 @@ FILES = {
     "etc/systemd/system/network-online.target": "[Unit]\n",
     "etc/systemd/journald.conf": "[Journal]\nStorage=volatile\nReadKMsg=no\nAudit=\n",
     "etc/systemd/system/ingestd@.service.d/quick.conf": QUICK,
+    "etc/systemd/system/ingestd@.service.d/epics.conf": f"[Service]\nEnvironment={' '.join(ON_LOOPBACK)}\n",
 }
 
 
@@ -135,6 +143,8 @@ def test_the_installed_unit_from_start_to_stop(container):
     wait_until(lambda: "20 processed" in show("StatusText"), "the status line")
     wait_until(lambda: "is saved: 20 written" in container.journal(f"--unit={UNIT}"), "the files")
     assert "series_000001_master.h5" in run("ls", "/var/lib/ingestd/eiger")
+    if HAS_P4P:
+        assert run("env", *ON_LOOPBACK, sys.executable, "-c", ASK_PV) == "20"
     run("sh", "-c", "echo 'analyses: {python: {function: mine.py:analyse}}' >> /etc/ingestd/eiger.yaml")
     run("systemctl", "reload", UNIT)
     wait_until(lambda: "reloaded: config" in container.journal(f"--unit={UNIT}"), "the reload")

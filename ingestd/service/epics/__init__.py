@@ -1,0 +1,1 @@
+"""`epics`: the daemon's state, results and writer as PV Access PVs."""
