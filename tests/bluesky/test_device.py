@@ -19,7 +19,7 @@ import ingestd
 from tests.analyses.azimuthal_reference import assert_agrees, write_poni
 from tests.eiger import running_eiger
 from tests.files.kept import FRAMES, HIT, read_master, spoiled, stream_of
-from tests.harness import Daemon, free_address, random_frames, valid_pixels
+from tests.harness import Daemon, free_address, valid_pixels
 from tests.service.web import free_http_address
 
 pytest.importorskip("ophyd_async", reason="the `bluesky` extra is missing")
@@ -78,17 +78,17 @@ def daemon(tmp_path_factory):
     folder, config = tmp_path_factory.mktemp("bluesky"), yaml.safe_load(example("yaml"))
     write_poni(folder / "geometry.poni", FRAMES.shape[1:])
     config["analyses"] |= {"stats": {}, "hit": HIT, "some": {"type": "image", "every": 2}}
-    config["control"], endpoint = free_http_address(), free_address()
-    config["input"] = {"endpoints": [endpoint], "end_wait": 0.1}
+    config["control"] = free_http_address()
+    config["input"] = {"endpoints": [free_address(), free_address()], "end_wait": 0.1}
     config["output"]["push"] = None
     with Daemon(folder, read_results=False, **config) as running:
-        running.endpoint = endpoint
+        running.eiger, running.own = config["input"]["endpoints"]
         yield running
 
 
 def test_the_page_s_step_scan_and_fly_scan_with_the_tickit_eiger(daemon, tmp_path):
-    frames = random_frames(FRAMES.shape[1:], "uint16", 8, seed=5)
-    with running_eiger(tmp_path, frames, stream_legacy_port=daemon.endpoint) as (put, addresses):
+    frames = np.random.default_rng(5).poisson(20, (8, *FRAMES.shape[1:])).astype("uint16")
+    with running_eiger(tmp_path, frames, stream_legacy_port=daemon.eiger) as (put, addresses):
         put("stream/config/format", "legacy")
         daemon.status(lambda status: status["connections"][0]["connected"])
         code = example("python").replace("127.0.0.1:8561", daemon.config["control"])
@@ -171,7 +171,7 @@ class Bench(DetectorAcquireLogic):
 @pytest.fixture(scope="module")
 def sender(daemon):
     socket = daemon.socket(zmq.PUSH)
-    socket.bind(daemon.endpoint)
+    socket.bind(daemon.own)
     return socket
 
 
@@ -371,7 +371,8 @@ def test_data_that_names_nothing(data):
 
 
 def test_ingestd_itself_needs_no_ophyd_async():
-    code = "import sys; sys.modules['ophyd_async'] = None; import ingestd; ingestd.Control; import ingestd.bluesky"
+    code = "import sys, ingestd; ingestd.Control; assert 'ophyd_async' not in sys.modules\n"
+    code += "sys.modules['ophyd_async'] = None; import ingestd.bluesky"
     last = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.splitlines()[
         -1
     ]

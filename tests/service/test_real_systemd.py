@@ -1,7 +1,6 @@
 """The unit under a real systemd, in a container of the test's own."""
 
 import contextlib
-import importlib.util
 import json
 import os
 import shutil
@@ -12,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import ingestd
-from tests.epics.support import LOOPBACK
+from tests.epics.support import HAS_P4P, LOOPBACK
 from tests.harness import TIMEOUT_S, wait_until
 
 pytestmark = pytest.mark.skipif(
@@ -29,7 +28,6 @@ output: {publish: ipc:///run/ingestd/eiger/results, files: {folder: /var/lib/ing
 ring: {slot_size: 4 MiB, batch_size: 16 MiB}
 http: 8560
 """
-HAS_P4P = bool(importlib.util.find_spec("p4p"))
 if HAS_P4P:
     CONFIG += "epics: {prefix: 'EIGER:'}\n"
 ON_LOOPBACK = [f"{name}={value}" for name, value in LOOPBACK.items()]
