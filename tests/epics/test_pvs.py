@@ -77,8 +77,8 @@ def test_the_page_s_example(daemon, pvs, series_numbers):
         pvs.until("Capture", 0)
 
     exec(example("python").replace("...", "acquire()"), names := {"acquire": acquire})
-    assert names["files"][0] == str(daemon.folder / "kept/lysozyme/run_7.nxs")
-    assert_kept(daemon.folder / "kept/lysozyme/run_7_master.h5", FRAMES, range(7))
+    assert names["files"][0] == str(daemon.folder / "kept/day_1/lysozyme.nxs")
+    assert_kept(daemon.folder / "kept/day_1/lysozyme_master.h5", FRAMES, range(7))
     assert names["total"] == np.nansum(SHOWN[6])
     np.testing.assert_array_equal(names["image"], SHOWN[6])
     assert (pvs["SeriesSample"], pvs["Complete"], pvs["Complete"].severity) == ("lysozyme", 1, 0)
@@ -156,7 +156,7 @@ def test_two_channels_never_share_a_pv(daemon, pvs, series_numbers):
 def test_capture_has_the_guards_of_control(daemon, pvs, series_numbers, tmp_path):
     pvs.until("Capture", 0)
     assert "no name below the folder" in refusal(pvs, "FileName", "../outside")
-    assert "there is no field {sampel}" in refusal(pvs, "FileName", "{sampel}")
+    assert "there is no field {sampel}" in refusal(pvs, "FileName", "a_{sampel}")
     assert "256" in refusal(pvs, "Sample", "x" * 257)
     assert "0 or 1" in refusal(pvs, "Capture", 2)
     assert "must set its value" in refusal(pvs, "Sample", {"alarm.message": "x"})

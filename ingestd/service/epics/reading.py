@@ -17,6 +17,8 @@ _CODES = dict(
 )
 _ORIGIN_FIELDS = [("series", "l"), ("frame", "l"), ("channel", "s")]
 _ALARM_OF_DEVICE = 1
+# An open PV takes only values of the very Type object that it was opened with.
+_ENUM_TYPE = NTEnum.buildType()
 
 
 class Severity(IntEnum):
@@ -69,7 +71,7 @@ def normative(reading: Reading) -> tuple[str, Any]:
     else:
         code = {bool: "enum", int: "l", float: "d", str: "s", list: "as"}[type(given)]
     if code == "enum":
-        value = Value(NTEnum.buildType(), {"value": {"index": int(bool(given)), "choices": ["No", "Yes"]}})
+        value = Value(_ENUM_TYPE, {"value": {"index": int(bool(given)), "choices": ["No", "Yes"]}})
     elif isinstance(given, np.ndarray) and given.ndim > 1:
         code, value = "image", _image(given, reading)
     else:

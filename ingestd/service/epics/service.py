@@ -25,6 +25,8 @@ UPDATE_S = 0.2
 # The thread rests after each update, so that it takes no more than this share of a core, and of the GIL.
 CPU_SHARE = 0.05
 _MAX_WAITING_PUTS = 16
+# p4p does not say when a post has gone out, and drops what has not when its server stops.
+_LAST_POST_S = 0.1
 
 logger = logging.getLogger(__name__)
 log = RateLimitedLog(logger)
@@ -65,20 +67,28 @@ class EpicsService:
             raise
 
     async def _run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            putting = tasks.create_task(self._carry_out_puts())
-            used_s = time.thread_time()
-            while not self._is_stopping:
-                self._update()
-                before_s, used_s = used_s, time.thread_time()
-                await asyncio.sleep(rest_s := (used_s - before_s) / CPU_SHARE)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(UPDATE_S - rest_s):
-                        await self._update_wanted.wait()
-                self._update_wanted.clear()
-            putting.cancel()
-        self._update()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                putting = tasks.create_task(self._carry_out_puts())
+                await self._keep_updating()
+                putting.cancel()
+            self._update()
+            await asyncio.sleep(_LAST_POST_S)
+        except Exception:
+            # The frames matter more than the PVs. Clients see them disconnect, rather than go stale.
+            logger.exception("epics: internal error; there are no PVs until the daemon is restarted")
         self._server.stop()
+
+    async def _keep_updating(self) -> None:
+        used_s = time.thread_time()
+        while not self._is_stopping:
+            self._update()
+            before_s, used_s = used_s, time.thread_time()
+            await asyncio.sleep(rest_s := (used_s - before_s) / CPU_SHARE)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(UPDATE_S - rest_s):
+                    await self._update_wanted.wait()
+            self._update_wanted.clear()
 
     def _update(self) -> None:
         daemon, snapshot = self._daemon, self._latest.snapshot
