@@ -1,5 +1,7 @@
 """A p4p client against the daemon, in a network of their own."""
 
+import contextlib
+import os
 import queue
 import re
 import shutil
@@ -95,6 +97,14 @@ def test_every_pv_on_the_page_is_served(daemon, pvs):
     assert (values["State"], values["State"].severity, values["Connected"]) == ("running", 0, 1)
     assert (values["Config"], values["Folder"]) == (daemon.status()["config"], str(daemon.folder / "kept"))
     assert values["FreeSpace"] > 0
+
+
+def test_no_thread_of_epics_comes_before_the_data_path(daemon):
+    threads = {int(task.name) for task in Path(f"/proc/{daemon.process.pid}/task").iterdir()}
+    assert "PVXTCP" in cpu_seconds_by_thread(daemon.process.pid)
+    for thread in threads:
+        with contextlib.suppress(ProcessLookupError):
+            assert os.sched_getscheduler(thread) == os.SCHED_OTHER
 
 
 def test_counters_and_rows_follow_a_series_with_losses(daemon, pvs, series_numbers):

@@ -15,7 +15,7 @@ from ingestd.errors import UserError
 from ingestd.service.epics.reading import Reading, normative
 
 # A put does take the GIL. Pausing the server's thread for each bounds what a client in a loop can cost.
-_PUT_PAUSE_S = 0.005
+_PUT_PAUSE_S = 0.02
 
 Source = Callable[[], Reading | None]
 """Called only for a PV that has a client. With None, the PV stays as it is."""
