@@ -156,8 +156,8 @@ def test_a_monitor_sees_frames_while_they_come_at_a_bounded_rate_and_cost(daemon
 
 
 def test_two_channels_never_share_a_pv(daemon, pvs, series_numbers):
-    daemon.run(stream_of(number := next(series_numbers), 3, channels=["low", "high"]).messages())
-    for name, channel, sent in (("", "high", 3), (":high", "high", 3), (":low", "low", 2)):
+    daemon.run(stream_of(number := next(series_numbers), 3, channels=["low ü", "high"]).messages())
+    for name, channel, sent in (("", "high", 3), (":high", "high", 3), (":low_ü", "low ü", 2)):
         value = pvs.until(f"stats:sum{name}", lambda value: origin(value)[:2] == (number, 2))
         assert (origin(value)[2], value) == (channel, np.nansum(SHOWN[sent]))
     assert pvs["SeriesExpected"] == pvs.until("SeriesProcessed", 6)
@@ -175,6 +175,10 @@ def test_capture_has_the_guards_of_control(daemon, pvs, series_numbers, tmp_path
     pvs["FileName"] = "link/run"
     assert "leads out of" in refusal(pvs, "Capture", 1)
     assert (pvs["Capture"], daemon.status()["prepared"]["waiting"]) == (0, [])
+
+    with contextlib.suppress(TimeoutError), Pvs() as impatient:
+        assert impatient["Sample"] == "unknown"
+        impatient.context.put(PREFIX + "Sample", "", timeout=0.005)
 
     pvs["FileName"] = "withdrawn"
     pvs["Capture"] = pvs["Capture"] = "Yes"

@@ -6,9 +6,10 @@ from functools import partial
 
 import numpy as np
 
+from ingestd.config.name_template import channel_in_name
 from ingestd.results.encoding import Array
 from ingestd.service.epics.latest import SeriesFacts, Snapshot, Table
-from ingestd.service.epics.reading import Origin, Reading, as_int64
+from ingestd.service.epics.reading import Alarm, Origin, Reading, Severity, as_int64
 from ingestd.service.epics.server import Source
 
 
@@ -38,16 +39,17 @@ def channels_by_suffix(last_uids: Mapping[str, str], series: SeriesFacts) -> lis
     present series does not have is passed over.
     """
     present = [name for name, uid in last_uids.items() if uid == series.uid or name in series.due_channels]
-    own = [(f":{name}", name) for name in last_uids] if len(last_uids) > 1 else []
+    own = [(f":{channel_in_name(name)}", name) for name in last_uids] if len(last_uids) > 1 else []
     return [("", min(present or last_uids)), *own]
 
 
 def last_row(table: Table, channel: str, array: Array) -> Reading:
-    values = np.asarray(array.values)
+    values, alarm = np.asarray(array.values), Alarm()
     if array.ragged:
         counts = [one.values for one in table.rows.arrays if one.name == "count"]
-        values = values[len(values) - int(counts[0][-1]) :] if counts else values
+        values = values[len(values) - int(counts[0][-1]) :] if counts else values[:0]
+        alarm = alarm if counts else Alarm(Severity.INVALID, "no array `count` says which are this frame's")
     elif array.per_frame:
         values = values[-1, ...]
     origin = Origin(as_int64(table.series_number), table.rows.columns[0].values.item(-1), channel, table.time)
-    return Reading(values, array.unit or "", origin=origin)
+    return Reading(values, array.unit or "", alarm, origin)
