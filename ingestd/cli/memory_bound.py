@@ -9,6 +9,7 @@ from ingestd.series.ledger import MAX_PAGES, PAGE_FRAMES
 from ingestd.series.ranges import MAX_RANGES
 from ingestd.util.limits import (
     CURVE_HELD_BYTES,
+    DASHBOARD_SUMMARY_BYTES,
     EPICS_ROW_BYTES,
     HOST_DECODE_BYTES,
     LIBZMQ_QUEUED_MESSAGES,
@@ -21,7 +22,7 @@ from ingestd.util.limits import (
 )
 
 DASHBOARD_BYTES = 96 << 20
-PREVIEW_BYTES = 3 << 20
+EPICS_IMAGES_BYTES = 8 << 20
 
 
 def memory_bound(config: Config, channels: int) -> dict[str, int]:
@@ -65,11 +66,11 @@ def output_bound(config: Config, channels: int) -> dict[str, int]:
     if output.files:
         terms["results that wait for the disk"] = 2 * output.queue_size + PIPELINE_DEPTH * batch_results
     if config.http:
-        terms["the dashboard"] = DASHBOARD_BYTES + batch_results + channels * PREVIEW_BYTES
+        terms["the dashboard"] = DASHBOARD_BYTES + 2 * DASHBOARD_SUMMARY_BYTES + batch_results
     if config.epics:
         rows = len(config.analyses) * EPICS_ROW_BYTES
         terms["epics, without what waits for its clients"] = channels * (
-            batch_results + rows + 3 * PREVIEW_BYTES
+            batch_results + rows + EPICS_IMAGES_BYTES
         )
     if streams := config.input.streams.values():
         terms["input.streams"] = sum(stream_bound_bytes(len(stream.fields)) for stream in streams)

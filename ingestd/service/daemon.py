@@ -109,7 +109,8 @@ class Daemon:
         if config.control and self._prepared:
             from ingestd.service.control.routes import ControlService
 
-            self._control = ControlService(config.control, self._prepared, self._reloader)
+            dashboard_port = config.http.address.port if config.http else None
+            self._control = ControlService(config.control, self._prepared, self._reloader, dashboard_port)
         self._epics = None
         if config.epics:
             from ingestd.service.epics.service import EpicsService

@@ -35,6 +35,8 @@ ACCOUNTING_GRACE_S = 3.0
 UPLINK_BYTES = 32 << 20
 # The largest row of a result that a PV carries. p4p holds the GIL while it copies one.
 EPICS_ROW_BYTES = 16 << 20
+# The dashboard keeps this much of the latest summaries, and as much of earlier ones that pages still show.
+DASHBOARD_SUMMARY_BYTES = 192 << 20
 
 
 def open_series_limit(connection_count: int) -> int:
