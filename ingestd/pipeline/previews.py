@@ -41,7 +41,8 @@ class Hold(NamedTuple):
     channel: str
     is_hit: bool
     still_wanted: Collection[str]
-    """The tokens of earlier frames. All others are let go."""
+    """The tokens of earlier frames. All others of this owner are let go."""
+    owner: str = "dashboard"
 
 
 class Peaks(NamedTuple):
@@ -116,6 +117,7 @@ class _Held(NamedTuple):
     pixels: cl.Buffer
     copied: cl.Event
     work: _Work
+    owner: str
 
 
 class Previews:
@@ -179,7 +181,8 @@ class Previews:
         """Copy a frame now. Which one it is becomes known when the batches under way have finished."""
         answer: Future[HeldFrame | None] = Future()
         answer.set_running_or_notify_cancel()
-        unwanted = [self._held.pop(token).pixels for token in self._held.keys() - request.still_wanted]
+        owned = {token for token, held in self._held.items() if held.owner == request.owner}
+        unwanted = [self._held.pop(token).pixels for token in owned.difference(request.still_wanted)]
         aside = self._aside(request.channel, request.is_hit)
         if self._in_place and self._in_place[0].channel == request.channel and not request.is_hit:
             self._put_aside(*self._in_place)
@@ -197,7 +200,7 @@ class Previews:
             if self._is_abandoned or source is None or source.work.number < since_batch:
                 answer.set_result(None)
             else:
-                self._held[token := secrets.token_hex(6)] = _Held(pixels, copied, source.work)
+                self._held[token := secrets.token_hex(6)] = _Held(pixels, copied, source.work, request.owner)
                 answer.set_result(_describe(token, source, request.is_hit))
 
         if self._enqueued <= self._finished:

@@ -127,7 +127,7 @@ class ProcessingConfig:
             name: self._hash_of(config, [name], self._scans.get(name)) for name in self.analyses
         }
         """Each covers all that the results of that one analysis depend on."""
-        self.has_dashboard = bool(config.http or config.epics) and is_live
+        self.has_previews = bool(config.http or config.epics) and is_live
         self.analysis_hashes[GAPS] = self.name
         self.analysis_hashes[DRIFT] = self._hash([self.corrections.model_dump()])
         self.unchanged_since: dict[str, int] = {

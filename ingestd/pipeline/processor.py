@@ -100,7 +100,7 @@ class Processor:
             self._chains.get(expected)
         else:
             self._chains.warm_up()
-        self.previews = Previews(device_queues.device) if config.has_dashboard else None
+        self.previews = Previews(device_queues.device) if config.has_previews else None
         self._worker = Worker("prepare")
         self._series: dict[str, SeriesWork] = {}
         self._order = itertools.count()

@@ -160,6 +160,9 @@ def test_two_channels_never_share_a_pv(daemon, pvs, series_numbers):
     for name, channel, sent in (("", "high", 3), (":high", "high", 3), (":low_ü", "low ü", 2)):
         value = pvs.until(f"stats:sum{name}", lambda value: origin(value)[:2] == (number, 2))
         assert (origin(value)[2], value) == (channel, np.nansum(SHOWN[sent]))
+        image = pvs.until(f"Image{name}", lambda value: origin(value)[:2] == (number, 2))
+        assert origin(image)[2] == channel
+        np.testing.assert_array_equal(image, SHOWN[sent])
     assert pvs["SeriesExpected"] == pvs.until("SeriesProcessed", 6)
 
 

@@ -3,8 +3,7 @@
 import time
 from typing import NamedTuple
 
-from ingestd.analyses.preview import PREVIEW
-from ingestd.pipeline.outcomes import Origin, Rows
+from ingestd.pipeline.outcomes import Rows
 from ingestd.pipeline.reports import BatchReport, EndReport, FunctionReport, Report, StartReport
 from ingestd.service.epics.reading import as_int64
 
@@ -28,21 +27,13 @@ class Table(NamedTuple):
     series_uid: str
     series_number: int | None
     time: float
-    shape: tuple[int, int] | None = None
-    """That of the frames, where the rows come from the device."""
 
 
-class LastFrame(NamedTuple):
-    """The last sound frame of the last batch, which is still on its device."""
+class LastBatch(NamedTuple):
+    """A channel's last batch with a sound frame."""
 
-    origin: Origin
-    position: int
-    frame: int
-    channel: str
-    shape: tuple[int, int]
-    unit: str
+    worker: int
     series_uid: str
-    series_number: int | None
     time: float
 
 
@@ -51,7 +42,8 @@ class Snapshot(NamedTuple):
     """The one that opened last."""
     tables: dict[tuple[str, str], Table]
     """By analysis and channel."""
-    last_frame: LastFrame | None
+    last_batches: dict[str, LastBatch]
+    """By channel."""
     open_uids: frozenset[str]
     missing_frames: int
     """Of the series that have closed."""
@@ -61,11 +53,11 @@ class LatestResults:
     """`observe` only keeps references, so its cost does not depend on the size of a batch."""
 
     def __init__(self) -> None:
-        self.snapshot = Snapshot(None, {}, None, frozenset(), 0)
+        self.snapshot = Snapshot(None, {}, {}, frozenset(), 0)
         """It is replaced and never changed, so no lock is needed."""
         self._tables: dict[tuple[str, str], Table] = {}
         self._series: SeriesFacts | None = None
-        self._last_frame: LastFrame | None = None
+        self._last_batches: dict[str, LastBatch] = {}
         self._open_uids: frozenset[str] = frozenset()
         self._missing_frames = 0
 
@@ -77,14 +69,14 @@ class LatestResults:
             if isinstance(report, BatchReport):
                 self._note_batch(report, now)
             elif isinstance(report, FunctionReport):
-                self._note_rows(report, report.channel, report.rows, now, None)
+                self._note_rows(report, report.channel, report.rows, now)
             elif isinstance(report, StartReport):
                 self._note_start(report)
             elif isinstance(report, EndReport):
                 self._open_uids -= {report.series.uid}
                 self._missing_frames += report.ledger["missing_count"]
         self.snapshot = Snapshot(
-            self._series, dict(self._tables), self._last_frame, self._open_uids, self._missing_frames
+            self._series, dict(self._tables), dict(self._last_batches), self._open_uids, self._missing_frames
         )
 
     def _note_start(self, report: StartReport) -> None:
@@ -97,28 +89,21 @@ class LatestResults:
             tuple(series.due_channels),
             tuple(analyses) if preparation and preparation.config else (),
         )
-        kept = [
-            (key, table) for key, table in self._tables.items() if key[0] in analyses or key[0] == PREVIEW
-        ]
+        kept = [(key, table) for key, table in self._tables.items() if key[0] in analyses]
         if len(kept) > _MAX_TABLES:
             kept = sorted(kept, key=lambda entry: entry[1].time)[-_MAX_TABLES:]
         self._tables = dict(kept)
+        if len(self._last_batches) > _MAX_TABLES:
+            self._last_batches.clear()
 
     def _note_batch(self, report: BatchReport, now: float) -> None:
         series, _, batch = report
-        channel, shape, _ = batch.source
         for rows in batch.results:
-            self._note_rows(report, channel, rows, now, shape)
-        sound = (at for at in reversed(range(len(batch.frames))) if at not in batch.corrupt)
-        if (at := next(sound, None)) is not None:
-            frame, number = batch.frames.item(at), series.key.number
-            self._last_frame = LastFrame(
-                batch.origin, at, frame, channel, shape, batch.unit, series.uid, number, now
-            )
+            self._note_rows(report, batch.source.channel, rows, now)
+        if batch.sound_count:
+            self._last_batches[batch.source.channel] = LastBatch(batch.origin.worker, series.uid, now)
 
-    def _note_rows(
-        self, report: Report, channel: str, rows: Rows, now: float, shape: tuple[int, int] | None
-    ) -> None:
+    def _note_rows(self, report: Report, channel: str, rows: Rows, now: float) -> None:
         if len(rows.columns[0].values):
             series = report.series
-            self._tables[rows.label.name, channel] = Table(rows, series.uid, series.key.number, now, shape)
+            self._tables[rows.label.name, channel] = Table(rows, series.uid, series.key.number, now)

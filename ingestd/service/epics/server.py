@@ -104,8 +104,5 @@ class PvServer:
             elif reading := source():
                 pv.show(reading)
 
-    def is_read(self, name: str) -> bool:
-        return name in self._pvs and self._pvs[name].has_client
-
     def stop(self) -> None:
         self._server.stop()

@@ -43,7 +43,7 @@ class EpicsService:
         self._loop = uvloop.new_event_loop()
         self._latest = LatestResults()
         self._status = StatusReadings()
-        self._images = Images(daemon.backend)
+        self._images = Images(daemon.backend, self._want_update)
         self._writer = Writer(daemon.config.output.files, prepared)
         self._puts: asyncio.Queue[tuple[str, Any]] = asyncio.Queue(_MAX_WAITING_PUTS)
         self._carried_out: list[Any] = []
@@ -98,7 +98,7 @@ class EpicsService:
         readings = self._status.read(status, snapshot, fault) | self._writer.readings(status, snapshot)
         self._server.update(
             result_sources(snapshot, daemon.backend.processing.analyses)
-            | self._images.sources(snapshot, any(map(self._server.is_read, self._images.names)))
+            | self._images.sources(snapshot)
             | {name: _constant(reading) for name, reading in readings.items()}
         )
         # Only now, so that a client reads back what it has written.
