@@ -214,6 +214,23 @@ def test_rows_of_a_grid_with_two_frames_an_event_and_external_triggers(bench):
     assert ingestd.open(file_of(resource)).metadata["proposal"] == 7
 
 
+def test_a_step_scan_that_is_armed_ahead_for_external_triggers(bench, daemon):
+    device, send = bench.device(), bench.start_acquiring
+
+    async def only_arm():
+        bench.start_acquiring = send
+
+    def plan():
+        yield from bps.prepare(device, TriggerInfo(trigger=DetectorTrigger.EXTERNAL_EDGE), wait=True)
+        assert len(daemon.status()["prepared"]["waiting"]) == 1
+        for _ in range(2):
+            yield from bps.trigger_and_read([device])
+
+    bench.start_acquiring = only_arm
+    np.testing.assert_array_equal(bench.run(in_run(device, plan()))["det"][:, 0], FRAMES[:2])
+    assert daemon.status()["prepared"]["waiting"] == []
+
+
 def test_collecting_in_step_with_a_slower_detector(bench):
     device = bench.device(layouts=LAYOUTS)
 
