@@ -42,8 +42,10 @@ help:
 demo: device
 	$(BIN)/ingestd demo --output build/demo
 
-# The EIGER simulator pins old libraries. Where they do not install, only its own tests are lost.
-test: $(VENV)/.has-test $(VENV)/.has-cluster device
+# The EIGER simulator pins old libraries, and p4p needs a compiler where it has no wheel. Where one of them
+# does not install, only its own tests are lost.
+test: $(VENV)/.has-test $(VENV)/.has-cluster $(VENV)/.has-bluesky device
+	@$(MAKE) --no-print-directory $(VENV)/.has-epics || echo "p4p did not install: its tests will be skipped"
 	@$(MAKE) --no-print-directory tickit || echo "tickit-devices did not install: its tests will be skipped"
 	if [ -f $(TICKIT_VENV)/.installed ]; then export INGESTD_TICKIT="$(abspath $(TICKIT_VENV))/bin/tickit"; fi; \
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
@@ -79,7 +81,7 @@ pictures: $(VENV)/.has-test device
 	    tests/docs/test_tutorials.py tests/service/test_real_systemd.py
 	cp build/pictures/*0/*.png docs/tutorials
 
-lint: $(VENV)/.has-dev $(VENV)/.has-cluster
+lint: $(VENV)/.has-dev $(VENV)/.has-cluster $(VENV)/.has-bluesky
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

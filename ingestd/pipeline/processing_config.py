@@ -86,7 +86,7 @@ class ProcessingConfig:
         conversion = config.corrections.jungfrau
         self.tracks_pedestals = bool(conversion and conversion.track)
         self.kept_frames = config.output.files.frames if config.output.files else NO_FRAMES
-        self.keeps_series_apart = bool(config.output.files or config.control)
+        self.keeps_series_apart = bool(config.output.files or config.prepares_series)
         """Taking a new series for duplicates of the last would lose its frames, or its preparation."""
         self.frame_fields = config.input.frame_fields if config.input else {}
         self.field_names = list(self.frame_fields)
@@ -129,7 +129,7 @@ class ProcessingConfig:
             name: self._hash_of(config, [name], self._scans.get(name)) for name in self.analyses
         }
         """Each covers all that the results of that one analysis depend on."""
-        self.has_dashboard = bool(config.http) and is_live
+        self.has_previews = bool(config.http or config.epics) and is_live
         self.analysis_hashes[GAPS] = self.name
         self.analysis_hashes[DRIFT] = self._hash([self.corrections.model_dump()])
         self.unchanged_since: dict[str, int] = {
