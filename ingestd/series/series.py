@@ -25,7 +25,7 @@ from ingestd.formats.events import (
 )
 from ingestd.series.ledger import ChannelLedger, combine
 from ingestd.series.ranges import Due
-from ingestd.util.logs import RateLimitedLog
+from ingestd.util.logs import RateLimitedLog, encodable
 
 MAX_WARNINGS = 64
 _MORE_WARNINGS = "Further warnings were left out."
@@ -134,6 +134,11 @@ class Series:
     def by_port(self) -> Series:
         """The series as it was sent, before any ports were joined."""
         return self
+
+    @property
+    def waits_for_ports(self) -> bool:
+        """Whether it has frames that still lack the part of a port, and have not been given up on."""
+        return False
 
     @property
     def started(self) -> bool:
@@ -316,6 +321,7 @@ class Series:
 
     def warn(self, kind: str, text: str) -> None:
         """Add a sentence to `warnings` and log it, unless it is there already. The log limits each `kind`."""
+        text = encodable(text)
         text = _MORE_WARNINGS if len(self.warnings) >= MAX_WARNINGS and text not in self.warnings else text
         if text not in self.warnings:
             self.warnings.append(text)

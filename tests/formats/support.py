@@ -74,7 +74,7 @@ def _rows(frames, view, decode, events_before):
         floats = repr([time, *fields.tolist()])
         yield (
             events_before,
-            frames.kind._replace(joined=None, metadata=None, port=None),
+            frames.kind._replace(joined=None, metadata=None, port=None, counter_offset=None),
             number,
             floats,
             bytes(payload),
@@ -93,7 +93,7 @@ def assert_as_the_reference(message, fields=FIELDS):
             [(number, time, offset, size, values)] = event.rows.tolist()
             payload = bytes((event.joined or messages.view)[offset : offset + size])
             kind, floats = (
-                event.kind._replace(joined=None, metadata=None, port=None),
+                event.kind._replace(joined=None, metadata=None, port=None, counter_offset=None),
                 floats_as_text(time, *values.tolist()),
             )
             found.append(Image(kind, None if number < 0 else number, floats, payload))

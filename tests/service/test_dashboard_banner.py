@@ -17,11 +17,12 @@ from tests.formats.senders import SLS_END, sls_message, synchronizer_series
 from tests.service.browser import Pages, needs_chromium, numbers_in, trace
 from tests.service.browser import browser as browser
 from tests.service.test_reload import applied, reload
-from tests.service.web import free_http_address
+from tests.service.web import free_http_address, get
 
 pytestmark = needs_chromium
 
 FRAMES = np.random.default_rng(0).poisson(3, (2, 16, 16)).astype(np.uint16)
+CORNER = {"rect": {"rows": [0, 4], "columns": [0, 4]}}
 SERIES_NUMBERS = itertools.count(100)
 
 
@@ -30,7 +31,7 @@ def test_each_fault_is_named(browser, start_daemon):
     """One test, since a fault stays on show for a while, and so the steps must keep their order."""
     daemon = start_daemon(
         http=free_http_address(),
-        analyses={"stats": {}, "image": {}},
+        analyses={"image": {}, "regions": {"regions": {"corner": CORNER}}},
         input={"end_wait": 0.1, "idle_timeout": 60},
         output={"files": {"folder": "kept", "frames": "none"}, "queue_size": "1 MiB"},
     )
@@ -70,7 +71,6 @@ def one_frame_in_five_seconds_stays_green(daemon, page):
     says(page, "", "Idle", "waiting for frames")
     expect(page.locator("#files-path")).to_have_text(str(daemon.folder / "kept"))
     expect(page.locator("#frame .empty")).to_have_text("No frame has come yet")
-    assert page.locator("#moving").is_hidden()
     number, metadata = next(SERIES_NUMBERS), {"detector_description": "<b>bold</b>"}
     stream = make_stream("dectris-v2", FRAMES, count=3, series=number, metadata=metadata)
     daemon.send([stream.start()])
@@ -92,6 +92,8 @@ def one_frame_in_five_seconds_stays_green(daemon, page):
     assert set(titles.evaluate("seen => [...seen]")) - {"No answer", "Not processing"} == {"Keeping up"}
     saved = daemon.saved(daemon.run([stream.end()]))
     says(page, "", "Idle", "3 of 3 frames")
+    expect(page.locator(".region")).to_have_text("corner")
+    assert page.locator("#moving").is_hidden(), "there is no control"
 
     expect(page.locator("#files-path")).to_have_text(f"{Path(saved['files'][0]).with_suffix('')}*")
     [free], unit = numbers_in(text := page.text_content("#files-free")), text.split()[1]
@@ -209,7 +211,7 @@ def the_switches_outlast_a_restart_as_an_assembled_detector(daemon, page, start_
     says(page, "bad", "No answer")
 
     sections = {"analyses": {"stats": {}}, "detector": {"modules": "auto"}, "input": {"idle_timeout": 60}}
-    daemon = start_daemon(http=daemon.config["http"], **sections)
+    daemon = start_daemon(http=daemon.config["http"], control=free_http_address(), **sections)
     modules, rows = np.ones((2, 4, 16, 16), np.uint16), [{"row": row, "column": 0} for row in (0, 1)]
     daemon.send(synchronizer_series(modules, lost=[(1, 2), (1, 3)], headers=rows)[:-1])
     says(page, "bad", "Module silent", "channel 50002, which is 2 frames behind")
@@ -219,3 +221,9 @@ def the_switches_outlast_a_restart_as_an_assembled_detector(daemon, page, start_
         expect(page.locator("#frame-caption")).to_contain_text("3 of series 7")
         expect(page.locator("#frame-log")).not_to_be_checked()
         expect(page.locator("#frame .high")).to_have_value("7")
+
+    # Without a token, a page whose own name resolves to this host must not pass for the dashboard.
+    port = daemon.config["http"].rpartition(":")[2]
+    for host, status in (("example.org", 403), ("localhost", 400)):
+        headers = {"Host": f"{host}:1", "Origin": f"http://{host}:{port}"}
+        assert get(daemon.config["control"], "/page/regions", "POST", headers).status == status

@@ -14,7 +14,7 @@ from ingestd.simulator.frames import make_frames
 from ingestd.simulator.geometry import module_gaps, poni_text
 from ingestd.simulator.streams import make_stream
 from tests.analyses.peaks_reference import peak_lists
-from tests.harness import Daemon, valid_pixels, wait_until
+from tests.harness import Daemon, cpu_seconds_by_thread, valid_pixels, wait_until
 from tests.service.browser import (
     PORTRAIT,
     TABLET,
@@ -288,6 +288,7 @@ def latest_frame(daemon, kind="frame"):
 
 
 def test_the_last_hit_and_the_hit_rate_of_a_series_that_nobody_watched(daemon, open_page, series_numbers):
+    binned_s = cpu_seconds_by_thread(daemon.process.pid)["preview"]
     daemon.run(stream_of(next(series_numbers), FRAMES[:1], count=3).messages())
     # The hits are frames 2, 12 and 22, each with other spots.
     order = [1, 1, 0, *[1] * 9, 2, *[3] * 9, 4, *[5] * 17]
@@ -295,6 +296,7 @@ def test_the_last_hit_and_the_hit_rate_of_a_series_that_nobody_watched(daemon, o
     stream.frames.payloads[:] = [stream.frames.payloads[index] for index in order]
     outcome = daemon.run(stream.messages())
     assert np.flatnonzero(outcome.result("spots")["hit"]).tolist() == [2, 12, 22]
+    assert cpu_seconds_by_thread(daemon.process.pid)["preview"] == binned_s
 
     page = open_page(daemon, f"{ONE_MAP}&frame-choice=hit:")
     expect(page.locator("#frame-caption")).to_contain_text(f"22 of series {number}")

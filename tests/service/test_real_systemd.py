@@ -12,6 +12,7 @@ import pytest
 
 import ingestd
 from tests.docs.pages import steps
+from tests.epics.support import HAS_P4P, LOOPBACK
 from tests.harness import TIMEOUT_S, wait_until
 
 pytestmark = pytest.mark.skipif(
@@ -23,6 +24,8 @@ UNSHARE = ["unshare", "--fork", "--kill-child", "--pid", "--mount", "--cgroup", 
 INGESTD = [sys.executable, "-m", "ingestd"]
 UNIT = "ingestd@eiger"
 CONFIG = "/etc/ingestd/eiger.yaml"
+ON_LOOPBACK = [f"{name}={value}" for name, value in LOOPBACK.items()]
+ASK_PV = "from p4p.client.thread import Context; print(+Context('pva').get('EIGER:Written', timeout=60))"
 ASK_STATUS = (
     "import urllib.request as web; print(web.urlopen('http://127.0.0.1:8560/status').read().decode())"
 )
@@ -36,6 +39,7 @@ FILES = {
     "etc/systemd/system/network-online.target": "[Unit]\n",
     "etc/systemd/journald.conf": "[Journal]\nStorage=volatile\nReadKMsg=no\nAudit=\n",
     "etc/systemd/system/ingestd@.service.d/quick.conf": QUICK,
+    "etc/systemd/system/ingestd@.service.d/epics.conf": f"[Service]\nEnvironment={' '.join(ON_LOOPBACK)}\n",
 }
 
 
@@ -151,10 +155,14 @@ def test_the_installed_unit_from_start_to_stop(container, tmp_path):
     wait_until(lambda: ", complete: 30 received" in container.journal(f"--unit={UNIT}"), "the function")
 
     run("sed", "-i", "s|tcp://127.0.0.1:5560|ipc:///run/ingestd/eiger/results|", CONFIG)
+    if HAS_P4P:
+        run("sh", "-c", f"echo 'epics: {{prefix: \"EIGER:\"}}' >> {CONFIG}")
     run("sh", "-c", f"kill -STOP {pid}")
     wait_until(lambda: (show("NRestarts"), show("ActiveState")) == ("1", "active"), "the watchdog's restart")
     assert "Watchdog timeout" in container.journal()
     assert run("stat", "--format=%A %G", "/run/ingestd/eiger/results") == "srwxrwx--- ingestd"
+    if HAS_P4P:
+        assert run("env", *ON_LOOPBACK, sys.executable, "-c", ASK_PV) == "0"
     run("systemctl", "stop", UNIT)
     assert (show("Result"), show("ExecMainStatus")) == ("success", "0")
     assert "not writable" not in container.journal()

@@ -1,6 +1,5 @@
 """The body of `POST /page/regions`, with which the dashboard moves a region."""
 
-import copy
 from typing import Any
 
 from ingestd.analyses.regions import Annulus, Rect, Region, RegionsSettings
@@ -33,8 +32,9 @@ class RegionMove(Section):
             raise RefusalError(409, "a region of weights cannot be moved; edit its file")
         regions = settings.regions | {self.region: Region(rect=self.rect, annulus=self.annulus)}
         analyses = config.analyses | {self.analysis: settings.model_copy(update={"regions": regions})}
-        given = copy.deepcopy(given)
-        given["analyses"][self.analysis]["regions"][self.region] = self._shape
+        written = given["analyses"][self.analysis]
+        written = written | {"regions": written["regions"] | {self.region: self._shape}}
+        given = given | {"analyses": given["analyses"] | {self.analysis: written}}
         return config.model_copy(update={"analyses": analyses}), given
 
 
