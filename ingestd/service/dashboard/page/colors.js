@@ -24,7 +24,8 @@ function robustLimits(values, isLog) {
 }
 
 const noImage = () => ({ image: [], x: [], y: [], dw: [], dh: [] });
-const asPixels = (colors) => new Uint32Array(Uint8Array.from(colors.flatMap((rgba) => [24, 16, 8, 0].map((shift) => rgba >>> shift))).buffer);
+const asPixels = (colors) =>
+  new Uint32Array(Uint8Array.from(colors.flatMap((rgba) => [24, 16, 8, 0].map((shift) => rgba >>> shift))).buffer);
 
 export class ColorImage {
   #automatic = null;
@@ -47,7 +48,9 @@ export class ColorImage {
     });
     this.unit = make("span");
     this.ramp = make("div", "ramp", ...TICKS.map(() => make("span")));
-    const stops = palette.filter((_, index) => index % 17 === 0).map((one) => `#${(one >>> 0).toString(16).padStart(8, "0")}`);
+    const stops = palette
+      .filter((_, index) => index % 17 === 0)
+      .map((one) => `#${(one >>> 0).toString(16).padStart(8, "0")}`);
     this.ramp.style.setProperty("--ramp", stops.join());
     this.node = make("div", "colors", this.unit, this.inputs[1], this.ramp, this.inputs[0]);
     if (noValue) this.node.append(make("span", "no-value", noValue));
@@ -66,7 +69,8 @@ export class ColorImage {
       const fresh = robustLimits(values, isLog);
       const [[low, high], [wasLow, wasHigh]] = [fresh, this.#automatic ?? fresh].map((limits) => limits.map(to));
       // Keep the last limits unless they fit badly, so that noise causes no flicker.
-      if (isRestyled || Math.abs(low - wasLow) + Math.abs(high - wasHigh) > 0.15 * (wasHigh - wasLow)) this.#automatic = fresh;
+      if (isRestyled || Math.abs(low - wasLow) + Math.abs(high - wasHigh) > 0.15 * (wasHigh - wasLow))
+        this.#automatic = fresh;
     }
 
     const texts = ["low", "high"].map((end) => choice(`${end}:${key}`) ?? "");
@@ -89,7 +93,8 @@ export class ColorImage {
     const [image, origin, factor] = [new Uint32Array(values.length), to(low), 256 / (to(high) - to(low))];
     for (let at = 0; at < values.length; at++) {
       const value = values[at];
-      const level = value <= low ? 0 : value >= high ? 255 : Math.floor(((isLog ? Math.log(value) : value) - origin) * factor);
+      const level =
+        value <= low ? 0 : value >= high ? 255 : Math.floor(((isLog ? Math.log(value) : value) - origin) * factor);
       image[at] = this.pixels[Number.isNaN(value) ? 256 : level];
     }
     this.source.data = { image: [ndarray(image, { dtype: "uint32", shape })], x: [x], y: [y], dw: [dw], dh: [dh] };

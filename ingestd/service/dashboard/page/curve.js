@@ -47,7 +47,8 @@ export function showCurve(panels, overview) {
     return setText(byId("curve-caption"), panel ? "too large to show" : "none has come yet");
   }
   const curve = trace ? history(trace) : isProfile ? profile(panel) : correlation(panel);
-  if (!view || view.isRemoved) view = new CurveView(key, isLog, curve, panel, view?.key === key ? view.viewport : new Viewport());
+  if (!view || view.isRemoved)
+    view = new CurveView(key, isLog, curve, panel, view?.key === key ? view.viewport : new Viewport());
   view.show(curve, panel);
 }
 
@@ -58,7 +59,12 @@ class CurveView {
     // A single curve is zoomed along x, and its y axis follows what is in view. Those of g2 need both.
     this.isFree = Boolean(curve.isLogX);
     const axes = { x_axis_type: curve.isLogX ? "log" : "linear", y_axis_type: isLog ? "log" : "linear" };
-    this.plot = new Plot(viewport, { ...handlers, ...axes, dimensions: this.isFree ? "both" : "width", margins: MARGINS });
+    this.plot = new Plot(viewport, {
+      ...handlers,
+      ...axes,
+      dimensions: this.isFree ? "both" : "width",
+      margins: MARGINS,
+    });
     const { figure } = this.plot;
     for (const axis of [figure.xaxes[0], figure.yaxes[0]]) {
       axis.formatter = new Bokeh.BasicTickFormatter({ power_limit_high: 5, power_limit_low: -3 });
@@ -101,10 +107,15 @@ class CurveView {
     Object.assign(this, { curve, panel });
     setText(byId("curve-caption"), curve.caption);
     setText(this.xLabel, curve.xLabel);
-    fill(byId("curve-legend"), curve.lines.filter((line) => line.name), () => make("span"), (node, line) => {
-      setText(node, line.name);
-      node.style.color = line.tint;
-    });
+    fill(
+      byId("curve-legend"),
+      curve.lines.filter((line) => line.name),
+      () => make("span"),
+      (node, line) => {
+        setText(node, line.name);
+        node.style.color = line.tint;
+      },
+    );
     this.#draw();
   }
 
@@ -119,11 +130,13 @@ class CurveView {
     const { curve, viewport, isLog, plot } = this;
     if (this.isRemoved || !curve?.x.length) return;
     const limits = ["low", "high"].map((end) => choice(`${end}:${this.key}`));
-    const state = () => [this.panel.revision, viewport.isZoomed, viewport.x.start, viewport.x.end, plot.box.width, rem(), limits].join();
+    const state = () =>
+      [this.panel.revision, viewport.isZoomed, viewport.x.start, viewport.x.end, plot.box.width, rem(), limits].join();
     if (state() === this.drawn) return;
     const { x } = curve;
     const half = x.length > 1 ? (x[1] - x[0]) / 2 : 0.5;
-    if (!viewport.isZoomed) viewport.set("x", ...(curve.isLogX ? [x[0] / 1.2, x.at(-1) * 1.2] : [x[0] - half, x.at(-1) + half]));
+    if (!viewport.isZoomed)
+      viewport.set("x", ...(curve.isLogX ? [x[0] / 1.2, x.at(-1) * 1.2] : [x[0] - half, x.at(-1) + half]));
     this.drawn = state();
     const [first, end] = this.#between(viewport.x.start, viewport.x.end);
     if (!(this.isFree && viewport.isZoomed)) this.#fitY(first, end);
@@ -131,7 +144,11 @@ class CurveView {
 
     const usable = (values) => Float64Array.from(values, (value) => (isLog && value <= 0 ? NaN : value));
     const lines = curve.lines.map((line) => ({ ...line, y: usable(line.y) }));
-    this.lines.data = { xs: lines.map(() => x), ys: lines.map((line) => line.y), line_color: lines.map((line) => line.tint) };
+    this.lines.data = {
+      xs: lines.map(() => x),
+      ys: lines.map((line) => line.y),
+      line_color: lines.map((line) => line.tint),
+    };
     const dotted = end - first <= DOTTED_POINTS ? lines.filter((line) => !line.isBound) : [];
     this.dots.data = {
       x: dotted.flatMap(() => [...x.slice(first, end)]),
@@ -148,7 +165,9 @@ class CurveView {
 
   #fitY(first, end) {
     const { viewport, isLog } = this;
-    const ends = this.curve.lines.map((line) => extremes(line.y.slice(Math.max(0, first - 1), end + 1), isLog ? 0 : -Infinity));
+    const ends = this.curve.lines.map((line) =>
+      extremes(line.y.slice(Math.max(0, first - 1), end + 1), isLog ? 0 : -Infinity),
+    );
     let [low, high] = extremes(ends.filter(([least, most]) => least || most).flat());
     const [to, from] = isLog ? [Math.log, Math.exp] : [Number, Number];
     [low, high] = (isLog ? [Math.max(low, high / 1e7) || 1, high || 1] : [low, high]).map(to);
@@ -163,7 +182,10 @@ class CurveView {
   /** A column of the screen gets the highest of its bins, so that no narrow peak falls between two. */
   #drawWaterfall(left, right) {
     const { plot, colors, oldest } = this.waterfall;
-    const { values, shape: [rows, columns] } = this.panel.arrays.get("waterfall");
+    const {
+      values,
+      shape: [rows, columns],
+    } = this.panel.arrays.get("waterfall");
     const width = (right - left) / columns;
     const { start, end } = this.viewport.x;
     const step = Math.max(1, Math.ceil((end - start) / width / Math.max(1, plot.box.width * devicePixelRatio)));
@@ -186,7 +208,9 @@ class CurveView {
   }
 
   #describe() {
-    const [plot] = [this.plot, this.waterfall?.plot].filter((one) => one?.pointer).sort((a, b) => b.pointedAt - a.pointedAt);
+    const [plot] = [this.plot, this.waterfall?.plot]
+      .filter((one) => one?.pointer)
+      .sort((a, b) => b.pointedAt - a.pointedAt);
     const { curve } = this;
     let [at, index] = [-1, 0];
     if (plot && curve?.x.length) {
@@ -198,7 +222,15 @@ class CurveView {
       };
       if (curve.hasPeak) at = this.#highest(...this.#between(low, high));
       if (at < 0) at = nearest(curve.x, x);
-      index = this.isFree ? Math.max(0, nearest(curve.lines.map((line) => line.y[at]), y)) : curve.lines.length - 1;
+      index = this.isFree
+        ? Math.max(
+            0,
+            nearest(
+              curve.lines.map((line) => line.y[at]),
+              y,
+            ),
+          )
+        : curve.lines.length - 1;
     }
     setText(byId("curve-pointer"), at < 0 ? "" : curve.reading(at, index));
     if (at >= 0 || this.cursor.data.x.length) {

@@ -13,7 +13,8 @@ export const percent = (share) => `${Math.round(100 * share)}%`;
 export const clockTime = (date) => date.toLocaleTimeString("en-GB");
 export const plural = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const seriesName = (panel) => (panel.series === null ? "" : ` of series ${panel.series}`);
-export const summaryOf = (panel) => `${plural(panel.frames, "frame")}${seriesName(panel)}${panel.is_final ? "" : " so far"}`;
+export const summaryOf = (panel) =>
+  `${plural(panel.frames, "frame")}${seriesName(panel)}${panel.is_final ? "" : " so far"}`;
 
 /** The symbol and unit for one of pyFAI's radial units. */
 export const radialUnit = (name) => UNITS.get(name) ?? [name, ""];
@@ -43,7 +44,8 @@ export function briefRange(low, high) {
 }
 
 /** A float32 in full, without passing its rounding off as digits. */
-export const single = (value) => (Math.abs(value) > 2 ** 24 && Number.isFinite(value) ? value.toExponential(6) : number(value));
+export const single = (value) =>
+  Math.abs(value) > 2 ** 24 && Number.isFinite(value) ? value.toExponential(6) : number(value);
 
 export const span = (first, last) => (first === last ? `${first}` : `${first}–${last}`);
 

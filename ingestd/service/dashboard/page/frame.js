@@ -15,7 +15,13 @@ const [logBox, marksBox] = ["frame-log", "overlay"].map((id) => rememberBox(byId
 const picture = new Picture(new Viewport(), Bokeh.Palettes.Inferno256, "invalid", describe);
 byId("frame-image").append(picture.node);
 const spots = new Bokeh.ColumnDataSource({ data: { x: [], y: [] } });
-const circles = picture.plot.figure.scatter({ x: { field: "x" }, y: { field: "y" }, source: spots, fill_color: null, line_color: color("mark") });
+const circles = picture.plot.figure.scatter({
+  x: { field: "x" },
+  y: { field: "y" },
+  source: spots,
+  fill_color: null,
+  line_color: color("mark"),
+});
 const regions = new Regions(picture);
 let overview = null;
 let marked = null;
@@ -52,7 +58,10 @@ function describe() {
   const named = (list) => (lists.length > 1 ? `${list.name}: ` : "");
   setText(byId("frame-caption"), caption);
   setText(byId("frame-facts"), facts);
-  setText(byId("frame-peaks"), lists.map((list) => `${named(list)}${plural(list.found, "peak")}, ${list.hit ? "hit" : "no hit"}`).join("; "));
+  setText(
+    byId("frame-peaks"),
+    lists.map((list) => `${named(list)}${plural(list.found, "peak")}, ${list.hit ? "hit" : "no hit"}`).join("; "),
+  );
   setText(byId("frame-pointer"), picture.reading);
 
   byId("overlay-choice").hidden = !(lists.length || overview.regions.length);

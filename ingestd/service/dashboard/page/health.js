@@ -21,17 +21,25 @@ function showBanner([{ tone, title, detail }, ...others]) {
   // The warnings themselves follow in the same box.
   const faults = others.filter((one) => one.title !== "Warnings");
   setText(byId("verdict-more"), others.length ? `+${others.length} more` : "");
-  fill(byId("fault-rows"), faults, () => make("p", "", make("strong"), make("span")), (row, fault) => {
-    row.className = fault.tone;
-    setText(row.firstChild, `${fault.title}: `);
-    setText(row.lastChild, fault.detail);
-  });
+  fill(
+    byId("fault-rows"),
+    faults,
+    () => make("p", "", make("strong"), make("span")),
+    (row, fault) => {
+      row.className = fault.tone;
+      setText(row.firstChild, `${fault.title}: `);
+      setText(row.lastChild, fault.detail);
+    },
+  );
 }
 
 export function showOffline(heardAt) {
   document.body.className = "offline";
-  const silence = heardAt && `Nothing from ${location.host} for ${duration(Math.max(1, Math.round((Date.now() - heardAt) / 1000)))}`;
-  const detail = heardAt ? `${silence}, since ${clockTime(heardAt)}. The daemon has stopped or hangs, or the network is down.` : "";
+  const silence =
+    heardAt && `Nothing from ${location.host} for ${duration(Math.max(1, Math.round((Date.now() - heardAt) / 1000)))}`;
+  const detail = heardAt
+    ? `${silence}, since ${clockTime(heardAt)}. The daemon has stopped or hangs, or the network is down.`
+    : "";
   showBanner([{ tone: "bad", title: "No answer", detail }]);
 }
 
@@ -40,7 +48,10 @@ export function showHealth(overview) {
   document.body.className = "";
   showBanner(overview.findings);
   const uptime = duration(Math.max(1, Math.round(status.uptime_s)));
-  setText(byId("identity"), `${overview.host} · ${status.software} · up ${uptime}\nconfig ${status.config} · ${status.device}`);
+  setText(
+    byId("identity"),
+    `${overview.host} · ${status.software} · up ${uptime}\nconfig ${status.config} · ${status.device}`,
+  );
   byId("identity").title = status.device;
   showFigures(overview);
   showFiles(overview);
@@ -96,8 +107,15 @@ function showWorkers(workers) {
   byId("workers").hidden = !workers.length;
   const rows = workers.map((one) => {
     const isUp = one.state === "running";
-    const state = [isUp ? `${number(one.frames_per_s, 3)} frames/s` : "down", one.restarts && plural(one.restarts, "restart")];
-    return [`${one.worker} · ${one.host} · ${one.device}`, state.filter(Boolean).join(", "), isUp && !one.limit ? "good" : "warn"];
+    const state = [
+      isUp ? `${number(one.frames_per_s, 3)} frames/s` : "down",
+      one.restarts && plural(one.restarts, "restart"),
+    ];
+    return [
+      `${one.worker} · ${one.host} · ${one.device}`,
+      state.filter(Boolean).join(", "),
+      isUp && !one.limit ? "good" : "warn",
+    ];
   });
   showLines(byId("worker-rows"), rows);
 }
@@ -142,6 +160,11 @@ function showThroughput(history) {
   fill(byId("throughput-rows"), rows, makeRow, (node, { label, tone, values, high, format }) => {
     node.className = `trace ${tone}`;
     setText(node.firstChild, label);
-    drawSpark(node, { values, lowest: values.map((value) => 0 * value), highest: values }, [0, high], ["", format(high)]);
+    drawSpark(
+      node,
+      { values, lowest: values.map((value) => 0 * value), highest: values },
+      [0, high],
+      ["", format(high)],
+    );
   });
 }

@@ -28,13 +28,17 @@ let isPaused = false;
 /** Decodes a response into the records that panel.py has packed. */
 function unpack(buffer) {
   const records = [];
-  for (let at = 0; at < buffer.byteLength; ) {
+  for (let at = 0; at < buffer.byteLength;) {
     const length = new DataView(buffer).getUint32(at, true);
     const record = JSON.parse(new TextDecoder().decode(new Uint8Array(buffer, at + 4, length)));
     at += 4 + length;
     record.arrays = new Map();
     for (const [name, shape] of record.shapes) {
-      const values = new Float32Array(buffer, at, shape.reduce((a, b) => a * b, 1));
+      const values = new Float32Array(
+        buffer,
+        at,
+        shape.reduce((a, b) => a * b, 1),
+      );
       record.arrays.set(name, { values, shape });
       at += values.byteLength;
     }
@@ -80,7 +84,10 @@ async function ask() {
 
 function draw() {
   if (!overview) return;
-  channelMenu.offer(overview.channels.map((name) => [name, name]), overview.channel);
+  channelMenu.offer(
+    overview.channels.map((name) => [name, name]),
+    overview.channel,
+  );
   byId("channel-choice").hidden = overview.channels.length < 2;
   showFrame(panels, overview);
   showCurve(panels, overview);
@@ -92,12 +99,15 @@ async function poll() {
   if (document.hidden) return setTimeout(poll, POLL_MS);
   const began = performance.now();
   // The second, short wait lets through an answer that came while the page itself was busy.
-  let alarm = setTimeout(function sound() {
-    alarm = setTimeout(() => {
-      showOffline(heardAt);
-      alarm = setTimeout(sound, RETRY_MS);
-    }, 100);
-  }, Math.max(LATE_MS, LATE_FACTOR * Math.min(...answerTimes)));
+  let alarm = setTimeout(
+    function sound() {
+      alarm = setTimeout(() => {
+        showOffline(heardAt);
+        alarm = setTimeout(sound, RETRY_MS);
+      }, 100);
+    },
+    Math.max(LATE_MS, LATE_FACTOR * Math.min(...answerTimes)),
+  );
   try {
     await ask();
   } catch {

@@ -70,6 +70,8 @@ function describe() {
     caption = `${panel.shape.join(" × ")} scan${seriesName(panel)}, ${percent(Math.floor(100 * panel.measured) / 100)} measured${binned}${gone}`;
   }
   setText(byId("maps-caption"), caption);
-  const pointed = tiles.filter(({ picture }) => picture.reading).sort((a, b) => b.picture.plot.pointedAt - a.picture.plot.pointedAt);
+  const pointed = tiles
+    .filter(({ picture }) => picture.reading)
+    .sort((a, b) => b.picture.plot.pointedAt - a.picture.plot.pointedAt);
   setText(byId("maps-pointer"), pointed[0]?.picture.reading ?? "");
 }

@@ -100,7 +100,9 @@ export class Picture {
     const whole = Math.max(columns / width, rows / height);
     const finest = Math.min(whole, FEWEST_PIXELS / Math.min(width, height));
     const scale = viewport.isZoomed ? Math.max(finest, Math.min(whole, (x.end - x.start) / width)) : whole;
-    const middles = viewport.isZoomed ? [x, y].map(({ start, end }) => (start + end) / 2) : [(columns - 1) / 2, (1 - rows) / 2];
+    const middles = viewport.isZoomed
+      ? [x, y].map(({ start, end }) => (start + end) / 2)
+      : [(columns - 1) / 2, (1 - rows) / 2];
     ["x", "y"].forEach((name, axis) => {
       const side = [width, height][axis];
       const limits = { min_interval: 0.999 * finest * side, max_interval: 1.5 * whole * side };
@@ -113,14 +115,17 @@ export class Picture {
     if (!this.#wanted) return null;
     const { panel, index } = this.#wanted;
     const { x, y } = this.viewport;
-    const spans = [[-y.end, -y.start], [x.start, x.end]].map(([first, last], axis) => [
-      Math.max(0, Math.round(first)),
-      Math.min(panel.shape[axis] - 1, Math.round(last)),
-    ]);
+    const spans = [
+      [-y.end, -y.start],
+      [x.start, x.end],
+    ].map(([first, last], axis) => [Math.max(0, Math.round(first)), Math.min(panel.shape[axis] - 1, Math.round(last))]);
     if (this.gone === panel.stack || !spans.every(([first, last]) => first <= last)) return null;
     // More bins than the screen has pixels would be skipped in drawing, and a spot could vanish with them.
     const longest = Math.max(...spans.map(([first, last]) => last - first + 1));
-    const bin = Math.min(longest, Math.ceil(Math.max(0.999 / (this.zoom * devicePixelRatio), longest / (MAX_SIDE - 1))));
+    const bin = Math.min(
+      longest,
+      Math.ceil(Math.max(0.999 / (this.zoom * devicePixelRatio), longest / (MAX_SIDE - 1))),
+    );
     const [[top, rows], [left, columns]] = spans.map(([first, last]) => {
       const start = Math.floor(first / bin);
       return [start * bin, Math.floor(last / bin) - start + 1];
@@ -134,7 +139,8 @@ export class Picture {
     const missing = this.#missing();
     let body = null;
     try {
-      const response = missing && (await fetch(`page/image?${missing.request}`, { signal: AbortSignal.timeout(TIMEOUT_MS) }));
+      const response =
+        missing && (await fetch(`page/image?${missing.request}`, { signal: AbortSignal.timeout(TIMEOUT_MS) }));
       if (response?.status === 204) this.gone = missing.panel.stack;
       if (response?.status === 200) body = await response.arrayBuffer();
     } catch {
@@ -147,7 +153,12 @@ export class Picture {
   }
 
   #draw(style) {
-    const { values, panel, index, window: { top, left, rows, columns, bin } } = this.drawn;
+    const {
+      values,
+      panel,
+      index,
+      window: { top, left, rows, columns, bin },
+    } = this.drawn;
     const image = { values, shape: [rows, columns], x: left - 0.5, y: 0.5 - top, dw: columns * bin, dh: rows * bin };
     this.colors.draw(image, { ...style, unit: panel.images[index].unit });
   }

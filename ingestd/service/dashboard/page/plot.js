@@ -136,11 +136,21 @@ export class Plot {
       if (!(scale instanceof Bokeh.LogScale)) continue;
       const first = Math.floor(Math.log10(start));
       const decades = Array.from({ length: Math.ceil(Math.log10(end)) - first + 1 }, (_, n) => first + n);
-      const within = (factors) => decades.flatMap((power) => factors.map((factor) => Number(`${factor}e${power}`))).filter((tick) => tick >= start && tick <= end);
-      const ticks = [[1, 2, 5], [1, 3]].map(within).find((found) => found.length <= room / rem()) ?? within([1]);
+      const within = (factors) =>
+        decades
+          .flatMap((power) => factors.map((factor) => Number(`${factor}e${power}`)))
+          .filter((tick) => tick >= start && tick <= end);
+      const ticks =
+        [
+          [1, 2, 5],
+          [1, 3],
+        ]
+          .map(within)
+          .find((found) => found.length <= room / rem()) ?? within([1]);
       const kept = ticks.filter((_, index) => index % Math.ceil((ticks.length * rem()) / room) === 0);
       if (String(kept) === axis.name) continue;
-      const ticker = kept.length > 1 ? new Bokeh.FixedTicker({ ticks: kept }) : new Bokeh.BasicTicker({ desired_num_ticks: 4 });
+      const ticker =
+        kept.length > 1 ? new Bokeh.FixedTicker({ ticks: kept }) : new Bokeh.BasicTicker({ desired_num_ticks: 4 });
       axis.setv({ name: String(kept), ticker });
       grid.ticker = ticker;
     }

@@ -11,10 +11,22 @@ const tenths = (value) => Math.round(10 * value) / 10;
 function gripsOf({ rect, annulus }) {
   if (rect) {
     const [[top, bottom], [left, right]] = [rect.rows, rect.columns].map((ends) => ends.map((end) => end - 0.5));
-    return [[top, (left + right) / 2], [top, left], [bottom, right]];
+    return [
+      [top, (left + right) / 2],
+      [top, left],
+      [bottom, right],
+    ];
   }
-  const { center: [row, column], inner, outer } = annulus;
-  return [[row - outer, column], [row, column - inner], [row, column + outer]];
+  const {
+    center: [row, column],
+    inner,
+    outer,
+  } = annulus;
+  return [
+    [row - outer, column],
+    [row, column - inner],
+    [row, column + outer],
+  ];
 }
 
 /** The region after one of its grips has been dragged by so many rows and columns. */
@@ -22,7 +34,11 @@ function dragged({ rect, annulus }, grip, shift) {
   if (rect) {
     const [rows, columns] = [rect.rows, rect.columns].map(([first, end], axis) => {
       const by = Math.max(grip === 2 ? first + 1 - end : -first, Math.round(shift[axis]));
-      return [[first + by, end + by], [Math.min(first + by, end - 1), end], [first, end + by]][grip];
+      return [
+        [first + by, end + by],
+        [Math.min(first + by, end - 1), end],
+        [first, end + by],
+      ][grip];
     });
     return { rect: { rows, columns } };
   }
@@ -52,7 +68,7 @@ export class Regions {
 
   show(regions, control) {
     [this.#regions, this.#control] = [regions, control];
-    // Control without a token is on loopback. And a page that is framed by another could be made to be dragged blindly.
+    // Control without a token is on loopback. A foreign page that frames this one could trick its user into a drag.
     const isInReach = control && (control.needs_token || LOOPBACK.test(location.hostname)) && window.top === window;
     byId("moving").hidden = !(isInReach && location.protocol === "http:" && regions.length && !regions[0].is_fixed);
     this.#draw();
@@ -70,17 +86,24 @@ export class Regions {
     this.layer.classList.toggle("movable", isMovable);
     this.#drawOutlines(regions);
 
-    const grips = regions.flatMap((region, index) => gripsOf(region).map((place, grip) => ({ region, index, grip, place })));
+    const grips = regions.flatMap((region, index) =>
+      gripsOf(region).map((place, grip) => ({ region, index, grip, place })),
+    );
     const taken = [];
-    fill(this.layer, grips, () => this.#makeGrip(), (node, { region, index, grip, place }) => {
-      node.own = { region, grip };
-      node.className = grip ? "handle" : "region";
-      node.style.setProperty("--tint", TINTS[index % TINTS.length]);
-      setText(node, grip ? "" : region.name);
-      const at = picture.placeOf(...place);
-      const [left, top] = grip ? at : this.#placeName(node, at, taken);
-      Object.assign(node.style, { left: `${left}px`, top: `${top}px` });
-    });
+    fill(
+      this.layer,
+      grips,
+      () => this.#makeGrip(),
+      (node, { region, index, grip, place }) => {
+        node.own = { region, grip };
+        node.className = grip ? "handle" : "region";
+        node.style.setProperty("--tint", TINTS[index % TINTS.length]);
+        setText(node, grip ? "" : region.name);
+        const at = picture.placeOf(...place);
+        const [left, top] = grip ? at : this.#placeName(node, at, taken);
+        Object.assign(node.style, { left: `${left}px`, top: `${top}px` });
+      },
+    );
   }
 
   /** Puts a name above its region, inside the plot if the region's top is near, and clear of other names. */
@@ -90,8 +113,9 @@ export class Regions {
     if (x < 0 || x > width || y < 0 || y > height) return [-2 * width, 0];
     const left = Math.max(0, Math.min(width - across, x - across / 2));
     let top = Math.max(0, y - down - 0.2 * rem());
-    const covers = (other) => left < other.right && left + across > other.left && top < other.bottom && top + down > other.top;
-    for (let other; (other = taken.find(covers)); ) top = other.bottom;
+    const covers = (other) =>
+      left < other.right && left + across > other.left && top < other.bottom && top + down > other.top;
+    for (let other; (other = taken.find(covers));) top = other.bottom;
     taken.push({ left, top, right: left + across, bottom: top + down });
     return [left, top];
   }
@@ -104,7 +128,11 @@ export class Regions {
         const [, [top, left], [bottom, right]] = gripsOf(region);
         return [{ xs: [left, right, right, left, left], ys: [-top, -top, -bottom, -bottom, -top], tint }];
       }
-      const { center: [row, column], inner, outer } = region.annulus;
+      const {
+        center: [row, column],
+        inner,
+        outer,
+      } = region.annulus;
       return [inner, outer].map((radius) => ({
         xs: turns.map((angle) => column + radius * Math.cos(angle)),
         ys: turns.map((angle) => radius * Math.sin(angle) - row),
@@ -157,7 +185,8 @@ export class Regions {
       });
       const answer = await response.json();
       if (response.ok) say("", `In force until the next reload. To keep it, set ${answer.setting}`);
-      else say("bad", `Not moved: ${response.status === 401 ? "the token of control is missing or wrong" : answer.error}`);
+      else
+        say("bad", `Not moved: ${response.status === 401 ? "the token of control is missing or wrong" : answer.error}`);
     } catch {
       say("bad", `No answer from control at ${address}`);
     }

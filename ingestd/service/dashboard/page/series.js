@@ -41,10 +41,15 @@ function showWarnings(warned) {
     }
   }
   byId("warnings").hidden = !seriesByText.size && !byId("fault-rows").children.length;
-  fill(byId("warning-rows"), [...seriesByText], () => make("p", "", make("strong"), make("span")), (row, [text, names]) => {
-    setText(row.firstChild, `Series ${names.join(", ")}: `);
-    setText(row.lastChild, text);
-  });
+  fill(
+    byId("warning-rows"),
+    [...seriesByText],
+    () => make("p", "", make("strong"), make("span")),
+    (row, [text, names]) => {
+      setText(row.firstChild, `Series ${names.join(", ")}: `);
+      setText(row.lastChild, text);
+    },
+  );
 }
 
 export function showSeries({ series: recent, warned }) {

@@ -9,7 +9,8 @@ const HEIGHT = 1000;
 export function makeSpark() {
   const svg = document.createElementNS(SVG, "svg");
   svg.setAttribute("preserveAspectRatio", "none");
-  for (const name of ["rules", "band", "line"]) svg.appendChild(document.createElementNS(SVG, "path")).classList.add(name);
+  for (const name of ["rules", "band", "line"])
+    svg.appendChild(document.createElementNS(SVG, "path")).classList.add(name);
   return [make("div", "spark", svg), make("div", "range", make("span"), make("span"))];
 }
 
@@ -17,7 +18,8 @@ export function makeSpark() {
 export function drawSpark(row, { values, lowest = [], highest = [], rules = [] }, [low, high], labels) {
   const svg = row.querySelector("svg");
   const yOf = (value) => Math.round(HEIGHT * (high > low ? (high - value) / (high - low) : 0.5));
-  const eachFinite = (list, text) => Array.from(list, (value, at) => (Number.isFinite(value) ? text(yOf(value), at) : "")).join("");
+  const eachFinite = (list, text) =>
+    Array.from(list, (value, at) => (Number.isFinite(value) ? text(yOf(value), at) : "")).join("");
   // A line through values that jump about would be a solid block, so those are dots.
   const travel = values.reduce((sum, value, at) => sum + (Math.abs(value - values[at - 1]) || 0), 0);
   const joins = (at) => travel <= 40 * (high - low) && Number.isFinite(values[at - 1]);

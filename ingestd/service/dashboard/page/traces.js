@@ -12,13 +12,17 @@ const FLAG_WINDOW_FRAMES = 50;
 const share = (fraction) => `${number(100 * fraction, 3)}%`;
 
 export function tracesIn(panels) {
-  return [...panels.values()].filter((panel) => panel.kind === "traces").flatMap((panel) => (panel.rows ??= rowsOf(panel)));
+  return [...panels.values()]
+    .filter((panel) => panel.kind === "traces")
+    .flatMap((panel) => (panel.rows ??= rowsOf(panel)));
 }
 
 function rowsOf(panel) {
   const { values, shape } = panel.arrays.get("points");
   return panel.traces.map((trace, index) => {
-    const [mean, lowest, highest] = [0, 1, 2].map((part) => values.subarray((3 * index + part) * shape[2], (3 * index + part + 1) * shape[2]));
+    const [mean, lowest, highest] = [0, 1, 2].map((part) =>
+      values.subarray((3 * index + part) * shape[2], (3 * index + part + 1) * shape[2]),
+    );
     const names = { key: `trace:${panel.name}:${trace.label}`, title: panel.prefix + trace.label };
     return { ...trace, ...names, panel, lowest, highest, values: trace.flagged ? runningShare(mean, panel) : mean };
   });
@@ -44,7 +48,10 @@ export function showTraces(panels) {
   byId("traces").hidden = !traces.length && !(byId("curve").hidden && byId("maps").hidden);
   const first = traces[0]?.panel;
   const count = first?.weights.reduce((a, b) => a + b);
-  setText(byId("traces-caption"), first ? `${plural(count, "frame")}, up to ${first.frames.at(-1)}${seriesName(first)}` : "");
+  setText(
+    byId("traces-caption"),
+    first ? `${plural(count, "frame")}, up to ${first.frames.at(-1)}${seriesName(first)}` : "",
+  );
   fill(byId("trace-list"), traces, makeRow, showRow);
 }
 
@@ -62,8 +69,16 @@ function showRow(row, trace) {
   const { panel, flagged, values } = trace;
   setText(row.querySelector(".label"), trace.title);
   setText(row.querySelector(".value"), flagged ? share(flagged[0] / flagged[1]) : number(trace.latest));
-  setText(row.querySelector(".unit"), flagged ? `${whole(flagged[0])} of ${whole(flagged[1])} in this series` : (trace.unit ?? ""));
+  setText(
+    row.querySelector(".unit"),
+    flagged ? `${whole(flagged[0])} of ${whole(flagged[1])} in this series` : (trace.unit ?? ""),
+  );
   const rules = panel.series_starts.length < values.length / 4 ? panel.series_starts : [];
   const range = flagged ? [0, extremes(values)[1] || 1] : [extremes(trace.lowest)[0], extremes(trace.highest)[1]];
-  drawSpark(row, flagged ? { values, rules } : { ...trace, rules }, range, flagged ? range.map(share) : briefRange(...range));
+  drawSpark(
+    row,
+    flagged ? { values, rules } : { ...trace, rules },
+    range,
+    flagged ? range.map(share) : briefRange(...range),
+  );
 }
