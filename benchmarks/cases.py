@@ -113,6 +113,18 @@ _with_files("files-96", "96 x 96, four regions, with files in the page cache", S
 _with_files("files-hits", "4M, I(q), with one frame in twenty kept", FOUR_M.but(header="hits"), "stats.hit")
 
 
+@case("control-room")
+def control_room(bench):
+    """4M, I(q), one connection: plain, with a dashboard open, and with files as well"""
+    producer = bench.producer(FOUR_M)
+    daemons = {
+        "ingestd": bench.daemon(producer),
+        "with a dashboard": bench.daemon(producer, dashboard=True),
+        "with a dashboard and files": bench.daemon(producer, dashboard=True, files="all"),
+    }
+    return bench.take_turns(daemons, bench.yardsticks(producer, LIMIT))
+
+
 @case("xpcs")
 def correlation(bench):
     """512 x 1024 over four connections: stats alone, with xpcs on half the frame, and scikit-beam"""

@@ -16,6 +16,7 @@ import numpy as np
 from benchmarks.producer import Line
 from benchmarks.remote import Remote
 from benchmarks.side_stream import SideSender, side_values
+from benchmarks.viewer import Viewer
 from benchmarks.yardsticks import ForwardReader
 from testbed.daemon import Daemon, cpu_seconds_by_thread, decode, free_address
 
@@ -67,6 +68,7 @@ class Trial:
         forward=False,
         files=None,
         pixels="raw",
+        dashboard=False,
         workers=None,
         ablation=None,
         checkout=None,
@@ -77,10 +79,13 @@ class Trial:
         if workers:
             sections["input"]["connections"] //= workers
             sections["cluster"] = {"workers": workers}
+        if dashboard:
+            sections["http"] = free_address().removeprefix("tcp://")
         forwards = [free_address() for _ in range(self._workload.connections)] if forward else []
         kept = {"files": {"folder": "kept", "frames": files, "pixels": pixels}} if files else {}
         with contextlib.ExitStack() as stack:
             self._forward_reader = stack.enter_context(Remote(ForwardReader)) if forward else None
+            self._viewer = stack.enter_context(Remote(Viewer)) if dashboard else None
             self._side = stack.enter_context(Remote(SideSender)) if self._workload.side_stream else None
             if self._side:
                 stream = {"endpoint": self._side.call("address"), "fields": list(side_values(0))}
@@ -109,6 +114,8 @@ class Trial:
         self.daemon.status(lambda status: all(entry["connected"] for entry in status["connections"]))
         if self._side:
             self.daemon.status(lambda status: status["streams"]["motors"]["connected"])
+        if self._viewer:
+            self._viewer.call("open", self.daemon.config["http"])
         if self._forward_reader:
             self._forward_reader.call("connect", self.daemon.output["forward"])
 
@@ -165,6 +172,9 @@ class Trial:
                 latencies += [received_at - sent_at[frame] for frame in arrays["frame"]]
         seconds = ended - began
         figures = self._producer.rates(seconds) | self._profile(before, after, cpu_of_each, seconds)
+        if self._viewer:
+            figures["frames_shown"] = self._viewer.call("take_frames_seen")
+            assert figures["frames_shown"], "the dashboard has shown no frame"
         if workload.parts_of_a_frame > 1:
             figures["whole_frames_per_s"] = rows / seconds
         if rate:

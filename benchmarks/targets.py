@@ -16,6 +16,7 @@ QUICK_GROUPS = (
     ("jungfrau-4m", "96-stream"),
     ("xpcs", "average", "average-4"),
     ("16m-4", "prepare"),
+    ("control-room",),
 )
 _UNITS = {
     "frames_per_s": "frames/s",
@@ -110,6 +111,7 @@ TARGETS = {
     "files-4": [_WRITING],
     "files-96": [Target("with files", least=300_000)],
     "files-hits": [Target("with files", ("ingestd",), least=0.9)],
+    "control-room": [Target(f"with a dashboard{more}", ("ingestd",)) for more in ("", " and files")],
     "prepare": [Target(label, key="latency_p50_ms", most=10) for label in ("name", "settings")],
     "strips": [Target("ingestd", least=400_000)],
     "spots": [Target(f"{source}, spots", (source,), least=0.9) for source in ("4M", "module")],

@@ -24,6 +24,7 @@ _COPY_WITHOUT_GIL_BYTES = 64 << 10
 _SPAN_BYTES = 4 << 20
 # As in core/reader.h: with a spare slot at hand, move on to memory that the CPU may still have cached.
 _WARM_BYTES = 32 << 20
+_AFFINITY_BITS = 63
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -62,6 +63,10 @@ class _Receiver(RingSink):
         # is stuck behind data that a full ring keeps us from reading.
         sock.tcp_keepalive, sock.tcp_keepalive_idle = 1, 10
         sock.tcp_keepalive_intvl, sock.tcp_keepalive_cnt = 5, 4
+        if settings.bind:
+            # If one I/O thread accepted a peer and another shook hands with it, their reports could come in
+            # the wrong order.
+            sock.affinity = 1 << self._connection.number % _AFFINITY_BITS
         if settings.socket == "sub":
             sock.subscribe(b"")
         if (curve := settings.curve) is not None:

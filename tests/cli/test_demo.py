@@ -89,7 +89,7 @@ def test_keep_running_serves_the_dashboard_beyond_its_time(tmp_path, environment
     with Command("demo", "--device", DEVICE, "--seconds", 0, "--keep-running", env=environment) as demo:
         announced = next(line for line in demo.stdout if line.startswith("Dashboard"))
         address = re.search(r"http://([\d.:]+)/", announced)[1]
-        assert b"<canvas" in get(address, "/").body
+        assert b'id="verdict"' in get(address, "/").body
         wait_until(lambda: get_status(address)["counters"]["series"] > 2, "a third series")
         assert demo.poll() is None
         demo.send_signal(signal.SIGINT)
