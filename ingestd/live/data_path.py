@@ -29,7 +29,7 @@ from ingestd.receive.span import Span
 from ingestd.util.clock import Stopwatch, wait_while_progressing
 from ingestd.util.limits import ACCOUNTING_GRACE_S, DISK_GRACE_S, LEDGER_GRACE_S
 from ingestd.util.supervisor import Supervisor
-from ingestd.util.threads import in_thread
+from ingestd.util.threads import Worker, in_thread
 
 T = TypeVar("T")
 
@@ -52,6 +52,8 @@ class DataPath:
         """A cluster's worker is told `all_endpoints`, of which its own may be a part."""
         library()
         self._config = config
+        # One thread for all reloads, since malloc may keep 64 MiB of freed buffers for each thread.
+        self._reloading = Worker("reload")
         self._is_worker = all_endpoints is not None
         self._memory_kind = resources.memory.kind
         self._processor = resources.processor
@@ -172,7 +174,7 @@ class DataPath:
         """Compile and allocate for new settings. Raises ConfigError if they are to fit and do not."""
         processor = self._processor
         in_use = (lambda: self.engine.call(processor.frames_in_use).result()) if fits_open_series else list
-        await in_thread("reload", lambda: processor.prepare(config, in_use))
+        await asyncio.wrap_future(self._reloading.submit(lambda: processor.prepare(config, in_use)))
 
     def discard(self, serial: int) -> None:
         self._processor.discard(serial)
