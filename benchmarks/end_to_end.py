@@ -85,7 +85,6 @@ class Trial:
         kept = {"files": {"folder": "kept", "frames": files, "pixels": pixels}} if files else {}
         with contextlib.ExitStack() as stack:
             self._forward_reader = stack.enter_context(Remote(ForwardReader)) if forward else None
-            self._viewer = stack.enter_context(Remote(Viewer)) if dashboard else None
             self._side = stack.enter_context(Remote(SideSender)) if self._workload.side_stream else None
             if self._side:
                 stream = {"endpoint": self._side.call("address"), "fields": list(side_values(0))}
@@ -101,6 +100,7 @@ class Trial:
                     **sections,
                 )
             )
+            self._viewer = stack.enter_context(Remote(Viewer)) if dashboard else None
             self._stack = stack.pop_all()
         self.daemon.reader.rcvtimeo = _STALL_MS
 

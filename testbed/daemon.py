@@ -7,7 +7,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
@@ -16,6 +15,8 @@ from pathlib import Path
 import numpy as np
 import yaml
 import zmq
+
+from testbed.launch import launch
 
 TIMEOUT_S = 90
 DEVICE = os.environ.get("INGESTD_TEST_DEVICE", "auto")
@@ -120,11 +121,12 @@ class Daemon:
         self.config_file.write_text(yaml.safe_dump(self.config, sort_keys=False))
         self._log_file = folder / "ingestd.log"
         with self._log_file.open("w") as log:
-            self.process = subprocess.Popen(
-                [*(command or [sys.executable, "-m", "ingestd"]), "run", str(self.config_file)],
-                stderr=log,
-                stdout=log,
-                env=os.environ | (env or {}),
+            arguments = ["run", str(self.config_file)]
+            options = {"stdout": log, "stderr": log} | ({"env": os.environ | env} if env else {})
+            self.process = (
+                subprocess.Popen([*command, *arguments], **options)
+                if command
+                else launch(arguments, **options)
             )
         self._status = self.subscriber("status")
         self.reader = self.connect(zmq.PULL, self.output["push"]) if read_results else None

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 import time
 from collections import Counter
 from contextlib import contextmanager
@@ -12,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zmq
+
+from testbed.launch import launch
 
 TIMEOUT_S = 30
 
@@ -23,16 +24,25 @@ def sample(relative):
     return Path(folder) / relative
 
 
-class Command(subprocess.Popen):
-    """`ingestd ARGUMENTS`, killed if the test leaves it running."""
+class Command:
+    """`ingestd ARGUMENTS`, with the attributes of a `Popen`. It is killed if the test leaves it running."""
 
     def __init__(self, *arguments, **options):
-        command = [sys.executable, "-m", "ingestd", *map(str, arguments)]
-        super().__init__(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+        self._process = launch(
+            [*map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options
+        )
+
+    def __getattr__(self, name):
+        return getattr(self._process, name)
+
+    def __enter__(self):
+        return self
 
     def __exit__(self, *exception):
         self.kill()
-        super().__exit__(*exception)
+        self.stdout.close()
+        self.stderr.close()
+        self.wait()
 
     def wait_for(self, text):
         """Give the next line of stderr that holds `text`."""

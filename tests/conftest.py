@@ -6,10 +6,12 @@ import pytest
 import zmq
 
 from ingestd.device.loader import prepare_opencl_environment
+from testbed.launch import allow_forking
 from tests.commands import Publisher, open_socket
 from tests.harness import DEVICE, Daemon
 
 prepare_opencl_environment()
+allow_forking()
 
 _HAS_FAILED = pytest.StashKey[bool]()
 

@@ -71,7 +71,7 @@ def copy_of(master):
     """What `ingestd process` writes of it."""
     (config := master.with_suffix(".yaml")).write_text("analyses: {stats: {}}")
     with Command("process", config, master, "--output", master.parent / "copy", "--frames", "all") as command:
-        return re.search(r"Wrote (\S+_master.h5)", command.communicate()[1])[1]
+        return re.search(r"Wrote (\S+_master.h5)", command.stderr.read())[1]
 
 
 def only(frames):

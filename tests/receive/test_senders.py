@@ -85,6 +85,8 @@ def test_libzmq_says_when_it_may_have_taken_one_sender_for_another(start_daemon)
         ring={"slots": 2, "slot_size": "64 KiB"},
         output={"forward": forward},
     )
+    # The second sender must get the first one's descriptor, so nobody else may be about to connect.
+    daemon.status(lambda status: status["readers"]["push"])
     messages = [[bytes([number]) * 40_000] for number in range(8)]
     with raw_peer(address, "PUSH") as first:
         first.sendall(wire(messages))
