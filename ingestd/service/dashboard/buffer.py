@@ -9,7 +9,7 @@ import numpy as np
 from cachetools import FIFOCache
 
 from ingestd.formats.events import MAX_CHANNELS
-from ingestd.pipeline.outcomes import Label, Rows
+from ingestd.pipeline.outcomes import Label, Rows, Source
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.pipeline.reports import (
     BatchReport,
@@ -22,6 +22,7 @@ from ingestd.pipeline.reports import (
 )
 from ingestd.results.encoding import Array
 from ingestd.series.series import Series
+from ingestd.service.dashboard.region_maps import EarlierMaps, RegionMaps
 from ingestd.service.dashboard.series_watch import SeriesWatch
 from ingestd.util.limits import DASHBOARD_SUMMARY_BYTES
 
@@ -88,6 +89,8 @@ class KeptSummary(NamedTuple):
     frames: int
     is_final: bool
     size_bytes: int
+    carried: RegionMaps | None
+    """For `regions`, if an earlier summary of the series had maps of some of them."""
 
 
 class Snapshot(NamedTuple):
@@ -107,6 +110,7 @@ class _OpenSeries:
     def __init__(self, start: StartReport) -> None:
         self.watch = SeriesWatch(start.series)
         self.flags: dict[str, dict[tuple[str, str], tuple[int, int]]] = {}
+        self.earlier_maps: dict[tuple[Source, str], EarlierMaps] = {}
         self._series = start.series
         self._has_own_settings = bool(start.preparation and start.preparation.config)
         self._context: tuple[int, Context] | None = None
@@ -216,6 +220,13 @@ class DashboardBuffer:
         size_bytes = _ENTRY_BYTES + sum(one.values.nbytes for one in arrays.values())
         if size_bytes > DASHBOARD_SUMMARY_BYTES:
             arrays, size_bytes = {}, _ENTRY_BYTES
+        carried, kind = None, (summary.source, label.name)
+        is_cut_short = isinstance(report, SummaryReport) and summary.partial
+        if label.type_name == "regions" and arrays and (is_cut_short or kind in own.earlier_maps):
+            scan = config.scan_for(label.name, series.prepared_scan)
+            carried = RegionMaps.of(config, label.name, scan, own.earlier_maps.get(kind, {}))
+            if is_cut_short:
+                own.earlier_maps[kind] = carried.for_later(arrays)
         self._summaries[summary.source.channel, label.name] = KeptSummary(
             own.context(config),
             now,
@@ -224,6 +235,7 @@ class DashboardBuffer:
             summary.frames,
             isinstance(report, SummaryReport),
             size_bytes,
+            carried if carried and carried.earlier else None,
         )
 
 

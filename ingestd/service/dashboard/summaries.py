@@ -47,7 +47,10 @@ def summary_panel(kind: str, summary: KeptSummary, images: Images) -> tuple[Pane
         found = [("mean", own["mean"].unit, own["mean"].values)] if kind == "mean" else _maps(summary)
         shown = list(itertools.islice(found, MAX_MAPS))
         measured = own["measured"].values if kind == "maps" else None
-        stack = images.stack_of([values for _, _, values in shown], measured, summary.size_bytes)
+        planes = [values for _, _, values in shown]
+        stack = images.stack_of(planes, None if summary.carried else measured, summary.size_bytes)
+        if summary.carried:
+            measured = np.logical_or.reduce([~np.isnan(plane) for plane in planes])
         offer = secrets.token_hex(6), stack
         header |= {"stack": offer[0], "shape": stack.shape}
         header["images"] = [{"label": label, "unit": unit} for label, unit, _ in shown]
@@ -77,12 +80,15 @@ def _maps(summary: KeptSummary) -> Iterator[_Image]:
     elif label.type_name == "azimuthal":
         yield from ((name, own[name].unit, own[name].values) for name in label.header["maps"])
     else:
-        regions = label.header["regions"]
-        yield from (
-            (name, own["sum"].unit, values) for name, values in zip(regions, own["sum"].values, strict=True)
-        )
+        regions, carried = list(enumerate(label.header["regions"])), summary.carried
+
+        def map_of(name: str, region: int) -> NDArray[Any]:
+            return carried.whole(own, name, region) if carried else np.asarray(own[name].values[region])
+
+        yield from ((name, own["sum"].unit, map_of("sum", index)) for index, name in regions)
         if centers := own.get("center_of_mass"):
-            for region, values in zip(regions, centers.values, strict=True):
+            for index, region in regions:
+                values = map_of("center_of_mass", index)
                 yield from (
                     (f"{region} CoM {name}", centers.unit, values[:, :, axis])
                     for axis, name in enumerate("yx")
