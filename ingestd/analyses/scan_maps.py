@@ -51,12 +51,6 @@ def begin_maps(scan: Scan) -> ScanMaps:
     return _RasterMaps(scan) if scan.is_raster else _FieldMaps(scan)
 
 
-def raster_positions(scan: Scan, frames: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Each frame's row and column. Those of flyback and beyond the scan lie outside its shape."""
-    rows, columns = np.divmod(frames, scan.frames_per_row)
-    return rows, np.where(rows % 2, scan.shape[1] - 1 - columns, columns) if scan.serpentine else columns
-
-
 class _RasterMaps(ScanMaps):
     """Rows are stored by frame number, so that a batch is one copy. They are arranged only when asked for."""
 

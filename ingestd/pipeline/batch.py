@@ -117,7 +117,7 @@ class BatchWork:
         processed = Processed(
             uid,
             config,
-            Origin(self.number, len(job.frames), span.start),
+            Origin(len(job.frames), span.start),
             queue.source,
             job.feed.unit,
             frames,

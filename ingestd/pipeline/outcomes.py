@@ -14,9 +14,8 @@ from ingestd.results.encoding import Array
 
 
 class Origin(NamedTuple):
-    """Where frames were on a device: in which batch, from which position on, and in which worker."""
+    """Where frames were on a device: in a batch of what size, from which position on, and in which worker."""
 
-    batch: int
     batch_frames: int
     position: int = 0
     worker: int = 0

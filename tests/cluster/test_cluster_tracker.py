@@ -69,9 +69,7 @@ def test_only_workers_that_are_ahead_wait_while_shares_pile_up(cluster):
         assert not any(orders.is_full for orders in quick.orders)
         quick.report(Start(key(number), expected=1), table(number, number, [0]), End(key(number)))
         uid = quick.told(Closed)[-1].series_uid
-        batch = Processed(
-            uid, config, Origin(number, 1), source, "counts", np.array([0]), {}, [], [label], 0.0
-        )
+        batch = Processed(uid, config, Origin(1), source, "counts", np.array([0]), {}, [], [label], 0.0)
         quick.say(batch, Summarised(uid, config, label, source, arrays, 1, False), Finished(uid))
     assert quick.orders[-1].is_full
     assert not any(orders.is_full for orders in slow.orders)

@@ -80,7 +80,7 @@ def gather(analysis, processed, shares):
         "uid", LABEL, SOURCE, analysis(AnalysisSettings(type="any")), merger := Worker("merge")
     )
     gathering.add_batch(
-        Processed("uid", 0, Origin(1, processed), SOURCE, "counts", np.arange(processed), {}, [], [LABEL], 0)
+        Processed("uid", 0, Origin(processed), SOURCE, "counts", np.arange(processed), {}, [], [LABEL], 0)
     )
     for frames, *values in shares:
         arrays = [Array(str(index), np.array(one)) for index, one in enumerate(values)]

@@ -73,9 +73,7 @@ class Bench:
         self.wait()
         rows = Rows(Label("stats", "stats", {}), [Array("frame", numbers)], [])
         source, serial = Source("0", (1, 1), "|u1"), self.accounts.config.serial
-        self.accounts.record(
-            Processed(series.uid, serial, Origin(0, 3), source, "", numbers, {}, [rows], [], 0)
-        )
+        self.accounts.record(Processed(series.uid, serial, Origin(3), source, "", numbers, {}, [rows], [], 0))
         self.accounts.record(Finished(series.uid))
         self.wait()
 
