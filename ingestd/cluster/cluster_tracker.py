@@ -246,10 +246,8 @@ class ClusterTracker:
                     account = self._by_uid[command.series_uid]
                     self._closing[account] = self._to_review[account] = None
                 elif isinstance(command, TakeSnapshots):
-                    account, config = (
-                        self._by_uid[command.series_uid],
-                        self.accounts.latest_config_of(command.series_uid),
-                    )
+                    account = self._by_uid[command.series_uid]
+                    config = self.accounts.latest_config_of(command.series_uid)
                     account.snapshots = SnapshotGathering(command.series_uid, config, self._workers)
                     self._to_review[account] = None
                 if self._files and isinstance(command, Closed | Named):

@@ -1,6 +1,5 @@
 """Keeps the ledgers: gives commands for Processors, and turns their outcomes into reports."""
 
-import math
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +31,7 @@ from ingestd.pipeline.reports import (
     SummaryReport,
     UndecodableReport,
 )
+from ingestd.pipeline.series_work import is_unchanged
 from ingestd.series.assembled import new_tracker
 from ingestd.series.decisions import Decision, Opened, Rejected
 from ingestd.series.notices import require_mask
@@ -238,7 +238,7 @@ class Accounts:
         """Leaves out those that a reload has ended, whose last summary may have been published already."""
         config = self.latest_config_of(series.uid)
         for summary in summaries:
-            if config.unchanged_since.get(summary.label.name, math.inf) <= summary.config:
+            if is_unchanged((summary.source, summary.label.name, summary.config), config.unchanged_since):
                 self._reports.append(ProgressReport(series, config, summary))
 
     def _keep_functions_running(self) -> None:

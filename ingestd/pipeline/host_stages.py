@@ -9,6 +9,7 @@ from ingestd.pipeline.failures import failure_cause
 from ingestd.pipeline.outcomes import Label, Rows, Source, Summarised
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.pipeline.reports import BatchReport, SummaryReport
+from ingestd.pipeline.series_work import is_unchanged
 from ingestd.series.series import Series
 
 
@@ -37,8 +38,8 @@ class HostStages:
         """End the stages that the settings `going_on` have changed. With None, the series is over."""
         reports, series = [], self._series
         for key in list(self._running):
-            source, name, since = key
-            if going_on and going_on.unchanged_since.get(name, since + 1) <= since:
+            source, name, _ = key
+            if going_on and is_unchanged(key, going_on.unchanged_since):
                 continue
             running = self._running.pop(key)
             if summary := self._summary(running):

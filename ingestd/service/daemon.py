@@ -195,7 +195,14 @@ class Daemon:
 
     @property
     def is_healthy(self) -> bool:
-        return self._is_alive and not (self.publisher.keeper and self.publisher.keeper.error)
+        return self.fault is None
+
+    @property
+    def fault(self) -> str | None:
+        """Why it is not healthy."""
+        if error := self.publisher.keeper and self.publisher.keeper.error:
+            return error
+        return None if self._is_alive else "the pipeline has failed or hangs"
 
     @property
     def _is_alive(self) -> bool:

@@ -97,12 +97,10 @@ class HttpService:
         return self._token is None or secrets.compare_digest(_token_in(request), self._token)
 
     async def _get_health(self, request: web.Request) -> web.Response:
-        if self._daemon.is_healthy:
+        if (cause := self._daemon.fault) is None:
             return _response(b"ok\n", _TEXT)
         if not self._may_read(request):  # the cause may name files
             return _response(b"not healthy\n", _TEXT, 503)
-        keeper = self._daemon.publisher.keeper
-        cause = (keeper and keeper.error) or "the pipeline has failed or hangs"
         return _response(f"{cause}\n".encode(errors="replace"), _TEXT, 503)
 
     async def _get_index(self, request: web.Request) -> web.Response:

@@ -1,6 +1,5 @@
 """The maps in a summary as NXdata images of their own, with names and with the scan's axes."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ingestd.files.nexus.names import safe_name
+from ingestd.files.nexus.names import free_name, safe_name
 from ingestd.files.nexus.nodes import require_group
 from ingestd.results.messages import Summary
 
@@ -23,9 +22,7 @@ def write_maps(parent: h5py.Group, summary: Summary) -> h5py.Group:
     scan, groups = summary.header["scan"], []
     units = {entry["name"]: entry.get("unit") for entry in summary.header["arrays"]}
     for title, array, image in _images(summary):
-        stem = safe_name(title)
-        names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-        name = next(name for name in names if name not in parent)
+        name = free_name(safe_name(title), parent)
         parent.attrs.setdefault("default", name)
         groups.append(group := require_group(parent, name, "NXdata"))
         group["title"] = f"{summary.name}: {title}".replace("\0", "")

@@ -68,3 +68,9 @@ def link(parent: h5py.Group, name: str, item: h5py.HLObject) -> None:
         del parent[name]
     parent[name] = h5py.SoftLink(item.name)
     mark_as_target(item)
+
+
+def free_name(stem: str, parent: h5py.Group) -> str:
+    """`stem` or, if `parent` has that already, the first free one of STEM_2, STEM_3 and so on."""
+    names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in parent)

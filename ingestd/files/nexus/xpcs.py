@@ -1,12 +1,11 @@
 """An `xpcs` summary as an NXxpcs entry, beside the entry that holds the whole series."""
 
-import itertools
 import math
 from typing import Any
 
 import h5py
 
-from ingestd.files.nexus.names import channel_name, nexus_name
+from ingestd.files.nexus.names import channel_name, free_name, nexus_name
 from ingestd.files.nexus.nodes import read_note, require_group
 from ingestd.files.nexus.units import write_unit
 from ingestd.formats.announced import EV_ANGSTROM, dimensions_in, positive_number
@@ -20,8 +19,7 @@ def write_xpcs_entry(series_entry: h5py.Group, summary: Summary) -> None:
     """Add `/xpcs_NAME_CHANNEL` to the file of `series_entry`. What the detector has not announced is NaN."""
     file = series_entry.file
     stem = nexus_name(f"xpcs_{summary.name}_{channel_name(summary.channel)}")[:_LONGEST_STEM]
-    names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-    entry = require_group(file, next(name for name in names if name not in file), "NXentry")
+    entry = require_group(file, free_name(stem, file), "NXentry")
     entry.attrs["default"] = "data"
     entry["definition"] = "NXxpcs"
     for name in ("title", "entry_identifier", "start_time"):

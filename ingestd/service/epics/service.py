@@ -92,9 +92,7 @@ class EpicsService:
 
     def _update(self) -> None:
         daemon, snapshot = self._daemon, self._latest.snapshot
-        status, fault = daemon.status(), None
-        if not daemon.is_healthy:
-            fault = (status["files"] and status["files"]["error"]) or "the pipeline has failed or hangs"
+        status, fault = daemon.status(), daemon.fault
         readings = self._status.read(status, snapshot, fault) | self._writer.readings(status, snapshot)
         self._server.update(
             result_sources(snapshot, daemon.backend.processing.analyses)
