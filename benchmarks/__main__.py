@@ -39,7 +39,7 @@ def _parser():
     parser.add_argument(
         "--baseline",
         type=lambda folder: Path(folder).resolve(),
-        help="a checkout of another version, to take turns with in `copy-threads` and the `cpu-` cases",
+        help="a checkout of another version, to take turns with in the cases of rate and latency",
     )
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="for JSON and charts")
     return parser
@@ -69,7 +69,7 @@ def main():
     from benchmarks.bench import Bench
     from benchmarks.cases import CASES, usual_cases
     from benchmarks.runner import started_together
-    from benchmarks.targets import QUICK_GROUPS, TARGETS
+    from benchmarks.targets import QUICK_GROUPS, targets_for
 
     if options.list:
         print(f"{'targets':16} the cases that have a target, except `sustained`; prints only their verdicts")
@@ -96,7 +96,7 @@ def main():
                     if run.name in chosen:
                         print(f"{run.name} | {label}: {_brief(value)}")
                 (options.output / "results.json").write_text(json.dumps(report, indent=1) + "\n")
-                verdicts.update(_print_verdicts(run.name, TARGETS.get(run.name, []), figures))
+                verdicts.update(_print_verdicts(run.name, targets_for(run.name, figures), figures))
                 print(f"{run.name} took {time.monotonic() - case_began:.0f} s")
                 if run.has_failed:
                     failed.append(run.name)

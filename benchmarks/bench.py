@@ -37,6 +37,10 @@ def median(runs, key="frames_per_s"):
     return statistics.median(run[key] for run in runs)
 
 
+def baseline_of(label):
+    return f"{label} (baseline)"
+
+
 @functools.cache
 def _pinned_slot(number):
     return pinned_ring(shared_device().side_queue, 1, _SLOT_BYTES)
@@ -111,16 +115,19 @@ class Bench:
             found[BARE] = BareSockets(producer, slots).run
         return {label: found[label] for label in labels}
 
-    def take_turns(self, contenders, yardsticks=None):
+    def take_turns(self, contenders, yardsticks=None, **pace):
         """Yields each label with its runs. They alternate, because the host's speed drifts.
 
         `contenders` are daemons and peers, which first get a run that does not count.
+        `pace` goes to their `run`.
         """
         yardsticks = yardsticks or {}
         self.wait_until_started()
-        for contender in contenders.values():
-            contender.run()
-        runners = yardsticks | {label: contender.run for label, contender in contenders.items()}
+        runners = yardsticks | {
+            label: functools.partial(contender.run, **pace) for label, contender in contenders.items()
+        }
+        for label in contenders:
+            runners[label]()
         runs = {label: [] for label in runners}
         for _ in range(self.runs):
             for label, run in runners.items():

@@ -8,7 +8,7 @@ import itertools
 import statistics
 
 from benchmarks import from_file, on_device, peaks, peers, preparing, step_scan, xpcs
-from benchmarks.bench import median
+from benchmarks.bench import baseline_of, median
 from benchmarks.modules import Jungfrau4M
 from benchmarks.on_device import shared_device
 from benchmarks.senders import LibzmqSender, SendfileSender
@@ -45,10 +45,19 @@ def case(name, description=None):
     return register
 
 
+def _baseline(bench, producer, label="ingestd", **options):
+    """The other checkout's daemon beside the one of this label, if there is such a checkout."""
+    if not bench.baseline:
+        return {}
+    return {baseline_of(label): bench.daemon(producer, checkout=bench.baseline, **options)}
+
+
 def _against_yardsticks(bench, workload, variants):
     """`variants` has the options of a daemon for each label."""
-    producer = bench.producer(workload)
-    daemons = {label: bench.daemon(producer, **options) for label, options in variants.items()}
+    producer, daemons = bench.producer(workload), {}
+    for label, options in variants.items():
+        daemons[label] = bench.daemon(producer, **options)
+        daemons |= _baseline(bench, producer, label, **options)
     labels = [LIMIT]
     if workload.source == STEM.source:
         labels.append(BARE)
@@ -197,10 +206,6 @@ def spot_lists(bench):
     return measure()
 
 
-def _baseline(bench, producer):
-    return {"baseline": bench.daemon(producer, checkout=bench.baseline)} if bench.baseline else {}
-
-
 @case("copy-threads")
 def copy_threads(bench):
     """4M, I(q), one connection: the rate and CPU time with `copy_threads` auto and 0, and an idle daemon"""
@@ -209,7 +214,7 @@ def copy_threads(bench):
         f"copy_threads: {value}": bench.daemon(producer, input={"copy_threads": value})
         for value in ("auto", 0)
     }
-    daemons |= _baseline(bench, producer)
+    daemons |= _baseline(bench, producer, "copy_threads: 0")
 
     def measure():
         yield from bench.take_turns(daemons)
@@ -223,7 +228,7 @@ def copy_threads(bench):
 def latency(bench):
     """4M at 500 frames/s and at 70% of the top rate, from the last byte sent to I(q) received"""
     producer = bench.producer(FOUR_M)
-    daemon = bench.daemon(producer)
+    daemon, baseline = bench.daemon(producer), _baseline(bench, producer, "500 frames/s")
 
     def measure():
         [(_, top)] = bench.take_turns({"top rate": daemon})
@@ -232,7 +237,7 @@ def latency(bench):
         yield "70% of the top rate", [daemon.run(0.7 * median(top)) for _ in range(bench.runs)]
         # Twice the usual length, since a 99th percentile needs some hundreds of frames.
         producer.count = 2 * bench.frames_at(500)
-        yield "500 frames/s", [daemon.run(500, copying=True) for _ in range(bench.runs)]
+        yield from bench.take_turns({"500 frames/s": daemon} | baseline, rate=500, copying=True)
 
     return measure()
 

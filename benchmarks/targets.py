@@ -2,20 +2,21 @@
 
 from typing import NamedTuple
 
-from benchmarks.bench import median
+from benchmarks.bench import baseline_of, median
 from benchmarks.yardsticks import BARE, LIMIT, READER, WRITEV
 
 # The most important come first, in case time runs out. `sustained` takes minutes, so it is left out.
 # A group's daemons start together, which saves seconds for each. They must all fit on the GPU,
-# so there are at most eight. `latency` is last in its group, when no other daemon is left.
+# so there are at most eight, with a baseline's. `latency` is last in its group, when no other daemon is left.
 QUICK_GROUPS = (
-    ("4m", "4m-4", "4m-2", "latency"),
-    ("96", "96-3", "96-fields", "96-fields-3", "strips"),
-    ("copy-threads", "spots", "jungfrau-4"),
+    ("4m", "latency"),
+    ("4m-4", "4m-2", "jungfrau-4"),
+    ("96", "96-3", "96-fields", "96-fields-3"),
+    ("copy-threads", "spots"),
     ("files", "files-4", "files-96", "files-hits"),
     ("jungfrau-4m", "96-stream"),
     ("xpcs", "average", "average-4"),
-    ("16m-4", "prepare"),
+    ("16m-4", "strips", "prepare"),
     ("control-room",),
 )
 _UNITS = {
@@ -122,9 +123,19 @@ TARGETS = {
         Target("70% of the top rate", key="of_set_rate", least=0.98),
     ],
     "copy-threads": [
-        Target("copy_threads: 0", ("baseline",), "cpu_s_per_gb", most=1),
+        Target("copy_threads: 0", (baseline_of("copy_threads: 0"),), "cpu_s_per_gb", most=1),
         Target("copy_threads: auto", ("copy_threads: 0",), "cpu_s_per_gb"),
         Target("copy_threads: auto", ("copy_threads: 0",)),
         Target("idle", key="share_of_a_core", most=0.01),
     ],
 }
+
+
+def targets_for(case, figures):
+    """The case's own, and for each daemon that took turns with a baseline, to be no slower than that."""
+    targets = list(TARGETS.get(case, []))
+    for label, runs in figures.items():
+        if baseline_of(label) in figures:
+            bound = {"key": "latency_p50_ms", "most": 1} if "latency_p50_ms" in runs[0] else {"least": 1}
+            targets.append(Target(label, (baseline_of(label),), **bound))
+    return targets
