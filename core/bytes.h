@@ -92,12 +92,37 @@ static bool read_digits(Bytes text, int64_t *number)
     return text.at != text.end;
 }
 
+// Reads the likes of -12.75 several times faster than strtod. With at most 15 digits, both they and the power of
+// ten are exact as doubles, so their quotient is rounded correctly.
+static bool read_short_decimal(Bytes text, double *number)
+{
+    const uint8_t *const first = text.at + begins_with(text, LITERAL("-")), *point = NULL;
+    int64_t digits = 0, divisor = 1;
+    if (text.end - first < 2 || text.end - first > 15)
+        return false;
+    for (const uint8_t *at = first; at < text.end; at++) {
+        if (is_digit(*at)) {
+            digits = 10 * digits + (*at - '0');
+            divisor *= point ? 10 : 1;
+        } else if (*at == '.' && !point) {
+            point = at;
+        } else {
+            return false;
+        }
+    }
+    *number = (first == text.at ? (double)digits : -(double)digits) / (double)divisor;
+    return true;
+}
+
 // A decimal number, `nan` or `inf`, with any white space around it. Anything else gives NaN.
 static double number_in_text(Bytes text, locale_t c_locale)
 {
     int64_t whole;
     if (read_digits(text, &whole))
         return (double)whole;
+    double number;
+    if (read_short_decimal(text, &number))
+        return number;
     char copy[512], *stop;
     while (text.at < text.end && memchr(" \t\n\v\f\r", text.end[-1], 6))
         text.end--;
@@ -106,6 +131,6 @@ static double number_in_text(Bytes text, locale_t c_locale)
     memcpy(copy, text.at, size_of(text));
     copy[size_of(text)] = 0;
     // strtod would also take hexadecimal numbers.
-    const double number = strpbrk(copy, "xX") ? NAN : strtod_l(copy, &stop, c_locale);
+    number = strpbrk(copy, "xX") ? NAN : strtod_l(copy, &stop, c_locale);
     return isnan(number) || stop != copy + size_of(text) ? NAN : number;
 }

@@ -150,13 +150,48 @@ static inline Place cbor_place(const Cbor *cbor, const uint8_t *origin)
 
 static void cbor_any_item(Cbor *cbor, int depth);
 
-// Most items are numbers, which are stepped over here without a call.
+// Steps over a small map from short texts to plain numbers, such as one of a thousand spots. It moves nothing and
+// returns false for any other map, and near the end or a limit, where each byte needs its check.
+static ALWAYS_INLINE bool cbor_small_map(Cbor *cbor)
+{
+    enum { SMALL = 24, MEMBER_BYTES = SMALL + 9 };
+    const uint8_t *at = cbor->at;
+    const size_t members = *at++ & 31;
+    size_t text_bytes = cbor->text_bytes;
+    if (members >= SMALL || (size_t)(cbor->end - at) < members * MEMBER_BYTES)
+        return false;
+    for (size_t member = 0; member < members; member++) {
+        const uint8_t key_bytes = *at - (TEXT_STRING << 5);
+        if (key_bytes >= SMALL)
+            return false;
+        text_bytes += key_bytes;
+        at += 1 + key_bytes;
+        const int major = *at >> 5, info = *at & 31;
+        if (*at == (SIMPLE << 5 | DOUBLE_FLOAT))
+            at += 9;
+        else if (*at == (SIMPLE << 5 | SINGLE_FLOAT))
+            at += 5;
+        else if (major <= NEGATIVE ? info > DOUBLE_FLOAT : major != SIMPLE || info >= SMALL)
+            return false;
+        else
+            at += 1 + (info < SMALL ? 0 : 1 << (info - SMALL));
+    }
+    if (cbor->fault || cbor->items + 1 + 2 * members > MAX_CBOR_ITEMS || text_bytes > MAX_TEXT_BYTES)
+        return false;
+    cbor->at = at;
+    cbor->items += 1 + 2 * members;
+    cbor->text_bytes = text_bytes;
+    return true;
+}
+
+// Most items are numbers or small maps of them, which are stepped over here without a call.
 static ALWAYS_INLINE void cbor_item(Cbor *cbor, int depth)
 {
     Head head;
-    if (cbor->at < cbor->end && depth <= MAX_DEPTH && (*cbor->at >> 5 <= NEGATIVE || *cbor->at >> 5 == SIMPLE))
+    const int major = cbor->at < cbor->end && depth < MAX_DEPTH ? *cbor->at >> 5 : TAG;
+    if (major <= NEGATIVE || major == SIMPLE)
         cbor_head(cbor, &head);
-    else
+    else if (major != MAP || !cbor_small_map(cbor))
         cbor_any_item(cbor, depth);
 }
 

@@ -32,7 +32,7 @@ typedef struct {
     const Step *steps;
     int *path_keys;
     Keys keys;
-    Value *values[3];  // Stream V1 has three JSON parts
+    Value *values[4];  // Stream V1 has three JSON parts and an appendix
     Scratch scratch;
     // The message being read:
     const uint8_t *slot;
@@ -75,7 +75,8 @@ static Row *add_row(Scanner *scanner, Bytes payload)
 }
 
 // `headers` is how many of the scanner's sets of values make up the header. A later one outranks an earlier.
-static void read_fields(Scanner *scanner, Row *row, int headers, Value user_data)
+// If the members of the user's data have been noted as `user_members`, that spares a walk for each field.
+static void read_fields(Scanner *scanner, Row *row, int headers, Value user_data, const Value *user_members)
 {
     Bytes text;
     if (scanner->field_count && text_of(user_data, &scanner->scratch.document, &text))
@@ -89,7 +90,10 @@ static void read_fields(Scanner *scanner, Row *row, int headers, Value user_data
         Value value = path->is_in_header ? (Value){0} : user_data;
         for (int header = headers; path->is_in_header && header-- && value.form == ABSENT;)
             value = scanner->values[header][scanner->path_keys[index]];
-        for (int64_t step = path->is_in_header; step < path->step_count && value.form != ABSENT; step++)
+        const bool is_noted = !path->is_in_header && user_members && path->step_count;
+        if (is_noted)
+            value = user_members[scanner->path_keys[index]];
+        for (int64_t step = path->is_in_header || is_noted; step < path->step_count && value.form != ABSENT; step++)
             value = member_of(value, scanner->steps + path->first_step + step, &scanner->scratch);
         if (value.form != ABSENT)
             row->fields[last_found = path->field] = field_of(value, &scanner->scratch);
@@ -157,8 +161,12 @@ static void read_dectris_v1(Scanner *scanner)
     if (scanner->is_irregular)
         OUTLINE(scanner, "\"irregular\":true,");
     close_outline(scanner, '}');
-    const bool has_appendix = scanner->field_count && scanner->part_count > 4;
-    read_fields(scanner, row, 3, has_appendix ? document_in(part_of(scanner, 4)) : (Value){0});
+    if (!scanner->field_count || scanner->part_count < 5)
+        read_fields(scanner, row, 3, (Value){0}, NULL);
+    else if (read_part(scanner, 4, scanner->values[3]))
+        read_fields(scanner, row, 3, (Value){json_trimmed(part_of(scanner, 4)), JSON}, scanner->values[3]);
+    else
+        read_fields(scanner, row, 3, document_in(part_of(scanner, 4)), NULL);
 }
 
 static void read_array(Scanner *scanner)
@@ -180,7 +188,7 @@ static void read_array(Scanner *scanner)
     if ((scanner->is_irregular = filled != 1))
         OUTLINE(scanner, "\"irregular\":true,");
     close_outline(scanner, '}');
-    read_fields(scanner, row, 1, (Value){0});
+    read_fields(scanner, row, 1, (Value){0}, NULL);
 }
 
 // What slsReceiver's images and slsFrameSynchronizer's modules have in common. The pixels follow the header.
@@ -205,7 +213,7 @@ static void read_sls_header(Scanner *scanner, int64_t part)
     const int64_t word = whole_number_of(values[values[KEY_detSpec3].form ? KEY_detSpec3 : KEY_debug], scratch);
     if (word >= 0 && number_of(values[KEY_detType], scratch) == JUNGFRAU)
         append(&scanner->outline, word & 1 ? LITERAL("\"high_gain\":true,") : LITERAL("\"high_gain\":false,"));
-    read_fields(scanner, row, 1, values[KEY_addJsonHeader]);
+    read_fields(scanner, row, 1, values[KEY_addJsonHeader], NULL);
 }
 
 static void read_sls_receiver(Scanner *scanner)
@@ -362,7 +370,7 @@ static Format read_cbor(Scanner *scanner)
     Row *const row = scanner->rows;
     row->number = whole_number_of(values[KEY_image_id], &scanner->scratch);
     row->time = read_rational(values[KEY_start_time]);
-    read_fields(scanner, row, 1, values[KEY_user_data]);
+    read_fields(scanner, row, 1, values[KEY_user_data], NULL);
     for (int64_t channel = 1; channel < scanner->channels; channel++) {
         Row *const other = row_at(scanner, scanner->rows, channel);
         other->number = row->number;
@@ -511,16 +519,16 @@ static Scanner *new_scanner(int64_t field_count, const Path *paths, int64_t path
         .steps = steps,
         .path_keys = allocate(most_keys * sizeof(int)),
         .keys = {.names = allocate(most_keys * sizeof(Bytes)), .next = allocate(most_keys * sizeof(int))},
-        .values = {allocate(3 * most_keys * sizeof(Value))},
+        .values = {allocate(COUNT(scanner->values) * most_keys * sizeof(Value))},
         .scratch = {.c_locale = must_have(newlocale(LC_ALL_MASK, "C", (locale_t)0))},
     };
     scanner->rows = allocate(MAX_CHANNELS * row_bytes(scanner));
-    scanner->values[1] = scanner->values[0] + most_keys;
-    scanner->values[2] = scanner->values[1] + most_keys;
+    for (size_t part = 1; part < COUNT(scanner->values); part++)
+        scanner->values[part] = scanner->values[part - 1] + most_keys;
     for (int key = 0; key < KNOWN_KEY_COUNT; key++)
         add_key(&scanner->keys, known[key]);
     for (int64_t index = 0; index < path_count; index++)
-        if (paths[index].is_in_header)
+        if (paths[index].step_count)
             scanner->path_keys[index] = add_key(&scanner->keys, steps[paths[index].first_step].key);
     return scanner;
 }

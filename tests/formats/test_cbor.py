@@ -80,6 +80,25 @@ def test_the_limit_on_depth():
         read_cbor(nested(MAX_DEPTH + 1))
 
 
+def test_the_limit_on_depth_far_from_the_end():
+    def nested(depth):
+        return b"\xa2\x00" + b"\xa1\x61x" * (depth - 1) + b"\x00\x01" + cbor2.dumps(bytes(99))
+
+    assert read_cbor(nested(MAX_DEPTH)) == cbor2.loads(nested(MAX_DEPTH))
+    with pytest.raises(FormatError, match="nested"):
+        read_cbor(nested(MAX_DEPTH + 1))
+
+
+@pytest.mark.parametrize("canonical", [False, True])
+def test_lists_of_small_maps(canonical):
+    random = Random(0)
+    for _ in range(100):
+        keys = ["x" * size for size in random.sample(range(26), random.choice([0, 1, 4, 23, 24]))]
+        spots = [{key: random_item(random, 4) for key in keys} for _ in range(30)]
+        data = cbor2.dumps({"spots": spots, "data": bytes(random.randrange(99))}, canonical=canonical)
+        assert repr(read_cbor(data)) == repr(thaw(cbor2.loads(data)))
+
+
 @pytest.mark.parametrize(
     ("cause", "data"),
     [
@@ -95,6 +114,8 @@ def test_the_limit_on_depth():
         ("nested", b"\xc0" * 5000),
         ("nested", b"\xa1\x00" + b"\xc6" * 5000),
         ("items", cbor2.dumps({0: [0] * MAX_ITEMS})),
+        ("items", cbor2.dumps({0: [{"x": 0}] * (MAX_ITEMS // 3 + 1), 1: bytes(99)})),
+        ("out of place", b"\xa2\x00\xa1\x61x\x1c\x01" + cbor2.dumps(bytes(99))),
         ("16 MiB", cbor2.dumps({0: ["x" * (1 << 20)] * 17})),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

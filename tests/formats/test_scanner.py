@@ -177,6 +177,17 @@ def test_json_fields_of_every_kind(appendix):
     assert isinstance(assert_as_the_reference([*image, appendix], fields)[0], Image)
 
 
+def test_decimal_fields_are_rounded_as_python_rounds_them():
+    random = Random(0)
+    texts = [
+        f"{random.uniform(-1, 1) * 10 ** random.randrange(12):.{random.randrange(16)}f}" for _ in range(5000)
+    ]
+    stream = make_stream("dectris-v1", frames_of_many_sizes(0)[1:], count=len(texts))
+    messages = [[*stream.image(at), f'{{"monitor": {text}}}'.encode()] for at, text in enumerate(texts)]
+    [table], _ = Parser("auto", "0", FIELDS).parse(lay_out(messages))
+    assert list(map(float.hex, table.rows["fields"][:, 0].tolist())) == [float(one).hex() for one in texts]
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_images_whose_headers_vary_still_make_one_table(format):
     def appendix(number):
