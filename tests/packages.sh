@@ -40,6 +40,8 @@ try() {
     "$bin/ingestd" save --help >/dev/null
     "$bin/ingestd" init "$1.yaml" >/dev/null
     "$bin/ingestd" check "$1.yaml" | tail -n 1 | grep 'is valid'
+    # This starts a process for the function, with calls that not every build of Python has.
+    "$bin/ingestd" check "$source/examples/python/brightest.yaml" | tail -n 1 | grep 'is valid'
     "$bin/ingestd" unit --root "$1" >/dev/null 2>&1
     grep -q "^ExecStart=$bin/python" "$1/etc/systemd/system/ingestd@.service"
     # Data files that no command above reads, such as other kernels and the dashboard's.

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -62,8 +63,7 @@ class FunctionProcess:
             ours, theirs = socket.socketpair()
             self._connection = files.enter_context(ours)
             with theirs:
-                self._stack_file = os.memfd_create("stack")
-                files.callback(os.close, self._stack_file)
+                self._stack_file = files.enter_context(tempfile.TemporaryFile()).fileno()
                 passed = theirs.fileno(), self._stack_file
                 # A new interpreter, since multiprocessing would run the caller's script again. A new session,
                 # so that a signal to the daemon's process group leaves it to finish its batches.
