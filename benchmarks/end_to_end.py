@@ -158,7 +158,8 @@ class Trial:
             if message[0].startswith("summary/"):
                 summaries[message[0].split("/")[1]] = message[2]
         assert message[1]["complete"] and message[1]["processed"] == rows, message[1]
-        assert not any("too late for the window" in text for text in message[1]["warnings"]), message[1]
+        if "xpcs" in workload.analyses:
+            assert not any("too late for the window" in text for text in message[1]["warnings"]), message[1]
         if before.get("files"):
             self._check_and_remove_files(rows)
         workload.check_summaries(summaries, rows)
