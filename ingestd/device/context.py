@@ -61,6 +61,21 @@ def has_finished(event: cl.Event) -> bool:
     return bool(status == cl.command_execution_status.COMPLETE)
 
 
+def device_times(first: cl.Event, last: cl.Event) -> tuple[int, int] | None:
+    """When one command began and another ended, in nanoseconds, or None if the driver cannot say yet.
+
+    While other threads use the device, NVIDIA's driver may not know the times of a batch whose results are
+    already back.
+    """
+    try:
+        began = first.get_profiling_info(cl.profiling_info.START)
+        return began, last.get_profiling_info(cl.profiling_info.END)
+    except cl.Error as error:
+        if error.code != cl.status_code.PROFILING_INFO_NOT_AVAILABLE:
+            raise
+        return None
+
+
 class Device:
     def __init__(
         self, device: cl.Device, timeout_s: float = 30.0, *, parallel_form: bool | None = None

@@ -23,7 +23,7 @@ import pyopencl as cl
 from numpy.typing import DTypeLike, NDArray
 
 from ingestd.device import payloads
-from ingestd.device.context import Device, has_finished
+from ingestd.device.context import Device, device_times, has_finished
 from ingestd.device.decoder import STATUS_CAUSES, Decoder
 from ingestd.device.feed import Batch, Feed, frame_stride
 from ingestd.device.frame_group import FrameGroup
@@ -255,13 +255,14 @@ class DeviceQueues:
 
     def note_timings(self) -> None:
         """Read the collected batches' times, and delete their events. Results need not wait for this."""
-        start, end = cl.profiling_info.START, cl.profiling_info.END
         while self._untimed:
             launch = self._untimed.pop(0)
             spans: Any = tuple(
-                (events[0].get_profiling_info(start), events[-1].get_profiling_info(end))
+                device_times(events[0], events[-1])
                 for events in (launch.uploads, launch.kernels, launch.downloads)
             )
+            if None in spans:
+                continue
             self.timings.append(timing := Timing(len(launch.job.frames), spans))
             launch.job.on_timed(timing)
             for stage in STAGES:

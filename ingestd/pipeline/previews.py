@@ -20,7 +20,7 @@ import pyopencl as cl
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from ingestd.device.context import Device, kernel_source
+from ingestd.device.context import Device, device_times, kernel_source
 from ingestd.device.feed import Batch, Feed
 from ingestd.formats.events import MAX_CHANNELS
 from ingestd.pipeline.batch import BatchWork
@@ -270,7 +270,8 @@ class Previews:
         assert batch.last_event
         device.wait(batch.last_event)
         image = device.download(self._image, np.float32, (window.rows, window.columns))
-        cost_s = (batch.last_event.profile.end - batch.last_event.profile.start) / 1e9
+        began, ended = device_times(batch.last_event, batch.last_event) or (0, 0)
+        cost_s = (ended - began) / 1e9
         # If it was let go meanwhile, another frame may have been copied into its buffer.
         return Binned(image, cost_s) if token in self._held else None
 
