@@ -16,7 +16,7 @@ from ingestd.receive.ring import Slot
 
 # Bytes between two payloads are uploaded with them, since a copy of its own costs more than a short gap.
 # From this size on they are skipped: they are then mostly another channel's frame.
-_SKIPPED_GAP_BYTES = 32 << 10
+_SKIPPED_GAP_BYTES = 128 << 10
 
 PayloadTable = NDArray[np.int64]
 """A row of (offset, size) for each frame of a batch, without the chunks' headers.

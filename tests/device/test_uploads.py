@@ -10,7 +10,7 @@ from tests.live.test_step_scans import send_while_paused
 
 def test_each_of_two_thresholds_is_uploaded_once(start_daemon):
     daemon = start_daemon(ring={"memory": "pinned", "slot_size": "16 MiB"})
-    frames = random_frames((200, 300), "uint16", 3)
+    frames = random_frames((300, 300), "uint16", 3)
     send_while_paused(daemon, make_stream("dectris-v2", frames, "none", count=40, channels=2).messages())
     outcome = daemon.next_outcome()
     assert_came_through(outcome, frames, count=40, channel="threshold_1")
