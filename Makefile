@@ -66,7 +66,7 @@ benchmark: $(VENV)/.has-cluster $(VENV)/.has-benchmark device
 	$(BIN)/python -m benchmarks $(BENCHMARK_ARGS)
 
 fuzz: $(VENV)/.has-fuzz
-	for target in handshake reader scanner cbor parser; do \
+	for target in handshake reader scanner side_stream cbor parser; do \
 	    $(BIN)/python -m fuzz $$target -max_total_time=$(FUZZ_SECONDS) || exit; \
 	done
 	clang -g -O1 -fsanitize=thread fuzz/threads.c -o build/fuzz/threads.out -lm

@@ -27,11 +27,12 @@
 #include "scan.h"
 #include "reader.h"
 #include "receiver.h"
+#include "side_stream.h"
 
 #define EXPORTED __attribute__((visibility("default")))
 
 // Raise it here and in ingestd/receive/library.py when a function or a structure that Python uses changes.
-EXPORTED const int interface_version = 1;
+EXPORTED const int interface_version = 2;
 
 EXPORTED Scanner *scanner_new(int64_t field_count, const Path *paths, int64_t path_count, const Step *steps)
 {
@@ -63,6 +64,15 @@ EXPORTED TableHead *scanner_scan(Scanner *scanner, const uint8_t *slot, int64_t 
 EXPORTED void table_free(TableHead *table)
 {
     free(table);
+}
+
+// `texts` has the fields' names, and then the messages. `values` has a row of `capacity` for each field.
+EXPORTED void side_stream_read(const Bytes *texts, int64_t field_count, int64_t message_count, SideMessage *messages,
+                               int64_t *frames, double *values, int64_t capacity)
+{
+    SideReader reader = {
+        .fields = texts, .field_count = field_count, .capacity = capacity, .frames = frames, .values = values};
+    read_side_messages(&reader, texts + field_count, messages, message_count);
 }
 
 // `socket` must not block, and `wakeup` is an eventfd. With `pipes` above 1, that many threads are going to call

@@ -17,7 +17,13 @@ def _wire_seeds():
         yield bytes([3, 0, 1, 0]) + zmtp.part_header(size)
 
 
-SEEDS = {"reader": _wire_seeds, "scanner": parser.seeds}
+def _side_stream_seeds():
+    yield b'{"series": 7, "frame": 0, "x": -0.25, "i0": 10412}'
+    yield b'{"series": "7", "frame": [1, 2.0, "3"], "x": [1e-3, NaN, null], "\\u00690": null, "a": {}}'
+    yield b'{"frame":[0,1,2,3,4,5,6,7,8,9],"x":null}'
+
+
+SEEDS = {"reader": _wire_seeds, "scanner": parser.seeds, "side_stream": _side_stream_seeds}
 
 
 def build(name, folder):

@@ -1,5 +1,6 @@
 """Reads each of `input.streams` on a thread of its own."""
 
+import contextlib
 import logging
 import math
 import time
@@ -10,18 +11,18 @@ from zmq.utils.monitor import recv_monitor_message
 
 from ingestd.config.quantities import format_size
 from ingestd.pipeline.streams.join import STORED_BYTES, StreamJoin
-from ingestd.pipeline.streams.messages import PAGE_FRAMES, Message, blocks_of, parse_message
+from ingestd.pipeline.streams.messages import PAGE_FRAMES, parse_messages
 from ingestd.util.logs import RateLimitedLog
 from ingestd.util.threads import in_thread
 from ingestd.util.zmq_sockets import attach
 
 MAX_MESSAGE_BYTES = 4 << 20
 _QUEUED_MESSAGES, _QUEUED_BLOCKS = 16, 128
-# Python objects for a message's numbers take up to this many times its size.
+# A message's copies, its frame numbers and the arrays that cut them take up to this many times its size.
 _PARSED_GROWTH = 24
-# Parsing holds the GIL, which the engine needs. So the reader works in short turns, and rests after each.
-# The time that the engine takes to store its blocks counts as the reader's own.
-_TURN_S, _BUSY_SHARE = 0.001, 1 / 3
+# The reader needs the GIL for each message and block, and so does the engine. So it works in short turns, and
+# rests after each. The time that the engine takes to store its blocks counts as the reader's own.
+_TURN_S, _TURN_BYTES, _BUSY_SHARE = 0.001, 256 << 10, 1 / 3
 _POLL_MS, _RETRY_S = 100, 0.3
 _EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 
@@ -31,8 +32,8 @@ log = RateLimitedLog(logging.getLogger(__name__))
 def stream_bound_bytes(field_count: int) -> int:
     """The most memory that one stream takes."""
     blocks = _QUEUED_BLOCKS * PAGE_FRAMES * 8 * (field_count + 1)
-    # A field that a message leaves out takes 8 bytes, twice, for each 2 of its frames.
-    parsing = (_PARSED_GROWTH + 8 * field_count) * MAX_MESSAGE_BYTES
+    # A field that a message leaves out takes 8 bytes for each 2 of its frames.
+    parsing = (_PARSED_GROWTH + 4 * field_count) * (MAX_MESSAGE_BYTES + _TURN_BYTES)
     return STORED_BYTES + blocks + (_QUEUED_MESSAGES + 2) * MAX_MESSAGE_BYTES + parsing
 
 
@@ -92,32 +93,30 @@ class StreamReader:
         self._arrivals.connects += self._arrivals.connected
         self._retry_at = time.monotonic() + _RETRY_S if event == zmq.EVENT_DISCONNECTED else math.inf
 
-    def _receive(self, socket: zmq.Socket[bytes]) -> list[Message]:
-        messages: list[Message] = []
-        until = time.monotonic() + _TURN_S
-        while True:
-            try:
-                part = socket.recv(zmq.NOBLOCK, copy=False)
-            except zmq.Again:
-                return messages
-            # The parts before the last are a topic.
-            if not part.more:
-                try:
-                    messages.append(parse_message(part.bytes, self._settings.fields))
-                except ValueError as error:
-                    self._refuse(str(error))
-                self._arrivals.messages += 1
-            if time.monotonic() >= until:
-                return messages
+    def _receive(self, socket: zmq.Socket[bytes]) -> list[bytes]:
+        messages, size_bytes, until = [], 0, time.monotonic() + _TURN_S
+        with contextlib.suppress(zmq.Again):
+            while size_bytes < _TURN_BYTES and time.monotonic() < until:
+                # The parts before the last are a topic.
+                if not (part := socket.recv(zmq.NOBLOCK, copy=False)).more:
+                    messages.append(part.bytes)
+                    size_bytes += len(part)
+        return messages
 
     def _refuse(self, cause: str) -> None:
         self._arrivals.last_error = cause
         self._arrivals.malformed += 1
         log.warn(self._key, f"{self._key}: a message is left out, since {cause}")
 
-    def _hand_over(self, messages: list[Message]) -> None:
-        blocks = self._arrivals.blocks
-        for block in blocks_of(messages):
+    def _hand_over(self, messages: list[bytes]) -> None:
+        began_s, blocks = time.thread_time(), self._arrivals.blocks
+        parsed, causes = parse_messages(messages, self._settings.fields)
+        # Parsing leaves the GIL to the engine, so it calls for no rest.
+        self._busy_s += time.thread_time() - began_s
+        for cause in causes:
+            self._refuse(cause)
+        self._arrivals.messages += len(messages)
+        for block in parsed:
             while len(blocks) >= _QUEUED_BLOCKS and not self._is_stopped:
                 self._rest(_TURN_S)
             if self._is_stopped:

@@ -9,7 +9,7 @@ from typing import Any
 from ingestd.errors import UserError
 
 LIBRARY = Path(__file__).with_name("libcore.so")
-_INTERFACE_VERSION = 1
+_INTERFACE_VERSION = 2
 
 # The result's type, and then those of the arguments.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
@@ -17,6 +17,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "scanner_free": (None, c_void_p),
     "scanner_scan": (c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_int64, c_void_p, c_int64),
     "table_free": (None, c_void_p),
+    "side_stream_read": (None, c_void_p, c_int64, c_int64, c_void_p, c_void_p, c_void_p, c_int64),
     "receiver_new": (c_void_p, c_int, c_int, c_void_p, c_int64, c_int64, c_int, c_bool),
     "receiver_run": (None, c_void_p, c_int, c_int, c_bool),
     "receiver_stop": (None, c_void_p),

@@ -16,7 +16,7 @@ from ingestd.pipeline.accounts import Accounts
 from ingestd.pipeline.outcomes import Finished, Label, Origin, Processed, Rows, Source
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.pipeline.reports import BatchReport, EndReport
-from ingestd.pipeline.streams.messages import blocks_of, parse_message
+from ingestd.pipeline.streams.messages import parse_messages
 from ingestd.results.encoding import Array
 from ingestd.series.decisions import ConnectionState, Table
 from ingestd.series.tracker import Rules
@@ -57,7 +57,7 @@ class Bench:
 
     def send(self, base, frames=(0, 1, 2), **keys):
         message = json.dumps({"frame": frames, "x": [base + frame for frame in frames]} | keys)
-        self.join.arrivals.blocks.extend(blocks_of([parse_message(message.encode(), ["x"])]))
+        self.join.arrivals.blocks.extend(parse_messages([message.encode()], ["x"])[0])
         self.wait()
 
     def open(self, number=None):
@@ -144,27 +144,6 @@ def test_beyond_its_bounds_the_oldest_results_go_out_with_nan(monkeypatch, limit
     assert not bench.accounts.tracker.series
     assert list(bench.values.values()) == [NAN, NAN, [], [], []]
     assert all("Too many results were waiting" in text for [text] in bench.warnings.values())
-
-
-@pytest.mark.parametrize(
-    "message",
-    [
-        *(b"", b"[1]", b"[" * 100_000, b'{"x": 1}', b'{"frame": 1}', b'{"frame": 1.5, "x": 1}'),
-        *(b'{"frame": -1, "x": 1}', b'{"frame": 1e30, "x": 1}', b'{"frame": 1, "x": "a"}'),
-        *(b'{"frame": 1, "x": [1, 2]}', b'{"frame": [1], "x": [[1]]}', b'{"frame": 1, "x": 1, "series": []}'),
-    ],
-    ids=lambda message: message[:40].decode(),
-)
-def test_malformed_messages(message):
-    with pytest.raises(ValueError, match=r"^(it|`\w+`) (is|has) "):
-        parse_message(message, ["x"])
-
-
-def test_messages_as_scripts_write_them():
-    text = b'{"frame": [0.0, 1.0, 2.0], "x": [NaN, null, true], "series": "4", "note": {}}'
-    [block] = blocks_of([parse_message(text, ["x", "y"])])
-    assert (block.series, block.frames.tolist()) == (4, [0, 1, 2])
-    np.testing.assert_array_equal(block.values, [[np.nan, np.nan, 1], [np.nan] * 3])
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,30 @@
-"""A side stream's JSON messages, checked and turned into blocks of values."""
+"""A side stream's JSON messages, checked and turned into blocks of values.
+
+core/side_stream.h reads them, without the GIL. Making a Python object of each number would halve the rate of
+small frames.
+"""
 
 import itertools
-import json
-import math
-import struct
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from ingestd.receive.library import library
+
 PAGE_FRAMES = 1024
-_NAN = struct.pack("d", math.nan)
-
-
-class Message(NamedTuple):
-    series: int | None
-    frames: bytes
-    """As int64."""
-    fields: list[bytes]
-    """As float64, with NaN for a value that it lacks."""
+_MESSAGE = np.dtype([(name, np.int64) for name in ("fault", "series", "frame_count", "field", "value_count")])
+_CAUSES = (
+    "",
+    "it is not a JSON object",
+    "it has no `frame`",
+    "it has none of {fields}",
+    "`series` is not a whole number from 0 on",
+    "`frame` is not a whole number from 0 on, or a list of them",
+    "`{field}` is not a number, or a list of numbers",
+    "`{field}` has {value_count} values, and `frame` has {frame_count}",
+)
 
 
 class Block(NamedTuple):
@@ -29,83 +33,44 @@ class Block(NamedTuple):
     series: int | None
     frames: NDArray[np.int64]
     values: NDArray[np.float64]
-    """A row for each field."""
+    """A row for each field, with NaN for a value that its message lacks."""
 
 
-def parse_message(data: bytes, fields: Sequence[str]) -> Message:
-    """Raises ValueError with the cause."""
-    given = _decode(data)
-    if not isinstance(given, dict) or "frame" not in given:
-        raise ValueError("it is not a JSON object with `frame`")
-    if not any(name in given for name in fields):
-        raise ValueError(f"it has none of {', '.join(fields)}")
-    frames = _pack_frames(_listed(given["frame"]))
-    count = len(frames) // 8
-    packed = [_pack_values(name, given.get(name), count) for name in fields]
-    return Message(_series_number(given.get("series")), frames, packed)
+def parse_messages(texts: Sequence[bytes], fields: Sequence[str]) -> tuple[Iterator[Block], list[str]]:
+    """The blocks of the sound messages, and why each of the others is left out."""
+    joined, places = _end_to_end([*(name.encode(errors="replace") for name in fields), *texts])
+    # A number takes at least two bytes, with its comma.
+    capacity = joined.size // 2
+    frames, values = np.empty(capacity, np.int64), np.empty((len(fields), capacity))
+    messages = np.zeros(len(texts), _MESSAGE)
+    library().side_stream_read(
+        *(places.ctypes.data, len(fields), len(texts)),
+        *(messages.ctypes.data, frames.ctypes.data, values.ctypes.data, capacity),
+    )
+    is_sound, names = messages["fault"] == 0, ", ".join(fields)
+    causes = [
+        _CAUSES[fault].format(fields=names, field=fields[field], value_count=given, frame_count=due)
+        for fault, _, due, field, given in messages[~is_sound].tolist()
+    ]
+    series = messages["series"][is_sound].repeat(messages["frame_count"][is_sound])
+    return _blocks(series, frames[: len(series)], values), causes
 
 
-def blocks_of(messages: Iterable[Message]) -> Iterator[Block]:
-    """Join consecutive messages, and cut them where the frame number does not rise or a page ends."""
-    for series, group in itertools.groupby(messages, lambda message: message.series):
-        alike = list(group)
-        frames = np.frombuffer(b"".join([message.frames for message in alike]), np.int64)
-        if not len(frames):
-            continue
-        by_field = zip(*(message.fields for message in alike), strict=True)
-        values = np.frombuffer(b"".join(itertools.chain(*by_field))).reshape(-1, len(frames))
-        pages = frames // PAGE_FRAMES
-        cuts = np.flatnonzero((frames[1:] <= frames[:-1]) | (pages[1:] != pages[:-1])) + 1
-        for first, stop in itertools.pairwise(itertools.chain([0], cuts, [len(frames)])):
-            # Copies, or each waiting block would keep its whole message in memory.
-            yield Block(series, frames[first:stop].copy(), values[:, first:stop].copy())
+def _end_to_end(pieces: list[bytes]) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """The pieces joined, and the addresses at which each begins and ends there."""
+    joined = np.frombuffer(b"".join(pieces), np.uint8)
+    bounds = np.cumsum([joined.ctypes.data, *map(len, pieces)], dtype=np.int64)
+    return joined, np.column_stack([bounds[:-1], bounds[1:]])
 
 
-def _decode(data: bytes) -> Any:
-    try:
-        try:
-            return msgspec.json.decode(data)
-        except msgspec.DecodeError:
-            # Python's json writes NaN and Infinity, which strict JSON does not have.
-            return json.loads(data)
-    except (ValueError, RecursionError):
-        raise ValueError("it is not JSON") from None
-
-
-def _listed(given: Any) -> list[Any]:
-    return given if isinstance(given, list) else [given]
-
-
-def _series_number(given: Any) -> int | None:
-    try:
-        return None if given is None else msgspec.convert(given, int, strict=False)
-    except msgspec.ValidationError:
-        raise ValueError("`series` is not a whole number") from None
-
-
-def _pack_frames(frames: list[Any]) -> bytes:
-    # `struct` converts a list several times faster than NumPy, and refuses text.
-    try:
-        try:
-            packed = struct.pack(f"{len(frames)}q", *frames)
-        except struct.error:
-            packed = struct.pack(f"{len(frames)}q", *msgspec.convert(frames, list[int], strict=False))
-    except (struct.error, msgspec.ValidationError):
-        raise ValueError("`frame` is not a whole number, or a list of them") from None
-    if frames and np.frombuffer(packed, np.int64).min() < 0:
-        raise ValueError("`frame` is negative")
-    return packed
-
-
-def _pack_values(name: str, given: Any, count: int) -> bytes:
-    if given is None:
-        return _NAN * count
-    if len(values := _listed(given)) != count:
-        raise ValueError(f"`{name}` has {len(values)} values, and `frame` has {count}")
-    try:
-        try:
-            return struct.pack(f"{count}d", *values)
-        except struct.error:
-            return struct.pack(f"{count}d", *[math.nan if value is None else value for value in values])
-    except (struct.error, OverflowError):
-        raise ValueError(f"`{name}` is not a number, or a list of numbers") from None
+def _blocks(
+    series: NDArray[np.int64], frames: NDArray[np.int64], values: NDArray[np.float64]
+) -> Iterator[Block]:
+    """Cut where the series changes, the frame number does not rise, or a page ends."""
+    pages = frames // PAGE_FRAMES
+    is_cut = (series[1:] != series[:-1]) | (frames[1:] <= frames[:-1]) | (pages[1:] != pages[:-1])
+    bounds = np.flatnonzero(np.concatenate([[True], is_cut, [True]])) if len(frames) else []
+    for first, stop in itertools.pairwise(bounds):
+        label = series.item(first)
+        # Copies, or each waiting block would keep all these messages in memory.
+        yield Block(None if label < 0 else label, frames[first:stop].copy(), values[:, first:stop].copy())
