@@ -26,6 +26,7 @@ _LINE_DIRECTIVE = re.compile(r'^#line (\d+) "(.*)"$', re.MULTILINE)
 # Drivers call the source `<kernel>`, `1` or a temporary file; their own headers end in .h.
 _PLACE = re.compile(r"[^\s:=]*(?<!\.h):(\d+)(?=:\d+)")
 _MAX_PROGRAMS = 256
+_START, _END = cl.profiling_info.START, cl.profiling_info.END
 
 
 class BuildError(DeviceError):
@@ -68,12 +69,12 @@ def device_times(first: cl.Event, last: cl.Event) -> tuple[int, int] | None:
     already back.
     """
     try:
-        began = first.get_profiling_info(cl.profiling_info.START)
-        return began, last.get_profiling_info(cl.profiling_info.END)
+        times: Any = first.get_profiling_info(_START), last.get_profiling_info(_END)
     except cl.Error as error:
         if error.code != cl.status_code.PROFILING_INFO_NOT_AVAILABLE:
             raise
         return None
+    return times[0], times[1]
 
 
 class Device:

@@ -69,8 +69,9 @@ def _blocks(
     """Cut where the series changes, the frame number does not rise, or a page ends."""
     pages = frames // PAGE_FRAMES
     is_cut = (series[1:] != series[:-1]) | (frames[1:] <= frames[:-1]) | (pages[1:] != pages[:-1])
-    bounds = np.flatnonzero(np.concatenate([[True], is_cut, [True]])) if len(frames) else []
-    for first, stop in itertools.pairwise(bounds):
+    for first, stop in itertools.pairwise(
+        np.flatnonzero(np.concatenate([[True], is_cut, [len(frames) > 0]]))
+    ):
         label = series.item(first)
         # Copies, or each waiting block would keep all these messages in memory.
         yield Block(None if label < 0 else label, frames[first:stop].copy(), values[:, first:stop].copy())
