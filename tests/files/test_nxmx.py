@@ -46,19 +46,6 @@ def new_master(path, every, experiment=None, shape=TINY.shape, has_peaks=False):
     return MasterFile(path, heading, SETTINGS, every)
 
 
-@pytest.mark.parametrize("commits", [0, 1])
-def test_a_finished_file_keeps_no_space_in_reserve(tmp_path, commits):
-    storage, rows = Storage((1024, 1024), np.dtype("u1")), np.arange(12)
-    file = DataFile([tmp_path / "data.h5"], storage)
-    file.append(Chunks([bytes([row]) * 2**20 for row in rows], np.full(12, 2**20)), rows)
-    for _ in range(commits):
-        file.commit(0, 11, is_last=False, is_complete=False)
-    file.commit(0, 11, is_last=True, is_complete=True)
-    os.close(file.detach())
-    assert first_pixels(file.path) == rows.tolist()
-    assert 512 * file.path.stat().st_blocks < 13 * 2**20
-
-
 @pytest.mark.parametrize("count", [1, 64, 65, 4096, 4097])
 def test_every_commit_shows_all_rows_so_far_in_any_order(tmp_path, count):
     file, expected = DataFile([tmp_path / "data.h5"], TINY), np.full(count, -1)

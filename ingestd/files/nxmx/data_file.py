@@ -5,7 +5,6 @@ Chunks and then their index are appended, and only then does the header point at
 
 import contextlib
 import errno
-import math
 import os
 import struct
 from collections.abc import Iterable, Sequence
@@ -17,12 +16,10 @@ from numpy.typing import NDArray
 from ingestd.files.new_files import claim_name, hidden_beside
 from ingestd.files.nxmx.chunk_index import ENTRY, ChunkIndex, leaf_bytes, read_leaves
 from ingestd.files.nxmx.data_header import data_header
-from ingestd.files.nxmx.reserve import reserve_space
 from ingestd.files.nxmx.storage import Chunks, Storage
 
 _MOST_PIECES = os.sysconf("SC_IOV_MAX")
 _CLOSED = -1
-_LEAST_RESERVED_BYTES, _MOST_RESERVED_BYTES = 4 << 20, 128 << 20
 
 
 class DataFile:
@@ -35,7 +32,6 @@ class DataFile:
         self._index = ChunkIndex()
         self._leaves_at = self._rows = 0
         self._end = self._committed_end = self._size = len(self._header.content)
-        self._reserved_end: float = _LEAST_RESERVED_BYTES
         wanted = next(paths := iter(paths))
         hidden = hidden_beside(wanted, "new")
         self._descriptor = os.open(hidden, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
@@ -54,7 +50,6 @@ class DataFile:
         entries, ends = np.zeros(len(rows), ENTRY), self._end + chunks.sizes.cumsum()
         entries["row"], entries["size"], entries["skipped"] = rows, chunks.sizes, chunks.skipped
         entries["address"] = ends - chunks.sizes
-        self._reserve_beyond(int(ends[-1]))
         self._end = self._write(chunks.pieces, self._end)
         self._index.add(entries)
         self.chunk_count += len(rows)
@@ -107,13 +102,6 @@ class DataFile:
             leaves = os.pread(self._descriptor, leaf_bytes(self.chunk_count), self._leaves_at)
             self._index = ChunkIndex(read_leaves(leaves, self.chunk_count) if self.chunk_count else None)
             self._set(complete=False)
-
-    def _reserve_beyond(self, end: int) -> None:
-        """The last commit gives back what is left over."""
-        if end > self._reserved_end:
-            wanted = end + min(end, _MOST_RESERVED_BYTES)
-            is_reserved = reserve_space(self._descriptor, self._end, wanted - self._end)
-            self._reserved_end = wanted if is_reserved else math.inf
 
     def _set(self, **numbers: int) -> None:
         for name, number in numbers.items():
