@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks.producer import Line
 from benchmarks.senders import shake_hands
 from benchmarks.workloads import encoded
+from ingestd.files.keeping.writer import LANES_PER_CONNECTION
 from ingestd.receive import zmtp
 
 LIMIT, BARE, READER = "sender's limit", "bare sockets", "reader alone"
@@ -90,8 +91,9 @@ def reader_alone(producer):
 
 
 def plain_writev(producer):
-    """One run of writing the series' payloads to the page cache, with a thread and a file a connection."""
-    payloads, threads = encoded(producer.workload.source).payloads, producer.workload.connections
+    """One run of writing the series' payloads to the page cache, with as many threads as the daemon."""
+    payloads = encoded(producer.workload.source).payloads
+    threads = LANES_PER_CONNECTION * producer.workload.connections
     pieces = [payloads[index % len(payloads)] for index in range(producer.total_frames // threads)]
     step = max(1, min(1024, _READER_BUFFER_BYTES // len(pieces[0])))
 

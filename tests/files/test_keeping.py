@@ -36,7 +36,7 @@ from tests.files.kept import (
     stream_of,
 )
 from tests.files.test_nxmx import pixel_position
-from tests.harness import Daemon, random_frames, wait_until
+from tests.harness import Daemon, cpu_seconds_by_thread, random_frames, wait_until
 from tests.service.web import free_http_address
 
 CRYSTAL_SHAPE = (256, 256)
@@ -334,11 +334,24 @@ def test_several_connections_write_large_frames_to_files_of_their_own(start_daem
     )
     saved = keep(daemon, stream_of(1, 20, frames=frames).messages())
     assert_kept(master_of(saved), frames, range(20))
-    assert sum("_data_" in name for name in saved["files"]) == 3
+    assert sum("_data_" in name for name in saved["files"]) in range(3, 7)
     # Small ones share a file, in the order of their numbers.
     saved = keep(daemon, stream_of(2, 5000).messages())
     assert_kept(master_of(saved), FRAMES, range(5000))
     assert sum("_data_" in name for name in saved["files"]) == 1
+
+
+def test_two_threads_write_one_connections_files_in_turn(start_daemon):
+    daemon = start_daemon(analyses={"stats": {}}, output={"files": {"folder": "kept", "frames_per_file": 7}})
+    saved = keep(daemon, stream_of(1, 100).messages())
+    assert_kept(master_of(saved), FRAMES, range(100))
+    data_files = [name for name in saved["files"] if "_data_" in name]
+    assert [name[-9:-3] for name in data_files] == [f"{number:06}" for number in range(1, 16)]
+    for number, name in enumerate(data_files):
+        with h5py.File(name) as file:
+            wanted = np.arange(7 * number, min(100, 7 * number + 7)) % len(FRAMES)
+            np.testing.assert_array_equal(file["entry/data/data"], FRAMES[wanted])
+    assert {"files-0", "files-1"} <= cpu_seconds_by_thread(daemon.process.pid).keys()
 
 
 def test_files_are_output_enough_and_a_stop_closes_them(tmp_path):

@@ -100,6 +100,10 @@ class Lane:
         self._reencoders = Reencoders()
         start_thread(f"files-{number}", self._run)
 
+    @property
+    def waiting_jobs(self) -> int:
+        return self._jobs.qsize()
+
     def write(
         self,
         series: SeriesPlan,

@@ -1,7 +1,7 @@
 """Decides which of a data path's frames go to disk, and by which thread."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -27,7 +27,9 @@ from ingestd.series.series import SeriesInfo
 
 FILES = "files"
 """The holder of the leases on frames that wait for the disk."""
-_MOST_LANES = 8
+LANES_PER_CONNECTION = 2
+"""One thread writes to the page cache at half the rate that one connection can bring."""
+_MOST_CONNECTIONS = 8
 _FILE_BYTES = 4 * GIB
 _MOST_FRAMES_PER_FILE = 1 << 18
 # Smaller frames are too many for a master to list one by one.
@@ -66,7 +68,7 @@ class FrameWriter:
         self._unnamed: dict[str, SeriesPlan] = {}
         self._outcomes: deque[FileOutcome] = deque()
         self._syncer = Syncer(self._tell)
-        self._lanes: dict[int, Lane] = {}
+        self._lanes: dict[tuple[int, int], Lane] = {}
 
     @property
     def has_outcomes(self) -> bool:
@@ -180,11 +182,26 @@ class FrameWriter:
         is_spread &= not (series.flag or self._settings.frames_per_file)
         is_appended = is_spread or series.flag or not self._gets_all_frames
         first_frame = None if is_appended else 0 if series.counts_from_zero else first - first % per_file
-        if (number := (connection if is_spread else home) % _MOST_LANES) not in self._lanes:
-            self._lanes[number] = Lane(number, self._syncer, self._tell)
-        group = FrameGroup(frames, held.lease.share(FILES))
+        owner = (connection if is_spread else home) % _MOST_CONNECTIONS
         treatment = Treatment(series.info, held.chains, self._settings.pixels == "photons")
-        self._lanes[number].write(series.plan, group, treatment, per_file, first_frame)
+        turns: Iterable[tuple[int, Frames]] = [(0, frames)]
+        # A lane that encodes frames anew has large buffers on the device, so it gets no second one.
+        if not (treatment.wants_photons or frames.layout.assembly):
+            if first_frame is not None:
+                turns = _by_turn_of_file(frames, first_frame, per_file)
+            elif is_spread:
+                turns = [(self._freest_turn(owner), frames)]
+        for turn, own in turns:
+            if (owner, turn) not in self._lanes:
+                self._lanes[owner, turn] = Lane(len(self._lanes), self._syncer, self._tell)
+            group = FrameGroup(own, held.lease.share(FILES))
+            self._lanes[owner, turn].write(series.plan, group, treatment, per_file, first_frame)
+
+    def _freest_turn(self, owner: int) -> int:
+        """The first lane while that keeps up, since each further one adds files."""
+        lanes = (self._lanes.get((owner, turn)) for turn in range(LANES_PER_CONNECTION))
+        waiting = [max(1, lane.waiting_jobs if lane else 0) for lane in lanes]
+        return waiting.index(min(waiting))
 
     def _close(self, series_uid: str) -> None:
         series = self._series.pop(series_uid)
@@ -195,3 +212,11 @@ class FrameWriter:
             self._syncer.conclude(series.plan, None)
         for lane in lanes:
             lane.close(series.plan)
+
+
+def _by_turn_of_file(frames: Frames, first_frame: int, per_file: int) -> Iterator[tuple[int, Frames]]:
+    """Lanes take turns by file. One can then begin the next file while the other is still behind."""
+    turns = (frames.numbers - first_frame) // per_file % LANES_PER_CONNECTION
+    for turn in range(LANES_PER_CONNECTION):
+        if count := np.count_nonzero(is_own := turns == turn):
+            yield turn, frames if count == len(frames) else Frames(frames.kind, frames.rows[is_own])
