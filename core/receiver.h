@@ -7,8 +7,10 @@
 // Pieces are framed in their order, each by the thread that copied it and has it in its cache.
 
 #define PIPE_BYTES (1 << 20)
-// A lone thread frames what it has read while that is still in its core's cache.
+// A lone thread frames what it has read while that is still in its core's cache. Messages larger than that have
+// little to frame, and are read faster in larger pieces.
 #define READ_BYTES (512 << 10)
+#define LARGE_READ_BYTES (4 << 20)
 #define PIECE_MESSAGES 4096
 // SO_RCVLOWAT inside a large part: the kernel wakes the thread for this much, and not for each packet.
 #define LOW_WATER_BYTES (256 << 10)
@@ -47,7 +49,7 @@ typedef struct {
     pthread_cond_t changed, splicing_began, needs_python;
     State state;
     Slot spare, overflow;
-    int64_t reserved, framed, limit, part_end, piece_bytes, message_limit;
+    int64_t reserved, framed, limit, part_end, piece_bytes, read_bytes, message_limit;
     bool is_automatic, is_splicing, is_stopping, has_news;
 
     // Guards the reader's tables. The rest of the reader belongs to the thread that frames the next piece or,
@@ -95,7 +97,8 @@ static void note_reader(Receiver *receiver)
     receiver->part_end = reader->part_end;
     receiver->limit = read_limit(reader, receiver->spare.bytes);
     const int64_t due_bytes = reader->bytes_to_skip ? PIPE_BYTES : MAX(0, reader->part_end - reader->filled);
-    receiver->piece_bytes = MIN(PIPE_BYTES, due_bytes + PIECE_MESSAGES * MAX(1, largest_recent(reader)));
+    receiver->piece_bytes = due_bytes + PIECE_MESSAGES * MAX(1, largest_recent(reader));
+    receiver->read_bytes = largest_recent(reader) > READ_BYTES ? LARGE_READ_BYTES : READ_BYTES;
     if ((state->fault = reader->fault))
         stop_locked(receiver, 0);
 }
@@ -143,7 +146,8 @@ static bool find_room(Receiver *receiver, Slot *room, int64_t *due_bytes, bool *
         if (receiver->is_stopping)
             break;
         if (!is_ahead && receiver->reserved < receiver->limit) {
-            const int64_t size = MIN(receiver->limit - receiver->reserved, receiver->piece_bytes);
+            const int64_t most = MIN(receiver->piece_bytes, receiver->is_splicing ? PIPE_BYTES : receiver->read_bytes);
+            const int64_t size = MIN(receiver->limit - receiver->reserved, most);
             *room = (Slot){receiver->reader.slot.bytes + receiver->reserved, size};
             continue;
         }
@@ -199,7 +203,7 @@ static void choose_threads(Receiver *receiver, int64_t count)
 // With the turn. Moves the socket's next bytes into their room, or into the pipe if there is one.
 static int64_t take_bytes(Receiver *receiver, Slot room, int pipe, int64_t due_bytes)
 {
-    const size_t wanted = (size_t)(pipe < 0 ? MIN(room.size, READ_BYTES) : room.size);
+    const size_t wanted = (size_t)room.size;
     if (receiver->was_drained)
         wait_for_bytes(receiver, due_bytes);
     const ssize_t count = pipe < 0 ? recv(receiver->socket, room.bytes, wanted, MSG_DONTWAIT)

@@ -132,8 +132,9 @@ class Input(Section):
     streams: dict[str, SideStream] = Field(default_factory=dict)
     """Other senders, by name, whose positions or monitors are joined to the frames."""
     copy_threads: Literal["auto"] | Annotated[Count, Field(le=MAX_COPY_THREADS)] = "auto"
-    """How many threads copy one connection's bytes into the ring, with `transport: direct`. 0 and 1 leave it
-    to the receiving thread. `auto` uses up to three, and only while one thread is the limit. It leaves three
+    """How many threads copy one connection's bytes into the ring, with `transport: direct`. 1 leaves it to
+    the receiving thread. So does 0, which also saves CPU time on a fast stream by launching batches every
+    12 ms and not every 2. `auto` uses up to three, and only while one thread is the limit. It leaves three
     cores free and one for each connection, or else keeps to `cpus`.
     """
     cpus: Annotated[list[Count], BeforeValidator(as_list), Field(min_length=1)] | None = None

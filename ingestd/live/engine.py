@@ -17,7 +17,7 @@ from ingestd.files.keeping.verdicts import VERDICT
 from ingestd.files.keeping.writer import FILES, FrameWriter
 from ingestd.live.accounting import Accounting, InputReport
 from ingestd.live.inbox import PARSER, Inbox
-from ingestd.live.pacing import LIBZMQ_ROUND_S, MAX_POLL_S, MIN_POLL_S, ROUND_S, Pacing, WaitMode
+from ingestd.live.pacing import LONG_ROUND_S, MAX_POLL_S, MIN_POLL_S, ROUND_S, Pacing, WaitMode
 from ingestd.live.series_progress import SeriesProgress
 from ingestd.pipeline.processor import Processor
 from ingestd.pipeline.tables import TRACKER, PendingTables
@@ -70,7 +70,8 @@ class Engine:
         self._inbox = Inbox(intake, self._tables, accounting.counters)
         self._wakeup = intake.wakeup
         self._calls: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        round_s = ROUND_S if intake.config.input.transport == "direct" else LIBZMQ_ROUND_S
+        settings = intake.config.input
+        round_s = LONG_ROUND_S if settings.transport == "libzmq" or settings.copy_threads == 0 else ROUND_S
         self._pacing = Pacing(ring, round_s, may_spin=processor.device_queues.device.is_gpu)
         self._clock = Stopwatch(IDLE_WAIT_S + TICK_S)
         self._busy_s = self._active_at = 0.0

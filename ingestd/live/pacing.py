@@ -10,8 +10,9 @@ FAST_MESSAGES_PER_S, FAST_BYTES_PER_S = 2000, 1e9
 # A round costs much the same for one frame as for ten. On a fast stream, rounds therefore begin at least
 # this far apart. Without that, the engine would take a whole core at any rate.
 ROUND_S = 0.002
-# The threads of `transport: libzmq` need the GIL for each message, so the engine leaves them more of it.
-LIBZMQ_ROUND_S = 0.012
+# Longer rounds take a third of the CPU time. `copy_threads: 0` asks for that, and the threads of
+# `transport: libzmq` need it, since they take the GIL for each message.
+LONG_ROUND_S = 0.012
 # On a slow stream the engine spins this long for a batch, since a GPU is done before a sleeping thread wakes.
 SPIN_S = 0.001
 # A core that has idled processes the next frame more slowly, so the engine spins between frames that are this
