@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ingestd.formats.events import Frames
-from ingestd.receive.ring import Lease, Leases
+from ingestd.receive.ring import Lease, Leases, Slot
 
 DEVICE = "device"
 """The holder of a frame group's lease."""
+
+
+class Place(NamedTuple):
+    """Where a payload lies."""
+
+    slot: Slot
+    offset: int
+    size: int
 
 
 @dataclass(slots=True)
@@ -33,6 +42,14 @@ class FrameGroup:
         """What the table's offsets point into."""
         joined = self.frames.joined
         return self.lease.slots[0].array if joined is None else np.frombuffer(joined, np.uint8)
+
+    @property
+    def first_place(self) -> Place | None:
+        """None if its payload is not in the slot."""
+        frames = self.frames
+        if frames.joined is not None:
+            return None
+        return Place(self.lease.slots[0], frames.offsets.item(0), frames.sizes.item(0))
 
     def split(self, count: int) -> FrameGroup:
         """Take the first `count` frames off as a group of their own."""

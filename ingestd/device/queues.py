@@ -7,7 +7,6 @@ under way, each with pinned memory of its own. Nothing here waits for the device
 
 from __future__ import annotations
 
-import itertools
 import os
 import threading
 import time
@@ -26,7 +25,7 @@ from ingestd.device import payloads
 from ingestd.device.context import Device, device_times, has_finished
 from ingestd.device.decoder import STATUS_CAUSES, Decoder
 from ingestd.device.feed import Batch, Feed, frame_stride
-from ingestd.device.frame_group import FrameGroup
+from ingestd.device.frame_group import FrameGroup, Place
 from ingestd.device.lone_buffer import LoneBuffer, RowTypes
 from ingestd.device.memory import PinnedBuffer, RingMemory, allocate_pinned
 from ingestd.formats.events import Codec, Layout
@@ -117,10 +116,18 @@ class _HostBuffers:
         self.decoded: PinnedBuffer | None = None
 
 
+class _EarlyUpload(NamedTuple):
+    """A payload that went to the device before its frame had a batch."""
+
+    place: Place | None
+    """None once another payload may lie there."""
+    wire: cl.Buffer
+    event: cl.Event
+
+
 class _Launch:
     """A job that has been submitted, with its buffers and events."""
 
-    upload_queue: cl.CommandQueue
     download_queue: cl.CommandQueue
     status: NDArray[np.int32]
 
@@ -167,7 +174,9 @@ class DeviceQueues:
         self._memory = memory
         self._decoded = device.allocate(batch_bytes)
         self._sets = [_BufferSet(index, device, self.wire_bytes) for index in range(min(depth, BUFFER_SETS))]
-        self._turns = itertools.cycle(self._sets)
+        self._turns = deque(self._sets)
+        self._early: _EarlyUpload | None = None
+        self._had_lone_upload = False
         self._hosts = [_HostBuffers(device) for _ in range(depth)]
         self._free = self._hosts[:]
         self._launches: deque[_Launch] = deque()
@@ -216,9 +225,26 @@ class DeviceQueues:
         is_in_ring = all(slot.index is not None for slot in group.lease.slots) and group.frames.joined is None
         return self._memory.shared is not None and is_in_ring
 
+    def note_arrival(self, place: Place | None) -> None:
+        """Call it always or never when messages have come, with the payload's place if they are one frame.
+
+        If the frame before was alone too, the upload begins now. Fresh from the socket, a payload takes as
+        long to upload as its kernels take to run, and this hides that behind the host's work on the frame.
+        """
+        self._early = self._early and self._early._replace(place=None)
+        wire, is_idle = self._turns[0].wire, not (self._launches or self._on_host)
+        if not (place and self._had_lone_upload and is_idle and 0 < place.size <= wire.size):
+            return
+        self._had_lone_upload, queue = False, self.device.upload_queue
+        payload = place.slot.array[place.offset : place.offset + place.size]
+        self._early = _EarlyUpload(place, wire, cl.enqueue_copy(queue, wire, payload, is_blocking=False))
+        queue.flush()
+        self.uploaded_bytes += place.size
+
     def submit(self, job: Job) -> None:
         """Start a batch. What must first be decoded or allocated on the host is left to another thread."""
-        launch, first = _Launch(job, next(self._turns), self._free.pop()), job.groups[0]
+        launch, first = _Launch(job, self._turns[0], self._free.pop()), job.groups[0]
+        self._turns.rotate()
         job.submitted_at = time.monotonic()
         if self.host_decode_reason(first.frames.layout):
             self._on_host = launch, self._host_worker.submit(partial(self._decode_on_host, launch))
@@ -300,12 +326,11 @@ class DeviceQueues:
         device, job, buffers, decoded = self.device, launch.job, launch.buffers, self._decoded
         if not self._launches:
             self._since_progress.restart()
-        # A lone frame on an idle device has nothing to overlap with, and is done sooner on one queue.
+        # A lone frame's results have nothing to overlap with, and are back sooner on the kernels' queue.
         is_lone = not self._launches and len(job.frames) == 1
-        launch.upload_queue = device.compute_queue if is_lone else device.upload_queue
         launch.download_queue = device.compute_queue if is_lone else device.download_queue
         self._launches.append(launch)
-        wire, layout = self._upload_frames(launch)
+        wire, layout = self._upload_frames(launch, is_lone)
         launch.in_use += (decoded, wire)
         self._upload(
             launch, buffers.table, launch.host.table[: len(job.frames) * _payloads_per_frame(layout)]
@@ -315,11 +340,11 @@ class DeviceQueues:
                 pinned = launch.pinned_array(np.uint32, task.selection.shape)
                 pinned[:] = task.selection
                 self._upload(launch, task.buffers[buffers.index]["selection"], pinned)
-        launch.upload_queue.flush()
+        device.upload_queue.flush()
 
         lone = job.lone_buffer if is_lone else None
         status = lone.status if lone else buffers.status
-        after = [] if is_lone else launch.uploads[-1:] + buffers.downloaded
+        after = launch.uploads[-1:] + buffers.downloaded
         arguments = len(job.frames), wire, buffers.table, status, decoded, after
         if layout.assembly:
             assert job.feed._assembler
@@ -360,10 +385,12 @@ class DeviceQueues:
         buffers.downloaded = launch.downloads[-1:]
         launch.download_queue.flush()
 
-    def _upload_frames(self, launch: _Launch) -> tuple[Any, Layout]:
+    def _upload_frames(self, launch: _Launch, is_lone: bool) -> tuple[Any, Layout]:
         """Returns the buffer in which the decoder finds the payloads, and their layout there."""
         job, host, wire = launch.job, launch.host, launch.buffers.wire
-        layout = job.groups[0].frames.layout
+        layout, early = job.groups[0].frames.layout, self._early
+        self._early, self._had_lone_upload = None, False
+        launch.in_use.append(early)
         if self.host_decode_reason(layout):
             assert host.decoded
             job.release()
@@ -373,16 +400,22 @@ class DeviceQueues:
             point = payloads.point_assembled_into_ring if layout.assembly else payloads.point_into_ring
             point(job.groups, host.table)
             return self._memory.shared, layout
+        elif layout.assembly:
+            stretches = payloads.plan_assembled_uploads(job.groups, host.table)
         else:
-            plan = payloads.plan_assembled_uploads if layout.assembly else payloads.plan_uploads
-            stretches = plan(job.groups, host.table)
+            stretches, self._had_lone_upload = payloads.plan_uploads(job.groups, host.table), is_lone
+            place = job.groups[0].first_place if is_lone else None
+            if place and early and early.wire is wire and early.place == place:
+                host.table[0] = layout.header_bytes, place.size - layout.header_bytes
+                launch.uploads.append(early.event)
+                return wire, layout
         for stretch, offset in stretches:
             self._upload(launch, wire, stretch, offset)
             self.uploaded_bytes += stretch.size
         return wire, layout
 
     def _upload(self, launch: _Launch, buffer: cl.Buffer, array: NDArray[Any], offset: int = 0) -> None:
-        queue, after = launch.upload_queue, None if launch.uploads else launch.buffers.computed
+        queue, after = self.device.upload_queue, None if launch.uploads else launch.buffers.computed
         launch.uploads.append(
             cl.enqueue_copy(queue, buffer, array, dst_offset=offset, wait_for=after, is_blocking=False)
         )

@@ -107,7 +107,9 @@ class Inbox:
     def parse(self, is_wanted: Callable[[int], bool]) -> Parsed:
         """Parse some of each connection's messages, unless its earlier events still wait to be placed."""
         self._intake.collect()
-        while self._arrivals:
+        if arrived := len(self._arrivals):
+            self._tables.note_arrival(self._arrivals[0][0] if arrived == 1 else None)
+        for _ in range(arrived):
             connection = (entry := self._arrivals.popleft())[0].connection
             if connection.number not in self._unparsed:
                 self._unparsed[connection.number] = _Unparsed(connection, self._settings, self._is_for_files)
