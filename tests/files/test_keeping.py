@@ -334,14 +334,14 @@ def test_several_connections_write_large_frames_to_files_of_their_own(start_daem
     )
     saved = keep(daemon, stream_of(1, 20, frames=frames).messages())
     assert_kept(master_of(saved), frames, range(20))
-    assert sum("_data_" in name for name in saved["files"]) in range(3, 7)
+    assert sum("_data_" in name for name in saved["files"]) in range(3, 10)
     # Small ones share a file, in the order of their numbers.
     saved = keep(daemon, stream_of(2, 5000).messages())
     assert_kept(master_of(saved), FRAMES, range(5000))
     assert sum("_data_" in name for name in saved["files"]) == 1
 
 
-def test_two_threads_write_one_connections_files_in_turn(start_daemon):
+def test_several_threads_write_one_connections_files_in_turn(start_daemon):
     daemon = start_daemon(analyses={"stats": {}}, output={"files": {"folder": "kept", "frames_per_file": 7}})
     saved = keep(daemon, stream_of(1, 100).messages())
     assert_kept(master_of(saved), FRAMES, range(100))

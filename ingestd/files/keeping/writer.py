@@ -27,10 +27,11 @@ from ingestd.series.series import SeriesInfo
 
 FILES = "files"
 """The holder of the leases on frames that wait for the disk."""
-LANES_PER_CONNECTION = 2
-"""One thread writes to the page cache at half the rate that one connection can bring."""
+LANES_PER_CONNECTION = 3
+"""One thread writes to the page cache at less than half the rate that one connection can bring."""
 _MOST_CONNECTIONS = 8
-_FILE_BYTES = 4 * GIB
+# Uncompressed. Lanes that take turns by file work at the same time only if the ring holds most of a file.
+_FILE_BYTES = 2 * GIB
 _MOST_FRAMES_PER_FILE = 1 << 18
 # Smaller frames are too many for a master to list one by one.
 _LEAST_SPREAD_BYTES = MIB
@@ -215,7 +216,7 @@ class FrameWriter:
 
 
 def _by_turn_of_file(frames: Frames, first_frame: int, per_file: int) -> Iterator[tuple[int, Frames]]:
-    """Lanes take turns by file. One can then begin the next file while the other is still behind."""
+    """Lanes take turns by file. One can then begin the next file while another is still behind."""
     turns = (frames.numbers - first_frame) // per_file % LANES_PER_CONNECTION
     for turn in range(LANES_PER_CONNECTION):
         if count := np.count_nonzero(is_own := turns == turn):

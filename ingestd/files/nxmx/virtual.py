@@ -1,6 +1,6 @@
 """The master's virtual dataset, which puts the rows of the data files in the order of their frames."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import h5py
@@ -17,6 +17,8 @@ _NO_FRAMES = np.empty(0, np.int64)
 
 Mapping = tuple[Ranges, Ranges]
 """Rows of the master, and as many rows of a data file."""
+Selections = tuple[h5py.h5s.SpaceID, h5py.h5s.SpaceID]
+"""A mapping as HDF5 takes it."""
 
 
 class Contents:
@@ -28,7 +30,7 @@ class Contents:
         self.row_count = 0
         self._frames = _NO_FRAMES
         self._added: list[Numbers] = []
-        self._mapped: tuple[Any, list[Mapping]] = None, []
+        self._selected: tuple[Any, list[Selections]] = None, []
 
     def add(self, frames: Numbers) -> None:
         if self.first_frame is None:
@@ -37,19 +39,28 @@ class Contents:
         else:
             self.row_count = max(self.row_count, int(frames.max()) - self.first_frame + 1)
 
-    def mappings(self, rows: Rows) -> list[Mapping]:
+    def selections(self, rows: Rows, shape: tuple[int, int]) -> list[Selections]:
+        def select(mappings: Iterable[Mapping]) -> list[Selections]:
+            return [
+                (_selection(own, len(rows), shape), _selection(theirs, self.row_count, shape))
+                for own, theirs in mappings
+            ]
+
         if self.first_frame is not None:
             last_frame = self.first_frame + self.row_count - 1
             overlap = (rows.ranges[:, 1] >= self.first_frame) & (rows.ranges[:, 0] <= last_frame)
             own = rows.ranges[overlap].clip(self.first_frame, last_frame)
-            return [(rows.of(one)[None], one[None] - self.first_frame) for one in own]
+            return select((rows.of(one)[None], one[None] - self.first_frame) for one in own)
         if self._added:
             self._frames, self._added = np.concatenate([self._frames, *self._added]), []
+        # Where files take turns, selecting is most of the work of publishing, so it is not done again.
         # Rows are only ever inserted, so those of this file have not moved if its outermost ones have not.
         state = self.row_count, rows.of(np.array([self._frames.min(), self._frames.max()])).tolist()
-        if state != self._mapped[0]:
-            self._mapped = state, list(_ascending_mappings(rows.of(self._frames)))
-        return self._mapped[1]
+        if state != self._selected[0]:
+            self._selected = state, select(_ascending_mappings(rows.of(self._frames)))
+        for own_rows, _ in self._selected[1]:
+            own_rows.set_extent_simple((len(rows), *shape))
+        return self._selected[1]
 
 
 def _ascending_mappings(targets: Numbers) -> Iterator[Mapping]:
@@ -76,13 +87,8 @@ def create_virtual(
     creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     creation.set_fill_value(fill_value(dtype))
     for name, contents in files.items():
-        for own, theirs in contents.mappings(rows):
-            creation.set_virtual(
-                _selection(own, len(rows), shape),
-                name.replace("%", "%%").encode(),
-                DATASET.encode(),
-                _selection(theirs, contents.row_count, shape),
-            )
+        for own, theirs in contents.selections(rows, shape):
+            creation.set_virtual(own, name.replace("%", "%%").encode(), DATASET.encode(), theirs)
     space = h5py.h5s.create_simple((len(rows), *shape))
     h5py.h5d.create(group.id, b"data", h5py.h5t.py_create(dtype), space, creation)
 
