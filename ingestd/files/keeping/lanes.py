@@ -98,11 +98,12 @@ class Lane:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._shares: dict[SeriesPlan, _Share] = {}
         self._reencoders = Reencoders()
+        self._bytes_in = self._bytes_out = 0
         start_thread(f"files-{number}", self._run)
 
     @property
-    def waiting_jobs(self) -> int:
-        return self._jobs.qsize()
+    def unwritten_bytes(self) -> int:
+        return self._bytes_in - self._bytes_out
 
     def write(
         self,
@@ -114,6 +115,7 @@ class Lane:
     ) -> None:
         """It releases the group's lease. The other arguments are as in `StackPlan`."""
         series.open_lanes.add(self)
+        self._bytes_in += group.frames.extent
         self._jobs.put(partial(self._write, series, group, treatment, frames_per_file, first_frame))
 
     def remove(self, series: SeriesPlan, source: Source, frames: Numbers) -> None:
@@ -172,6 +174,7 @@ class Lane:
         if share.failure:
             self._tell(WriteFailed(series.uid, share.failure, len(group.frames)))
         self._attempt(series, work)
+        self._bytes_out += group.frames.extent
         group.lease.release()
 
     def _for_each_stack(self, series: SeriesPlan, action: Callable[[Stack], None]) -> None:

@@ -30,6 +30,7 @@ FILES = "files"
 LANES_PER_CONNECTION = 3
 """One thread writes to the page cache at less than half the rate that one connection can bring."""
 _MOST_CONNECTIONS = 8
+_KEEPING_UP_BYTES = 4 * MIB
 # Uncompressed. Lanes that take turns by file work at the same time only if the ring holds most of a file.
 _FILE_BYTES = 2 * GIB
 _MOST_FRAMES_PER_FILE = 1 << 18
@@ -201,7 +202,7 @@ class FrameWriter:
     def _freest_turn(self, owner: int) -> int:
         """The first lane while that keeps up, since each further one adds files."""
         lanes = (self._lanes.get((owner, turn)) for turn in range(LANES_PER_CONNECTION))
-        waiting = [max(1, lane.waiting_jobs if lane else 0) for lane in lanes]
+        waiting = [max(_KEEPING_UP_BYTES, lane.unwritten_bytes if lane else 0) for lane in lanes]
         return waiting.index(min(waiting))
 
     def _close(self, series_uid: str) -> None:
