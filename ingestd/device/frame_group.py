@@ -15,7 +15,7 @@ DEVICE = "device"
 """The holder of a frame group's lease."""
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a payload lies."""
 
     slot: Slot
@@ -44,12 +44,12 @@ class FrameGroup:
         return self.lease.slots[0].array if joined is None else np.frombuffer(joined, np.uint8)
 
     @property
-    def first_place(self) -> Place | None:
+    def first_location(self) -> Location | None:
         """None if its payload is not in the slot."""
         frames = self.frames
         if frames.joined is not None:
             return None
-        return Place(self.lease.slots[0], frames.offsets.item(0), frames.sizes.item(0))
+        return Location(self.lease.slots[0], frames.offsets.item(0), frames.sizes.item(0))
 
     def split(self, count: int) -> FrameGroup:
         """Take the first `count` frames off as a group of their own."""

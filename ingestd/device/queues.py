@@ -25,7 +25,7 @@ from ingestd.device import payloads
 from ingestd.device.context import Device, device_times, has_finished
 from ingestd.device.decoder import STATUS_CAUSES, Decoder
 from ingestd.device.feed import Batch, Feed, frame_stride
-from ingestd.device.frame_group import FrameGroup, Place
+from ingestd.device.frame_group import FrameGroup, Location
 from ingestd.device.lone_buffer import LoneBuffer, RowTypes
 from ingestd.device.memory import PinnedBuffer, RingMemory, allocate_pinned
 from ingestd.formats.events import Codec, Layout
@@ -119,7 +119,7 @@ class _HostBuffers:
 class _EarlyUpload(NamedTuple):
     """A payload that went to the device before its frame had a batch."""
 
-    place: Place | None
+    location: Location | None
     """None once another payload may lie there."""
     wire: cl.Buffer
     event: cl.Event
@@ -225,21 +225,21 @@ class DeviceQueues:
         is_in_ring = all(slot.index is not None for slot in group.lease.slots) and group.frames.joined is None
         return self._memory.shared is not None and is_in_ring
 
-    def note_arrival(self, place: Place | None) -> None:
-        """Call it always or never when messages have come, with the payload's place if they are one frame.
+    def note_arrival(self, location: Location | None) -> None:
+        """Call it always or never when messages have come, with the payload's location if they are one frame.
 
         If the frame before was alone too, the upload begins now. Fresh from the socket, a payload takes as
         long to upload as its kernels take to run, and this hides that behind the host's work on the frame.
         """
-        self._early = self._early and self._early._replace(place=None)
+        self._early = self._early and self._early._replace(location=None)
         wire, is_idle = self._turns[0].wire, not (self._launches or self._on_host)
-        if not (place and self._had_lone_upload and is_idle and 0 < place.size <= wire.size):
+        if not (location and self._had_lone_upload and is_idle and 0 < location.size <= wire.size):
             return
         self._had_lone_upload, queue = False, self.device.upload_queue
-        payload = place.slot.array[place.offset : place.offset + place.size]
-        self._early = _EarlyUpload(place, wire, cl.enqueue_copy(queue, wire, payload, is_blocking=False))
+        payload = location.slot.array[location.offset : location.offset + location.size]
+        self._early = _EarlyUpload(location, wire, cl.enqueue_copy(queue, wire, payload, is_blocking=False))
         queue.flush()
-        self.uploaded_bytes += place.size
+        self.uploaded_bytes += location.size
 
     def submit(self, job: Job) -> None:
         """Start a batch. What must first be decoded or allocated on the host is left to another thread."""
@@ -404,9 +404,9 @@ class DeviceQueues:
             stretches = payloads.plan_assembled_uploads(job.groups, host.table)
         else:
             stretches, self._had_lone_upload = payloads.plan_uploads(job.groups, host.table), is_lone
-            place = job.groups[0].first_place if is_lone else None
-            if place and early and early.wire is wire and early.place == place:
-                host.table[0] = layout.header_bytes, place.size - layout.header_bytes
+            location = job.groups[0].first_location if is_lone else None
+            if location and early and early.wire is wire and early.location == location:
+                host.table[0] = layout.header_bytes, location.size - layout.header_bytes
                 launch.uploads.append(early.event)
                 return wire, layout
         for stretch, offset in stretches:

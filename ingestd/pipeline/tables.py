@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ingestd.device.frame_group import DEVICE, FrameGroup, Place
+from ingestd.device.frame_group import DEVICE, FrameGroup, Location
 from ingestd.formats.events import Frames, Kind
 from ingestd.pipeline.accounts import Command, Discarded, Named, Reconfigured, Shed
 from ingestd.pipeline.chains import ChainCache
@@ -49,12 +49,14 @@ class PendingTables:
 
     def note_arrival(self, only: Span | None) -> None:
         """Spans have come, and are not parsed yet. `only` is None if there are several."""
-        place = None
+        location = None
         if only and only.headers and len(only.message_ends) == 1 and only.slot.index is not None:
             run, words = only.headers.runs.get(0), only.headers.row_words
-            place = Place(only.slot, words.item(2), words.item(3)) if run and run.channels == 1 else None
+            location = (
+                Location(only.slot, words.item(2), words.item(3)) if run and run.channels == 1 else None
+            )
         if not self._processor.is_abandoned:
-            self._processor.device_queues.note_arrival(place)
+            self._processor.device_queues.note_arrival(location)
 
     def carry_out(self, commands: Iterable[Command]) -> None:
         processor, sink = self._processor, self._sink
