@@ -11,8 +11,9 @@ from tests.harness import DEVICE
 
 def test_a_command_has_no_times_until_it_is_over(cl_device):
     device = Device(cl_device)
-    buffer, gate = device.allocate(64), cl.UserEvent(device.context)
-    event = cl.enqueue_fill_buffer(device.side_queue, buffer, np.uint32(1), 0, 64, wait_for=[gate])
+    source, target, gate = device.allocate(64), device.allocate(64), cl.UserEvent(device.context)
+    # A copy, since NVIDIA's driver runs a fill without waiting for the gate.
+    event = cl.enqueue_copy(device.side_queue, target, source, wait_for=[gate])
     try:
         assert device_times(event, event) is None
     finally:
