@@ -154,11 +154,16 @@ def assembly(bench):
         "stats by port": bench.daemon(producer),
         "assembled": bench.daemon(producer, workload=assembled),
         "with track": bench.daemon(producer, workload=assembled.but(track=1000)),
-        "with hits as photons": bench.daemon(
-            producer, workload=assembled, files="peaks.hit", pixels="photons"
-        ),
     }
     return bench.take_turns(daemons, bench.yardsticks(producer, LIMIT))
+
+
+@case("jungfrau-photons")
+def photons(bench):
+    """the same through peaks, with every other frame a hit that is kept as photons"""
+    # One thread encodes and writes the hits, so a series sized by the sockets would last far too long.
+    producer = bench.producer(Jungfrau4M(analyses=("peaks",)), bench.frames_at(500))
+    return bench.take_turns({"ingestd": bench.daemon(producer, files="peaks.hit", pixels="photons")})
 
 
 @case("96-stream")

@@ -17,7 +17,7 @@ QUICK_GROUPS = (
     ("jungfrau-4m", "96-stream"),
     ("xpcs", "average", "average-4"),
     ("16m-4", "strips", "prepare"),
-    ("control-room",),
+    ("control-room", "jungfrau-photons"),
 )
 _UNITS = {
     "frames_per_s": "frames/s",
@@ -97,11 +97,9 @@ TARGETS = {
     "96-stream": [Target("with a side stream", ("ingestd",), least=0.8)],
     "jungfrau-4m": [
         Target("assembled", ("stats by port",), least=0.85),
-        *(
-            Target(label, key="whole_frames_per_s")
-            for label in ("assembled", "with track", "with hits as photons")
-        ),
+        *(Target(label, key="whole_frames_per_s") for label in ("assembled", "with track")),
     ],
+    "jungfrau-photons": [Target("ingestd", key="whole_frames_per_s")],
     "average": [_AVERAGING],
     "average-4": [_AVERAGING],
     "xpcs": [
