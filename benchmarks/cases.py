@@ -213,11 +213,11 @@ def spot_lists(bench):
 
 @case("copy-threads")
 def copy_threads(bench):
-    """4M, I(q), one connection: the rate and CPU time with `copy_threads` auto and 0, and an idle daemon"""
+    """4M, I(q), one connection: the rate and CPU time with `copy_threads` auto, 0 and 6; an idle daemon"""
     producer = bench.producer(FOUR_M)
     daemons = {
         f"copy_threads: {value}": bench.daemon(producer, input={"copy_threads": value})
-        for value in ("auto", 0)
+        for value in ("auto", 0, 6)
     }
     daemons |= _baseline(bench, producer, "copy_threads: 0")
 

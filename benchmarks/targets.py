@@ -124,6 +124,7 @@ TARGETS = {
         Target("copy_threads: 0", (baseline_of("copy_threads: 0"),), "cpu_s_per_gb", most=1),
         Target("copy_threads: auto", ("copy_threads: 0",), "cpu_s_per_gb"),
         Target("copy_threads: auto", ("copy_threads: 0",)),
+        Target("copy_threads: 6", ("copy_threads: auto",)),
         Target("idle", key="share_of_a_core", most=0.01),
     ],
 }
