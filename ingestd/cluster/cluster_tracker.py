@@ -19,7 +19,7 @@ from ingestd.cluster.gathering import Gathering
 from ingestd.cluster.member import Member
 from ingestd.cluster.shared_files import SharedFiles
 from ingestd.cluster.snapshots import SnapshotGathering
-from ingestd.config.schema import Input
+from ingestd.config.input import Input
 from ingestd.files.keeping.outcomes import FileOutcome
 from ingestd.live.accounting import InputReport, new_accounts
 from ingestd.live.series_progress import ProgressSnapshots, SeriesProgress

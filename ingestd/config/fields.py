@@ -186,6 +186,7 @@ FilePath = Annotated[Path, BeforeValidator(_existing_file)]
 Address = Annotated[
     Endpoint, PlainValidator(_endpoint), PlainSerializer(str), WithJsonSchema({"type": "string"})
 ]
+Addresses = Annotated[list[Address], BeforeValidator(as_list)]
 
 # The discriminator keeps a mistake from being reported once for each form.
 PerChannel = Annotated[

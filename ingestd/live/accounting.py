@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from ingestd.config.schema import Input
+from ingestd.config.input import Input
 from ingestd.files.keeping.outcomes import FileOutcome
 from ingestd.live.series_progress import ProgressSnapshots, SeriesProgress
 from ingestd.output.publisher import Publisher

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ingestd.config.schema import Input
+from ingestd.config.input import Input
 from ingestd.formats.events import Frames, Messages, Unreadable
 from ingestd.formats.parser import Parser
 from ingestd.pipeline.tables import PendingTables

@@ -8,7 +8,7 @@ from functools import partial
 import zmq
 
 from ingestd.config.endpoint import channel_names
-from ingestd.config.schema import Input
+from ingestd.config.input import Input
 from ingestd.pedestal.darks import Darks
 from ingestd.pedestal.stream import DarkRun, DarkStream
 from ingestd.util.zmq_sockets import attach

@@ -5,8 +5,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from ingestd.config.document import Document
+from ingestd.config.input import Input
 from ingestd.config.messages import mistakes_in, report
-from ingestd.config.schema import Input
 from ingestd.errors import ConfigError
 
 

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from ingestd.config.endpoint import channel_names
-from ingestd.config.schema import Input
+from ingestd.config.input import Input
 from ingestd.errors import UserError
 from ingestd.files.capture import MAGIC, CaptureReader
 from ingestd.files.frames.kept import is_kept_master

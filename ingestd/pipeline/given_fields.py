@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ingestd.config.load import SettingsByType
-from ingestd.config.schema import BaseConfig, check_field_name
+from ingestd.config.names import check_field_name
+from ingestd.config.schema import BaseConfig
 from ingestd.errors import UserError
 from ingestd.pipeline.processing_config import ProcessingConfig
 from ingestd.series.series import Series

@@ -10,7 +10,7 @@ import tifffile
 import yaml
 import zmq
 
-from ingestd.config.schema import Input
+from ingestd.config.input import Input
 from ingestd.errors import ConfigError, UserError
 from ingestd.files.capture import CaptureWriter
 from ingestd.pedestal.listening import listen
