@@ -91,3 +91,11 @@ def test_a_row_that_cannot_be_served_is_empty_and_invalid(rows, cause):
     value = served(Array("a", rows))
     assert (entries(value), value["alarm.severity"]) == ([], 3)
     assert cause in value["alarm.message"]
+
+
+@needs_p4p
+def test_a_file_name_that_is_not_utf_8_is_escaped_as_in_the_status():
+    from ingestd.service.epics.reading import Reading, normative
+
+    name = b"caf\xe9.h5".decode(errors="surrogateescape")
+    assert normative(Reading([name]))[1]["value"] == [r"caf\udce9.h5"]

@@ -11,6 +11,7 @@ from p4p import Value
 from p4p.nt import NTEnum, NTNDArray, NTScalar
 
 from ingestd.util.limits import EPICS_ROW_BYTES
+from ingestd.util.logs import encodable
 
 _CODES = dict(
     zip(("b1", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8"), "?bBhHiIlLfd", strict=True)
@@ -121,7 +122,6 @@ def _image(array: NDArray[Any], reading: Reading) -> Any:
 
 
 def _encodable(content: Any) -> Any:
-    """File names may hold bytes that are not UTF-8."""
     if isinstance(content, list):
         return [_encodable(one) for one in content]
-    return content.encode(errors="replace").decode() if isinstance(content, str) else content
+    return encodable(content) if isinstance(content, str) else content
