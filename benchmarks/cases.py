@@ -161,7 +161,7 @@ def assembly(bench):
 @case("jungfrau-photons")
 def photons(bench):
     """the same through peaks, with every other frame a hit that is kept as photons"""
-    # One thread encodes and writes the hits, so a series sized by the sockets would last far too long.
+    # One thread encodes and writes the hits, so the sockets' rate is no guide to the length of a run.
     producer = bench.producer(Jungfrau4M(analyses=("peaks",)), bench.frames_at(500))
     return bench.take_turns({"ingestd": bench.daemon(producer, files="peaks.hit", pixels="photons")})
 

@@ -94,7 +94,7 @@ def test_a_row_that_cannot_be_served_is_empty_and_invalid(rows, cause):
 
 
 @needs_p4p
-def test_a_file_name_that_is_not_utf_8_is_escaped_as_in_the_status():
+def test_a_file_name_that_is_not_utf_8_is_escaped_as_in_warnings():
     from ingestd.service.epics.reading import Reading, normative
 
     name = b"caf\xe9.h5".decode(errors="surrogateescape")
