@@ -5,22 +5,25 @@ import pyopencl as cl
 
 import ingestd
 from ingestd.device import queues
-from ingestd.device.context import Device, device_times
+from ingestd.device.context import Device, device_times, has_finished
 from tests.harness import DEVICE
+
+SPIN = "kernel void spin(global uint *x, uint rounds) { for (uint i = 0; i < rounds; i++) *x = *x * *x + i; }"
 
 
 def test_a_command_has_no_times_until_it_is_over(cl_device):
     device = Device(cl_device)
-    source, target, gate = device.allocate(64), device.allocate(64), cl.UserEvent(device.context)
-    # A copy, since NVIDIA's driver runs a fill without waiting for the gate.
-    event = cl.enqueue_copy(device.side_queue, target, source, wait_for=[gate])
-    try:
-        assert device_times(event, event) is None
-    finally:
-        gate.set_status(cl.command_execution_status.COMPLETE)
-    device.wait(event)
+    kernel, buffer = cl.Kernel(device.build(SPIN, {}), "spin"), device.allocate(4)
+    # A user event would be simpler, but NVIDIA's driver makes up times for a command that waits for one.
+    for power in range(20, 32):
+        event = kernel(device.side_queue, (1,), None, buffer, np.uint32(1 << power))
+        early_times, was_over = device_times(event, event), has_finished(event)
+        device.wait(event)
+        if not was_over:
+            break
+    assert (was_over, early_times) == (False, None)
     began, ended = device_times(event, event)
-    assert 0 < began <= ended
+    assert 0 < began < ended
 
 
 def test_a_batch_without_times_still_gives_its_results(monkeypatch):
