@@ -32,7 +32,7 @@
 #define EXPORTED __attribute__((visibility("default")))
 
 // Raise it here and in ingestd/receive/library.py when a function or a structure that Python uses changes.
-EXPORTED const int interface_version = 2;
+EXPORTED const int interface_version = 3;
 
 EXPORTED Scanner *scanner_new(int64_t field_count, const Path *paths, int64_t path_count, const Step *steps)
 {
@@ -132,9 +132,11 @@ EXPORTED void receiver_wait(Receiver *receiver, double timeout_s)
     pthread_mutex_unlock(&receiver->lock);
 }
 
-EXPORTED void receiver_give_slot(Receiver *receiver, uint8_t *bytes, int64_t size)
+// Unless the connection's consumers keep up, the threads fill their slot to its end before they take this one.
+EXPORTED void receiver_give_slot(Receiver *receiver, uint8_t *bytes, int64_t size, bool is_keeping_up)
 {
     pthread_mutex_lock(&receiver->lock);
+    receiver->is_keeping_up = is_keeping_up;
     const bool is_overflow = size > receiver->reader.slot_bytes;
     *(is_overflow ? &receiver->overflow : &receiver->spare) = (Slot){bytes, size};
     if (is_overflow == (receiver->state.needed_bytes > receiver->reader.slot_bytes))

@@ -9,8 +9,8 @@
 #define MAX_PARTS 1024
 #define MAX_COMMAND_BYTES 16384
 #define LONG_HEADER_BYTES 9
-// While a spare slot is at hand, a connection moves to it after this many bytes. It thus stays in memory that the
-// CPU may still have cached. With a backlog there is no spare slot, and slots are filled to the end.
+// While its consumers keep up, a connection moves to a spare slot after this many bytes. It thus stays in memory
+// that the CPU may still have cached. With a backlog, slots are filled to the end.
 #define WARM_BYTES (32 << 20)
 #define RECENT_MESSAGES 8
 
@@ -188,7 +188,7 @@ static int64_t overflow_bytes(const Reader *reader)
 }
 
 // Returns 0 if the unfinished message cannot or should not stay in this slot.
-static int64_t read_limit(const Reader *reader, bool has_spare_slot)
+static int64_t read_limit(const Reader *reader, bool may_leave_early)
 {
     const int64_t size = reader->slot.size, begin = reader->begin, needed = begin + bytes_needed(reader);
     const bool is_overflow = size > reader->slot_bytes;
@@ -196,13 +196,13 @@ static int64_t read_limit(const Reader *reader, bool has_spare_slot)
     const int64_t trailer = MIN(64 << 10, reader->slot_bytes / 16);
     if (needed + (begin && reader->part_end && reader->part_has_more ? trailer : 0) > size)
         return 0;
-    if (begin && (is_overflow || (has_spare_slot && begin >= WARM_BYTES &&
+    if (begin && (is_overflow || (may_leave_early && begin >= WARM_BYTES &&
                                   reader->filled - begin <= LONG_HEADER_BYTES)))
         return 0;
     int64_t limit = needed + (reader->part_end ? LONG_HEADER_BYTES : 0);
     limit += (int64_t)MIN(reader->bytes_to_skip, (uint64_t)size);
     if (!is_overflow && reader->counts.messages >= RECENT_MESSAGES)
-        limit = MAX(limit, MIN(size - 2 * largest_recent(reader) - trailer, has_spare_slot ? WARM_BYTES : size));
+        limit = MAX(limit, MIN(size - 2 * largest_recent(reader) - trailer, may_leave_early ? WARM_BYTES : size));
     return MIN(limit, size);
 }
 

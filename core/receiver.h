@@ -50,7 +50,7 @@ typedef struct {
     State state;
     Slot spare, overflow;
     int64_t reserved, framed, limit, part_end, piece_bytes, read_bytes, message_limit;
-    bool is_automatic, is_splicing, is_stopping, has_news;
+    bool is_automatic, is_splicing, is_stopping, has_news, is_keeping_up, has_asked_for_spare;
 
     // Guards the reader's tables. The rest of the reader belongs to the thread that frames the next piece or,
     // with no piece under way, to the one that has the turn.
@@ -93,9 +93,14 @@ static void note_reader(Receiver *receiver)
     state->is_mid_message = is_mid_message(reader);
     state->wants_spare_slot = !receiver->spare.bytes && reader->slot.size == reader->slot_bytes &&
                               reader->filled > MIN(WARM_BYTES, reader->slot_bytes) / 8 * 5;
+    // The engine gives a spare slot in passing. If it is late, or was the last time, a thread is woken for that.
+    const bool is_late = !receiver->is_keeping_up || reader->filled > reader->slot_bytes / 4 * 3;
+    if (state->wants_spare_slot && is_late && !receiver->has_asked_for_spare)
+        tell_python(receiver);
+    receiver->has_asked_for_spare = state->wants_spare_slot && is_late;
     receiver->framed = reader->filled;
     receiver->part_end = reader->part_end;
-    receiver->limit = read_limit(reader, receiver->spare.bytes);
+    receiver->limit = read_limit(reader, receiver->spare.bytes && receiver->is_keeping_up);
     const int64_t due_bytes = reader->bytes_to_skip ? PIPE_BYTES : MAX(0, reader->part_end - reader->filled);
     receiver->piece_bytes = due_bytes + PIECE_MESSAGES * MAX(1, largest_recent(reader));
     receiver->read_bytes = largest_recent(reader) > READ_BYTES ? LARGE_READ_BYTES : READ_BYTES;

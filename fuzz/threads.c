@@ -108,7 +108,7 @@ static void run_once(void)
         if (wanted) {
             uint8_t *const slot = must_have(malloc((size_t)wanted));
             append(&slots, bytes_at(&slot, sizeof slot));
-            receiver_give_slot(receiver, slot, wanted);
+            receiver_give_slot(receiver, slot, wanted, random() % 2);
         }
     }
     receiver_stop(receiver);

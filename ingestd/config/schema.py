@@ -49,7 +49,9 @@ class Ring(Section):
     """The memory that messages are received into."""
 
     slots: Annotated[Count, Field(le=65536)] | None = None
-    """Each connection needs 2. Left out, there are 4 for each connection, and at least 8."""
+    """Each connection needs 2. Left out, there are 4 for each connection, and at least 8. With `output.files`
+    there are up to twice as many, as far as 32.
+    """
     slot_size: Annotated[Size, size_between(64 * KIB, GIB)] = 64 * MIB
     """From 64 KiB to 1 GiB. A message part that is larger goes through ordinary memory, more slowly."""
     memory: Literal["auto", "pinned", "shared"] = "auto"
@@ -253,7 +255,9 @@ class Config(BaseConfig):
     def slot_count(self) -> int:
         if self.ring.slots is not None:
             return self.ring.slots
-        return max(8, 2 * SLOTS_PER_CONNECTION * self.connection_count)
+        usual = 2 * SLOTS_PER_CONNECTION * self.connection_count
+        # Frames stay in the ring until they are written, which takes longer than their upload.
+        return max(8, usual, min(2 * usual, 32) if self.output.files else 0)
 
     def warnings(self) -> list[str]:
         """What is allowed, but often not what was meant."""

@@ -198,7 +198,9 @@ class _Receiver(RingSink):
         if slot is None or self._filled + wire_bytes > len(slot.view):
             self._leave_slot()
             self._lease = self.take_slot() if fits else self.take_overflow(wire_bytes)
-        elif self._filled >= _WARM_BYTES and (spare := self._claim.take_spare()):
+        elif (
+            self._filled >= _WARM_BYTES and self._claim.is_keeping_up and (spare := self._claim.take_spare())
+        ):
             self._leave_slot()
             self._lease = spare
         assert self._lease is not None

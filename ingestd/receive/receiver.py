@@ -121,14 +121,15 @@ class Receiver:
                 self._leases.pop(table.slot_address).release()
             connection.bytes_received = before.bytes_received + state.bytes_received
             connection.bytes_spliced = before.bytes_spliced + state.spliced_bytes
+            is_keeping_up = self._claim.is_keeping_up
             if state.wants_spare_slot and (lease := self._claim.take_spare()):
-                self._give(lease)
+                self._give(lease, is_keeping_up)
         return state
 
     def give(self, lease: Lease) -> None:
         """Give the threads the slot that they wait for."""
         with self._lock:
-            self._give(lease)
+            self._give(lease, is_keeping_up=False)
 
     def close(self) -> State:
         """End the threads, deliver the last messages and release the slots. An unfinished one is lost."""
@@ -147,7 +148,7 @@ class Receiver:
                 os.close(end)
         return state
 
-    def _give(self, lease: Lease) -> None:
+    def _give(self, lease: Lease, is_keeping_up: bool) -> None:
         array = lease.slot.array
         self._leases[address := array.ctypes.data] = lease
-        self._core.receiver_give_slot(self._address, address, array.size)
+        self._core.receiver_give_slot(self._address, address, array.size, is_keeping_up)

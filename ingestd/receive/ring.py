@@ -95,6 +95,11 @@ class Claim:
         self._slots_held = 0
         self._waits_for: Callable[[], bool] | None = None
 
+    @property
+    def is_keeping_up(self) -> bool:
+        """Whether the connection's consumers hold so few slots that it can afford to leave its own early."""
+        return self._slots_held < 2 * SLOTS_PER_CONNECTION
+
     def take(self, timeout_s: float) -> Lease | None:
         """Lease a free slot, or return None after `timeout_s`.
 
@@ -121,10 +126,9 @@ class Claim:
             self._waits_for = None
 
     def take_spare(self) -> Lease | None:
-        """Lease a slot if the connection's consumers keep up, so that it can leave its own early."""
+        """Lease a slot for later, if one is free. Unlike `take`, a failure does not count as waiting."""
         with self._ring._lock:
-            is_keeping_up = self._slots_held < 2 * SLOTS_PER_CONNECTION and self._may_take()
-            return self._take_free() if is_keeping_up else None
+            return self._take_free() if self._may_take() else None
 
     def leave(self) -> None:
         with self._ring._lock:

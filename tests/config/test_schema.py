@@ -60,6 +60,12 @@ def test_the_ring_grows_with_the_connections(load):
     assert (config.connection_count, config.slot_count) == (6, 24)
 
 
+@pytest.mark.parametrize(("connections", "slots"), [(1, 8), (2, 16), (4, 32), (6, 32), (10, 40)])
+def test_the_ring_is_larger_with_files(load, connections, slots):
+    given = text({"endpoints": [SENDER], "connections": connections}, output={"files": {"folder": "kept"}})
+    assert load(given).slot_count == slots
+
+
 def test_an_analysis_named_after_its_type_needs_no_type(load):
     assert load(text(analyses={"image": None})).analyses["image"].type == "image"
 

@@ -12,7 +12,7 @@ import pytest
 from ingestd.receive import sockets, zmtp
 from ingestd.receive.copy_threads import open_pipes
 from ingestd.receive.receiver import Receiver
-from ingestd.receive.ring import Ring
+from ingestd.receive.ring import Claim, Ring
 from ingestd.receive.span import Connection
 from ingestd.receive.zmtp import MAX_PARTS
 from ingestd.util.threads import Wakeup
@@ -155,13 +155,32 @@ def test_large_payloads_are_never_moved(slot_kib, threads):
     assert got.copied == 0
 
 
-def test_a_slot_is_left_half_full_only_for_a_spare_one():
+def test_a_slot_is_left_half_full_only_while_the_consumers_keep_up(monkeypatch):
     wire, mib = on_the_wire([[bytes(1000 * KIB)]] * 70), 1024 * KIB
-    keeping_up, behind = Collector(64 * mib), Collector(64 * mib)
-    behind.claim.take_spare = lambda: None
     # Pieces of one message leave time to hand over the spare slot.
-    assert 32 * mib <= max(keeping_up.feed(wire, lambda: mib).slot_ends) < 60 * mib
-    assert max(behind.feed(wire).slot_ends) > 63 * mib
+    assert 32 * mib <= max(Collector(64 * mib).feed(wire, lambda: mib).slot_ends) < 60 * mib
+    monkeypatch.setattr(Claim, "is_keeping_up", False)
+    assert max(Collector(64 * mib).feed(wire, lambda: mib).slot_ends) > 63 * mib
+
+
+@pytest.mark.parametrize("is_keeping_up", [True, False])
+def test_the_next_slot_is_asked_for_before_it_is_needed(monkeypatch, is_keeping_up):
+    monkeypatch.setattr(Claim, "is_keeping_up", is_keeping_up)
+    got, message = Collector(1024 * KIB), on_the_wire([[bytes(10 * KIB)]])
+    got.receiver.start(lambda index: None)
+    got.receiver.wait(30)
+    got.receiver.give(got.claim.take(0))
+    # To 85% of the first slot, and then of the second. No engine collects in between.
+    for count in (87, 100):
+        got.sender.sendall(message * count)
+        timeout_at = time.monotonic() + 30
+        got.receiver.wait(30)
+        assert time.monotonic() < timeout_at
+        assert not got.receiver.collect().needed_bytes
+        assert got.ring.slots_in_use == 2
+    got.sender.close()
+    got.receiver.close()
+    got.socket.close()
 
 
 def test_copy_threads_join_in_by_themselves_when_one_thread_cannot_keep_up():
