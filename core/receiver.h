@@ -11,6 +11,9 @@
 // little to frame, and are read faster in larger pieces.
 #define READ_BYTES (512 << 10)
 #define LARGE_READ_BYTES (4 << 20)
+// Small enough to stay in a core's second-level cache.
+#define PREFETCH_BYTES (256 << 10)
+#define CACHE_LINE_BYTES 64
 #define PIECE_MESSAGES 4096
 // SO_RCVLOWAT inside a large part: the kernel wakes the thread for this much, and not for each packet.
 #define LOW_WATER_BYTES (256 << 10)
@@ -237,7 +240,11 @@ static int64_t take_bytes(Receiver *receiver, Slot room, int pipe, int64_t due_b
 static int empty_pipe(int pipe, Slot piece)
 {
     while (piece.size) {
-        const ssize_t count = read(pipe, piece.bytes, (size_t)piece.size);
+        // The kernel copies a page at a time, and waits for memory at each. Prefetching overlaps those waits.
+        const int64_t wanted = MIN(piece.size, PREFETCH_BYTES);
+        for (int64_t at = 0; at < wanted; at += CACHE_LINE_BYTES)
+            __builtin_prefetch(piece.bytes + at, 0, 2);
+        const ssize_t count = read(pipe, piece.bytes, (size_t)wanted);
         if (count <= 0 && (!count || errno != EINTR))
             return count ? errno : EIO;
         piece = count > 0 ? (Slot){piece.bytes + count, piece.size - count} : piece;
