@@ -5,6 +5,10 @@ from ingestd.config.endpoint import Endpoint
 from ingestd.config.quantities import format_size
 from ingestd.output.outlet import QUEUE_ENTRY_BYTES, WRITE_BYTES, OutgoingMessages, Outlet, Reader
 
+# Between two writes the thread waits for the GIL, while the socket runs empty. Frames come fast enough for
+# that to matter, so more of them are taken at once.
+_RAW_WRITE_BYTES = 4 * WRITE_BYTES
+
 
 class PushOutlet(Outlet):
     """A PUSH socket. Each entry goes to one reader, and stays queued until a reader takes it.
@@ -47,8 +51,8 @@ class PushOutlet(Outlet):
 
     def _take(self, reader: Reader) -> list[OutgoingMessages]:
         taken: list[OutgoingMessages] = []
-        size = 0
-        while self._queue and size < WRITE_BYTES:
+        size, enough = 0, _RAW_WRITE_BYTES if self._carries_raw_data else WRITE_BYTES
+        while self._queue and size < enough:
             taken.append(self._queue.popleft())
             size += taken[-1].size + QUEUE_ENTRY_BYTES
         return taken
