@@ -17,12 +17,14 @@ from benchmarks.yardsticks import (
     LIMIT,
     READER,
     WRITEV,
+    WRITEV_BY_LANE,
     BareSockets,
     plain_writev,
     reader_alone,
     senders_limit,
 )
 from ingestd.device.memory import pinned_ring
+from ingestd.files.keeping.writer import LANES_PER_CONNECTION
 
 _SLOT_BYTES = 64 << 20
 _PROBE_BYTES = 500e6
@@ -107,7 +109,8 @@ class Bench:
         """For each label, a function that makes one run."""
         found = {
             LIMIT: functools.partial(senders_limit, producer),
-            WRITEV: functools.partial(plain_writev, producer),
+            WRITEV: functools.partial(plain_writev, producer, 1),
+            WRITEV_BY_LANE: functools.partial(plain_writev, producer, LANES_PER_CONNECTION),
             READER: functools.partial(reader_alone, producer),
         }
         if BARE in labels:

@@ -13,7 +13,7 @@ from benchmarks.modules import Jungfrau4M
 from benchmarks.on_device import shared_device
 from benchmarks.senders import LibzmqSender, SendfileSender
 from benchmarks.workloads import Workload, frames_of, is_available
-from benchmarks.yardsticks import BARE, LIMIT, READER, WRITEV, senders_limit
+from benchmarks.yardsticks import BARE, LIMIT, READER, WRITEV, WRITEV_BY_LANE, senders_limit
 
 SUSTAINED_S = 60
 
@@ -113,7 +113,7 @@ def _with_files(name, description, workload, frames="all"):
             return bench.take_turns(contenders)
         unanalysed = workload.but(format="dectris-v1", analyses=())
         contenders[peers.WRITER] = bench.peer(peers.WRITER, unanalysed, max(8, producer.count // 4))
-        return bench.take_turns(contenders, bench.yardsticks(producer, WRITEV))
+        return bench.take_turns(contenders, bench.yardsticks(producer, WRITEV, WRITEV_BY_LANE))
 
 
 _with_files("files", "4M, I(q), one connection, with files in the page cache", FOUR_M)

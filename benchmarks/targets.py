@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from benchmarks.bench import baseline_of, median
-from benchmarks.yardsticks import BARE, LIMIT, READER, WRITEV
+from benchmarks.yardsticks import BARE, LIMIT, READER, WRITEV, WRITEV_BY_LANE
 
 # The most important come first, in case time runs out. `sustained` takes minutes, so it is left out.
 # A group's daemons start together, which saves seconds for each. They must all fit on the GPU,
@@ -80,7 +80,7 @@ class Target(NamedTuple):
 _ONE_CONNECTION = [Target("ingestd", (LIMIT,), least=0.85), Target("ingestd", ("libzmq",), least=1.15)]
 _LARGE_FRAMES = Target("ingestd", (LIMIT,), least=0.75)
 _FORWARDING = Target("forwarding", ("ingestd", READER), least=0.85)
-_WRITING = Target("with files", ("ingestd", WRITEV), least=0.8)
+_WRITING = [Target("with files", ("ingestd", plain), least=0.8) for plain in (WRITEV, WRITEV_BY_LANE)]
 _AVERAGING = Target("normalised and averaged", ("ingestd",), least=0.95)
 
 TARGETS = {
@@ -106,8 +106,8 @@ TARGETS = {
         Target("stats and xpcs", ("stats",), least=0.75, enough=20_000),
         Target("stats and xpcs", ("scikit-beam",)),
     ],
-    "files": [_WRITING],
-    "files-4": [_WRITING],
+    "files": _WRITING,
+    "files-4": _WRITING,
     "files-96": [Target("with files", least=300_000)],
     "files-hits": [Target("with files", ("ingestd",), least=0.9)],
     "control-room": [Target(f"with a dashboard{more}", ("ingestd",)) for more in ("", " and files")],

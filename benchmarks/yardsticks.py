@@ -12,11 +12,10 @@ import numpy as np
 from benchmarks.producer import Line
 from benchmarks.senders import shake_hands
 from benchmarks.workloads import encoded
-from ingestd.files.keeping.writer import LANES_PER_CONNECTION
 from ingestd.receive import zmtp
 
 LIMIT, BARE, READER = "sender's limit", "bare sockets", "reader alone"
-WRITEV = "plain writev"
+WRITEV, WRITEV_BY_LANE = "plain writev, a thread a connection", "plain writev, a thread a lane"
 
 
 class _Way(NamedTuple):
@@ -90,10 +89,10 @@ def reader_alone(producer):
     return _run(producer, [_reader_buffer() for _ in range(producer.workload.connections)], _WAIT_FOR_ALL)
 
 
-def plain_writev(producer):
-    """One run of writing the series' payloads to the page cache, with as many threads as the daemon."""
+def plain_writev(producer, threads_per_connection):
+    """One run of writing the series' payloads to the page cache, each thread to a file of its own."""
     payloads = encoded(producer.workload.source).payloads
-    threads = LANES_PER_CONNECTION * producer.workload.connections
+    threads = threads_per_connection * producer.workload.connections
     pieces = [payloads[index % len(payloads)] for index in range(producer.total_frames // threads)]
     step = max(1, min(1024, _READER_BUFFER_BYTES // len(pieces[0])))
 
