@@ -6,6 +6,7 @@
 //   GROUP  work-items that share a tile; a power of two
 
 // Both numbers share a word, with the overloads in its upper half. A tile is too small to overflow either.
+// On a CPU they are joined only at a tile's end, since two narrow counts vectorise better.
 static inline uint count(const Batch *batch, Pixel pixel, size_t index)
 {
     return pixel.valid + ((uint)is_overload(batch, pixel.raw, index) << 16);
@@ -32,18 +33,32 @@ static inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end
     typedef int wide_t;
     int sum = 0;
 #endif
+#if GROUP > 1
     uint counts = 0;
+#else
+    ushort valid = 0, overloads = 0;
+#endif
     wide_t largest = RAW_MIN;
 #if GROUP > 1
 #pragma unroll 8
+#elif RAW_BYTES < 4
+    // Left to itself, the compiler fits the width to the sum, and leaves the pixels' vectors half empty.
+#pragma clang loop vectorize_width(32)
 #endif
     for (size_t i = begin; i < end; i += GROUP) {
         const Pixel pixel = read_pixel(batch, frame, i);
         const wide_t candidate = pixel.valid ? pixel.raw : RAW_MIN;
         sum += pixel.valid ? pixel.raw : 0;
         largest = candidate > largest ? candidate : largest;
+#if GROUP > 1
         counts += count(batch, pixel, i);
     }
+#else
+        valid += pixel.valid;
+        overloads += is_overload(batch, pixel.raw, i);
+    }
+    const uint counts = valid + ((uint)overloads << 16);
+#endif
     return (Tile){sum, largest, counts};
 }
 
@@ -87,13 +102,14 @@ static inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end
 {
     float values[STRIP], totals[LANES], residues[LANES], maxima[LANES];
     float16 total = 0.0f, residue = 0.0f, largest = -INFINITY;
-    Tile tile = {(float2)0.0f, -INFINITY, 0};
+    ushort valid = 0, overloads = 0;
     for (; begin < end; begin += STRIP) {
         const size_t length = min((size_t)STRIP, end - begin);
         for (size_t i = 0; i < length; i++) {
             const Pixel pixel = read_pixel(batch, frame, begin + i);
             values[i] = pixel.valid ? pixel.value : NAN;
-            tile.counts += count(batch, pixel, begin + i);
+            valid += pixel.valid;
+            overloads += is_overload(batch, pixel.raw, begin + i);
         }
         for (size_t i = length; i % LANES; i++)
             values[i] = NAN;
@@ -105,6 +121,7 @@ static inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end
             largest = value > largest ? value : largest;
         }
     }
+    Tile tile = {(float2)0.0f, -INFINITY, valid + ((uint)overloads << 16)};
     vstore16(total, 0, totals);
     vstore16(residue, 0, residues);
     vstore16(largest, 0, maxima);
