@@ -50,7 +50,7 @@ class Ring(Section):
 
     slots: Annotated[Count, Field(le=65536)] | None = None
     """Each connection needs 2. Left out, there are 4 for each connection, and at least 8. With `output.files`
-    there are up to twice as many, as far as 32.
+    there are 8 for each, until that makes 32.
     """
     slot_size: Annotated[Size, size_between(64 * KIB, GIB)] = 64 * MIB
     """From 64 KiB to 1 GiB. A message part that is larger goes through ordinary memory, more slowly."""
