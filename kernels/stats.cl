@@ -41,8 +41,9 @@ static inline Tile scan(const Batch *batch, uint frame, size_t begin, size_t end
     wide_t largest = RAW_MIN;
 #if GROUP > 1
 #pragma unroll 8
-#elif RAW_BYTES < 4
+#elif RAW_BYTES < 4 && defined(__x86_64__)
     // Left to itself, the compiler fits the width to the sum, and leaves the pixels' vectors half empty.
+    // Only a compiler for the CPU itself is told so, since Oclgrind cannot run the result.
 #pragma clang loop vectorize_width(32)
 #endif
     for (size_t i = begin; i < end; i += GROUP) {
