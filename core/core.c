@@ -32,7 +32,7 @@
 #define EXPORTED __attribute__((visibility("default")))
 
 // Raise it here and in ingestd/receive/library.py when a function or a structure that Python uses changes.
-EXPORTED const int interface_version = 3;
+EXPORTED const int interface_version = 4;
 
 EXPORTED Scanner *scanner_new(int64_t field_count, const Path *paths, int64_t path_count, const Step *steps)
 {
@@ -148,7 +148,8 @@ EXPORTED void receiver_give_slot(Receiver *receiver, uint8_t *bytes, int64_t siz
 
 // Gives the state, and the oldest table for `table_free`, or NULL. Only a slot's last table has others behind it.
 // The threads pause once they have framed more than `message_limit` messages in all.
-EXPORTED TableHead *receiver_take(Receiver *receiver, int64_t message_limit, State *state)
+// With `may_leave_table`, one that still grows is left to grow, if the threads want nothing but a spare slot.
+EXPORTED TableHead *receiver_take(Receiver *receiver, int64_t message_limit, bool may_leave_table, State *state)
 {
     pthread_mutex_lock(&receiver->lock);
     receiver->message_limit = message_limit;
@@ -159,7 +160,10 @@ EXPORTED TableHead *receiver_take(Receiver *receiver, int64_t message_limit, Sta
     *state = receiver->state;
     pthread_mutex_unlock(&receiver->lock);
     pthread_mutex_lock(&receiver->tables_lock);
-    Table *const table = take_table(&receiver->reader);
+    const Table *const oldest = receiver->reader.first;
+    const bool wants_only_spare = state->wants_spare_slot && !state->is_ahead_of_parser && !state->has_ended;
+    const bool leaves = may_leave_table && wants_only_spare && oldest && !oldest->head.is_slots_last;
+    Table *const table = leaves ? NULL : take_table(&receiver->reader);
     unlock_tables(receiver);
     return table ? pack_table(table) : NULL;
 }

@@ -44,7 +44,9 @@ static void *send_all(void *argument)
 static State take_tables(Receiver *receiver, Found *found)
 {
     State state;
-    for (TableHead *table; (table = receiver_take(receiver, found->messages + 100, &state)); table_free(table)) {
+    const bool may_leave_table = random() % 2;
+    for (TableHead *table; (table = receiver_take(receiver, found->messages + 100, may_leave_table, &state));
+         table_free(table)) {
         count_table(found, table);
         // As a reused slot would be, so that a thread which still uses it is caught.
         if (table->is_slots_last)

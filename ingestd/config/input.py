@@ -98,8 +98,8 @@ class Input(Section):
     copy_threads: Literal["auto"] | Annotated[Count, Field(le=MAX_COPY_THREADS)] = "auto"
     """How many threads copy one connection's bytes into the ring, with `transport: direct`. 1 leaves it to
     the receiving thread. So does 0, which also saves CPU time on a fast stream by launching batches every
-    12 ms and not every 2. `auto` uses up to three, and only while one thread is the limit. It leaves three
-    cores free and one for each connection, or else keeps to `cpus`.
+    12 ms and not every 2. `auto` uses up to three, and only while one thread is the limit. It shares out the
+    cores beyond three and one for each connection, or else keeps to `cpus`.
     """
     cpus: Annotated[list[Count], BeforeValidator(as_list), Field(min_length=1)] | None = None
     """The CPUs that receiving and copy threads take in turn, as in `[2, 3]`. Left out, they use any."""

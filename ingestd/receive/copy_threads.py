@@ -18,8 +18,11 @@ def copy_thread_count(config: Config, usable_cores: int) -> int:
     settings, connections = config.input, config.connection_count
     if settings.copy_threads != "auto":
         return settings.copy_threads
-    cores = len(set(settings.cpus)) if settings.cpus else usable_cores - _RESERVED_CORES - connections
-    return min(_MOST_AUTOMATIC, max(0, cores) // connections)
+    if settings.cpus:
+        return min(_MOST_AUTOMATIC, len(set(settings.cpus)) // connections)
+    cores = max(0, usable_cores - _RESERVED_CORES - connections)
+    # Two threads that take turns need less than two cores, so they are worth having as soon as one is spare.
+    return min(_MOST_AUTOMATIC, max(cores // connections, 2 if cores > connections else 0))
 
 
 def open_pipes(count: int) -> list[Pipe]:

@@ -92,7 +92,7 @@ class _Link(RingSink):
         silent_ticks, tick_at = 0, time.monotonic() + TICK_S
         while True:
             receiver.wait(max(0.0, min(tick_at, intake.stop_at) - time.monotonic()))
-            before, state = self._seen, self._collect()
+            before, state = self._seen, self._collect(may_leave_table=time.monotonic() < tick_at)
             if state.has_ended:
                 return
             if state.needed_bytes or state.is_ahead_of_parser:
@@ -108,10 +108,10 @@ class _Link(RingSink):
             if time.monotonic() >= intake.stop_at:
                 raise Stopped
 
-    def _collect(self) -> State:
+    def _collect(self, *, may_leave_table: bool = False) -> State:
         """The engine collects too, and more often. This keeps forwarding going while the engine is busy."""
         messages = self._connection.messages
-        self._note(state := self._receiver.collect())
+        self._note(state := self._receiver.collect(may_leave_table=may_leave_table))
         if self._connection.messages > messages:
             self._intake.wakeup.wake()
         return state

@@ -9,7 +9,7 @@ from typing import Any
 from ingestd.errors import UserError
 
 LIBRARY = Path(__file__).with_name("libcore.so")
-_INTERFACE_VERSION = 3
+_INTERFACE_VERSION = 4
 
 # The result's type, and then those of the arguments.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
@@ -23,7 +23,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "receiver_stop": (None, c_void_p),
     "receiver_wait": (None, c_void_p, c_double),
     "receiver_give_slot": (None, c_void_p, c_void_p, c_int64, c_bool),
-    "receiver_take": (c_void_p, c_void_p, c_int64, c_void_p),
+    "receiver_take": (c_void_p, c_void_p, c_int64, c_bool, c_void_p),
     "receiver_free": (None, c_void_p),
 }
 

@@ -104,14 +104,19 @@ class Receiver:
         """Sleep until the threads need something or have ended."""
         self._core.receiver_wait(self._address, timeout_s)
 
-    def collect(self) -> State:
-        """Deliver the messages that have come, release the slots that were left, and give a spare one."""
+    def collect(self, *, may_leave_table: bool = False) -> State:
+        """Deliver the messages that have come, release the slots that were left, and give a spare one.
+
+        With `may_leave_table`, giving a spare slot does not cut the current slot's messages into two spans.
+        Each span costs the engine and the writing threads the same time, whatever its size.
+        """
         state, connection, before = State(), self._connection, self._before
         with self._lock:
             if self._address is None:
                 return state
             limit = connection.messages_parsed - before.messages + MAX_UNPARSED_MESSAGES
-            while address := self._core.receiver_take(self._address, limit, ctypes.byref(state)):
+            arguments = self._address, limit, may_leave_table, ctypes.byref(state)
+            while address := self._core.receiver_take(*arguments):
                 table = take_table(address)
                 if len(table.starts):
                     connection.messages += len(table.bounds) - 1

@@ -176,10 +176,12 @@ def test_the_next_slot_is_asked_for_before_it_is_needed(monkeypatch, is_keeping_
         timeout_at = time.monotonic() + 30
         got.receiver.wait(30)
         assert time.monotonic() < timeout_at
-        assert not got.receiver.collect().needed_bytes
+        assert not got.receiver.collect(may_leave_table=True).needed_bytes
         assert got.ring.slots_in_use == 2
+    assert len(got.slot_ends) == 1, "the first slot's messages come as one span"
     got.sender.close()
     got.receiver.close()
+    assert len(got.slot_ends) == 2
     got.socket.close()
 
 
