@@ -64,11 +64,12 @@ def open_chunk(payload: memoryview, layout: Layout) -> Layout:
         raise FormatError(f"the chunk holds {claimed} bytes where its shape and type need {total}")
     if block_bytes % group_bytes:
         raise FormatError(f"the block size {block_bytes} is no multiple of 8 elements")
+    has_sizes = bool(claimed and block_bytes)
     block_bytes = block_bytes or (default_block_bytes(layout.element_bytes) if shuffled else total)
     # A block size larger than the frame means a single block. Reduce it to the frame's size, or the block
     # could seem too large to decode on the device.
     block_bytes = min(block_bytes, max(group_bytes, total - total % group_bytes))
-    return layout._replace(block_bytes=block_bytes, header_bytes=header_bytes)
+    return layout._replace(block_bytes=block_bytes, header_bytes=header_bytes, header_has_sizes=has_sizes)
 
 
 def size_without_padding(payload: memoryview, layout: Layout) -> int:

@@ -59,6 +59,8 @@ class Layout(NamedTuple):
     """Set once the chunk's own header has been read."""
     header_bytes: int = 0
     """The size of that header. A table's offsets and sizes include it."""
+    header_has_sizes: bool = False
+    """Some senders leave the header out, or leave its two sizes at zero. HDF5's filters need both."""
     assembly: Assembly | None = None
     """Set where a frame is still to be put together from a payload for each port. See `assembled_table`."""
 

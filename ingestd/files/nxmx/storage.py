@@ -69,7 +69,7 @@ def as_chunks(frames: Frames, source: NDArray[np.uint8], storage: Storage) -> Ch
     if layout.codec is Codec.LZ4_WHOLE:
         heads = [struct.pack(">QII", layout.frame_bytes, layout.frame_bytes, len(one)) for one in payloads]
         return _with_heads(heads, payloads, frames.sizes + HEADER_BYTES + 4)
-    if layout.codec in FRAMED_CODECS and not _have_full_headers(frames, source):
+    if layout.codec in FRAMED_CODECS and not layout.header_has_sizes:
         heads = [struct.pack(">QI", layout.frame_bytes, layout.block_bytes)] * len(payloads)
         bodies = [payload[layout.header_bytes :] for payload in payloads]
         return _with_heads(heads, bodies, frames.sizes + HEADER_BYTES - layout.header_bytes)
@@ -78,14 +78,6 @@ def as_chunks(frames: Frames, source: NDArray[np.uint8], storage: Storage) -> Ch
 
 def _has_no_filter(layout: Layout) -> bool:
     return layout.column_major or layout.codec in PACKED_BITS
-
-
-def _have_full_headers(frames: Frames, source: NDArray[np.uint8]) -> bool:
-    """Some senders leave the header out, or leave its sizes at zero. The filters need both sizes."""
-    if not frames.layout.header_bytes:
-        return False
-    sizes = source[frames.offsets[:, None] + np.arange(4, HEADER_BYTES)].view(np.uint32)
-    return bool(sizes.all())
 
 
 def _with_heads(heads: list[bytes], bodies: list[bytes | memoryview], sizes: NDArray[np.int64]) -> Chunks:
