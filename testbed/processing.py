@@ -19,7 +19,6 @@ from ingestd.files.processing.workspace import Workspace
 from ingestd.formats.chunks import open_chunk
 from ingestd.formats.events import Codec, make_layout
 from ingestd.pipeline.chains import ChainCache
-from ingestd.pipeline.resources import usual_batch_bytes
 from testbed.daemon import DEVICE
 
 FORM = os.environ.get("INGESTD_TEST_FORM")
@@ -80,10 +79,9 @@ class Analyser:
         layout = make_layout(shape, np.dtype(dtype), codec, element_bytes)
         return self._process(chunks, open_chunk(memoryview(chunks[0]), layout), **options)
 
-    def chains(self):
+    def chains(self, batch_bytes=4 << 20):
         """What a daemon prepares its analyses with."""
         device = self.workspace.device
-        batch_bytes = min(usual_batch_bytes(device), 4 << 20)
         return ChainCache(device, self.settings.processing, batch_bytes, steps={}, reserve=lambda *_: None)
 
     def _process(self, payloads, layout, *, batch=None, channel="0", **options):

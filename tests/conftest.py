@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import itertools
+import os
 
 import pytest
 import zmq
@@ -10,6 +11,8 @@ from testbed.launch import allow_forking
 from tests.commands import Publisher, open_socket
 from tests.harness import DEVICE, Daemon
 
+# Or bitshuffle's threads spin after each call, on cores that other tests need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 prepare_opencl_environment()
 allow_forking()
 
@@ -47,6 +50,16 @@ def pytest_runtest_teardown(item):
         if _HAS_FAILED in item.stash:
             # This is what pytest does after the last test. It has no public name.
             item.session._setupstate.teardown_exact(None)
+
+
+@pytest.fixture(scope="session", autouse=DEVICE == "oclgrind")
+def tight_buffers():
+    """Oclgrind's time grows with the size of all buffers, and it sees an overrun only beyond their ends."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ingestd.files.processing.workspace._LEAST_BYTES", 4 << 10)
+        patch.setattr("ingestd.device.reencoder._CPU_STEP_BYTES", 256 << 10)
+        patch.setattr("ingestd.device.reencoder._GPU_STEP_BYTES", 256 << 10)
+        yield
 
 
 @pytest.fixture

@@ -94,7 +94,7 @@ def test_a_tile_with_several_patches(make_analyser, poni):
     frames, analyser = random_frames(shape, "uint16", 2), make_analyser(settings)
     result = analyser.process(frames).result("iq")
     assert_agrees(result, poni, frames, valid_pixels(frames), settings)
-    chain, _ = analyser.chains().get(FrameSpec("0", shape, frames.dtype))
+    chain, _ = analyser.chains(frames.nbytes).get(FrameSpec("0", shape, frames.dtype))
     assert chain.steps[0].plan.matrix.patches > 2  # the frame has two tiles
 
 
