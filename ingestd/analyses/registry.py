@@ -34,7 +34,9 @@ class _SettingsByType(SettingsByType):
         return analysis_class(type_name).Settings
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted({*_BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP).names}))
+        # Looking for plug-ins reads a file of each installed package, so the built-in types come first.
+        yield from sorted(_BUILT_IN)
+        yield from sorted(entry_points(group=ENTRY_POINT_GROUP).names - _BUILT_IN.keys())
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

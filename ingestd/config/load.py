@@ -184,12 +184,14 @@ def _analysis_type(name: str, keys: object, settings_by_type: SettingsByType) ->
     if keys is not None and not isinstance(keys, dict):
         raise SettingError("expected settings under the analysis's name, as in totals: {type: stats}")
     written = (keys or {}).get("type")
-    known = {type_name.casefold(): type_name for type_name in settings_by_type}
-    if type_name := known.get(str(name if written is None else written).strip().casefold()):
-        return type_name
+    wanted = str(name if written is None else written).strip().casefold()
+    for type_name in settings_by_type:
+        if type_name.casefold() == wanted:
+            return type_name
+    known = list(settings_by_type)
     if written is None:
-        raise SettingError(f"is missing; choose from {', '.join(known.values())}", "type")
-    raise SettingError(f"there is no analysis {written!r}; {suggest(str(written), known.values())}", "type")
+        raise SettingError(f"is missing; choose from {', '.join(known)}", "type")
+    raise SettingError(f"there is no analysis {written!r}; {suggest(str(written), known)}", "type")
 
 
 def json_schema(settings_by_type: SettingsByType) -> dict[str, Any]:
