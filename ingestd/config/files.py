@@ -49,7 +49,8 @@ class Files(Section):
     pixels: Literal["raw", "photons"] = "raw"
     """`raw` is as the detector sent them. `photons` converts a JUNGFRAU's, and needs its `photon_energy`."""
     frames_per_file: Annotated[Count, Field(ge=1, le=MAX_FRAMES_PER_FILE)] | None = None
-    """The most frames in a data file. Left out, as many as have 2 GiB of pixels, up to 262,144."""
+    """The most frames in a data file. Left out, as many as have 2 GiB of pixels, or 4 GiB where frames are
+    stored in the order of arrival, and at most 262,144."""
     sample: str = "unknown"
     """The sample's name, unless a series is prepared with one."""
     instrument: str = "unknown"

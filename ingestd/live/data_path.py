@@ -30,6 +30,7 @@ from ingestd.util.clock import Stopwatch, wait_while_progressing
 from ingestd.util.limits import ACCOUNTING_GRACE_S, DISK_GRACE_S, LEDGER_GRACE_S
 from ingestd.util.supervisor import Supervisor
 from ingestd.util.threads import Worker, in_thread
+from ingestd.util.tuning import hand_over_the_gil_less_often
 
 T = TypeVar("T")
 
@@ -90,7 +91,9 @@ class DataPath:
         return sum(outlet.queued_bytes for outlet in self._forwarder.outlets)
 
     def start(self) -> None:
-        watch = self._supervisor.watch
+        watch, settings = self._supervisor.watch, self._config.input
+        if self._writer and settings.connections > 1 and settings.transport == "direct":
+            hand_over_the_gil_less_often()
         for outlet in self._forwarder.outlets:
             watch(outlet.serve())
         self._running = watch(in_thread("engine", self._run_engine))

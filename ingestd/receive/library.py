@@ -26,14 +26,11 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "receiver_take": (c_void_p, c_void_p, c_int64, c_bool, c_void_p),
     "receiver_free": (None, c_void_p),
 }
-# These are short, and are called under a Receiver's lock. Had they let go of the GIL, the engine would wait
-# for that lock until the caller got the GIL back.
-_KEEPING_THE_GIL = frozenset({"table_free", "receiver_give_slot", "receiver_take"})
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """Most of its functions let go of the GIL. Raises UserError if it has not been built."""
+    """Its functions let go of the GIL. Raises UserError if it has not been built."""
     try:
         loaded = ctypes.CDLL(str(LIBRARY))
     except OSError as error:
@@ -43,6 +40,6 @@ def library() -> ctypes.CDLL:
     if c_int.in_dll(loaded, "interface_version").value != _INTERFACE_VERSION:
         raise UserError(f"{LIBRARY} was built from other source; install ingestd again")
     for name, (result, *arguments) in _FUNCTIONS.items():
-        prototype = ctypes.PYFUNCTYPE if name in _KEEPING_THE_GIL else ctypes.CFUNCTYPE
-        setattr(loaded, name, prototype(result, *arguments)((name, loaded)))
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = result, arguments
     return loaded

@@ -17,7 +17,6 @@ T = TypeVar("T")
 
 _PR_SET_NAME = 15
 _libc = ctypes.CDLL(None)
-_libc_keeping_the_gil = ctypes.PyDLL(None)
 
 
 def start_thread(name: str, work: Callable[[], object]) -> None:
@@ -73,8 +72,7 @@ class Wakeup:
         self._polled = ctypes.create_string_buffer(struct.pack("ihh", self.descriptor, select.POLLIN, 0))
 
     def wake(self) -> None:
-        # os.eventfd_write lets go of the GIL. Callers would then wait for it with their own locks held.
-        _libc_keeping_the_gil.eventfd_write(self.descriptor, ctypes.c_uint64(1))
+        os.eventfd_write(self.descriptor, 1)
 
     def wait(self, timeout_s: float) -> None:
         """Sleep until `wake` or the timeout. Returns at once if `wake` was called since the last wait."""

@@ -35,6 +35,11 @@ def tune_interpreter() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
+def hand_over_the_gil_less_often() -> None:
+    """After `tune_interpreter`, for a dozen threads that write files. Each handover leaves the GIL idle."""
+    sys.setswitchinterval(5e-4)
+
+
 def return_free_memory() -> None:
     """Give freed pages back to the system. With the settings above, the C library would keep them."""
     with contextlib.suppress(AttributeError):

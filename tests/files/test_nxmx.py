@@ -103,10 +103,12 @@ BSLZ4 = compress(FRAME, "bslz4")
     [
         (BSLZ4[12:], Codec.BSLZ4, {}),
         (bytes(12) + BSLZ4[12:], Codec.BSLZ4, {}),
+        (bytes(8) + BSLZ4[8:], Codec.BSLZ4, {}),
+        (BSLZ4[:8] + bytes(4) + BSLZ4[12:], Codec.BSLZ4, {}),
         (compress(FRAME.view("u1"), "bslz4"), Codec.BSLZ4, {"element_bytes": 1}),
         (compress(FRAME.T.copy(), "bslz4"), Codec.BSLZ4, {"column_major": True}),
     ],
-    ids=["no header", "no sizes", "other elements", "column-major"],
+    ids=["no header", "no sizes", "no frame size", "no block size", "other elements", "column-major"],
 )
 @pytest.mark.parametrize("is_first", [True, False])
 def test_payloads_as_senders_bend_them_read_back(tmp_path, payload, codec, options, is_first):

@@ -31,8 +31,9 @@ LANES_PER_CONNECTION = 3
 """One thread writes to the page cache at less than half the rate that one connection can bring."""
 _MOST_CONNECTIONS = 8
 _KEEPING_UP_BYTES = 4 * MIB
-# Uncompressed. Lanes that take turns by file work at the same time only if the ring holds most of a file.
-_FILE_BYTES = 2 * GIB
+# Both are uncompressed. Lanes take turns by file where each has a range of frames, and they then work at the
+# same time only if the ring holds most of a file.
+_APPENDED_FILE_BYTES, _RANGE_FILE_BYTES = 4 * GIB, 2 * GIB
 _MOST_FRAMES_PER_FILE = 1 << 18
 # Smaller frames are too many for a master to list one by one.
 _LEAST_SPREAD_BYTES = MIB
@@ -175,7 +176,6 @@ class FrameWriter:
         if not len(frames):
             return
         frame_bytes, connection = frames.layout.frame_bytes, held.span.connection.number if held.span else 0
-        per_file = self._settings.frames_per_file or min(_MOST_FRAMES_PER_FILE, _FILE_BYTES // frame_bytes)
         home, first = series.homes.setdefault(Source.of(frames), (connection, frames.numbers.item(0)))
         # Linux lets one thread at a time write to a file, so each connection gets files of its own.
         is_spread = (
@@ -183,6 +183,8 @@ class FrameWriter:
         )
         is_spread &= not (series.flag or self._settings.frames_per_file)
         is_appended = is_spread or series.flag or not self._gets_all_frames
+        file_bytes = _APPENDED_FILE_BYTES if is_appended else _RANGE_FILE_BYTES
+        per_file = self._settings.frames_per_file or min(_MOST_FRAMES_PER_FILE, file_bytes // frame_bytes)
         first_frame = None if is_appended else 0 if series.counts_from_zero else first - first % per_file
         owner = (connection if is_spread else home) % _MOST_CONNECTIONS
         treatment = Treatment(series.info, held.chains, self._settings.pixels == "photons")

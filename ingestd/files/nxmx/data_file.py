@@ -30,7 +30,6 @@ class DataFile:
         self.chunk_count = 0
         self._header = data_header(storage)
         self._index = ChunkIndex()
-        self._numbers: dict[str, int] = {}
         self._leaves_at = self._rows = 0
         self._end = self._committed_end = self._size = len(self._header.content)
         wanted = next(paths := iter(paths))
@@ -106,9 +105,7 @@ class DataFile:
 
     def _set(self, **numbers: int) -> None:
         for name, number in numbers.items():
-            if self._numbers.get(name) != number:
-                self._write([struct.pack("<Q", number)], self._header.places[name])
-                self._numbers[name] = number
+            self._write([struct.pack("<Q", number)], self._header.places[name])
 
     def _write(self, pieces: Sequence[bytes | memoryview], offset: int) -> int:
         """Returns the offset behind them."""
