@@ -1,11 +1,14 @@
 """Finds reasons why a GPU is missing from the OpenCL devices, by looking at files and the environment."""
 
-import ctypes
 import os
+import signal
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 _VENDORS = "etc/OpenCL/vendors"
+_LOAD_DRIVER = "import ctypes, sys; ctypes.CDLL(open(sys.argv[1]).read().strip())"
 
 
 def driver_problems(root: Path = Path("/")) -> list[str]:
@@ -28,10 +31,12 @@ def _hidden_drivers() -> Iterator[str]:
 
 def _broken_registrations(root: Path) -> Iterator[str]:
     for registration in sorted((root / _VENDORS).glob("*.icd")):
-        try:
-            ctypes.CDLL(registration.read_text(errors="replace").strip())
-        except (OSError, ValueError) as error:
-            yield f"The driver in {registration} does not load ({error}); reinstall it, or remove that file."
+        # In a process of its own, since two drivers with different versions of LLVM crash one together.
+        command = [sys.executable, "-I", "-c", _LOAD_DRIVER, str(registration)]
+        loading = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if status := loading.returncode:
+            cause = signal.strsignal(-status) if status < 0 else loading.stderr.strip().rpartition("\n")[2]
+            yield f"The driver in {registration} does not load ({cause}); reinstall it, or remove that file."
 
 
 def _nvidia_problems(root: Path) -> Iterator[str]:

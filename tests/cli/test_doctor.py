@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 
@@ -47,6 +48,17 @@ def test_a_registration_that_outlived_its_driver(root):
     (root / "etc/OpenCL/vendors/old.icd").write_text("libremoved-driver.so\n")
     (problem,) = driver_problems(root)
     assert "old.icd does not load" in problem
+    assert "libremoved-driver.so: cannot open" in problem
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no compiler")
+def test_a_driver_that_crashes_is_named(root):
+    source = "#include <stdlib.h>\n__attribute__((constructor)) static void load(void) { abort(); }"
+    build = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", root / "crash.so"]
+    subprocess.run(build, input=source, text=True, check=True)
+    (root / "etc/OpenCL/vendors/crash.icd").write_text(f"{root}/crash.so\n")
+    (problem,) = driver_problems(root)
+    assert "crash.icd does not load (Aborted)" in problem
 
 
 def test_a_variable_that_hides_the_drivers(root, monkeypatch):
