@@ -26,6 +26,7 @@ from ingestd.util.threads import in_thread
 from ingestd.util.tuning import allow_many_files
 from ingestd.util.zmq_sockets import HandshakeMonitor
 
+_GREETING = zmtp.GREETING.replace(b"NULL\0", b"CURVE")
 _READ_BYTES = 256 << 10
 # What CURVE adds to each part (RFC 26): a command's name, a nonce, a MAC and flags.
 _OVERHEAD_BYTES = 33
@@ -112,6 +113,7 @@ class Tunnel:
         self._held_bytes = 0
         """Of the messages given to libzmq, the encrypted bytes that have not been written to the peer."""
         self._unwritten = memoryview(b"")
+        self._unsent_greeting = _GREETING
 
     @property
     def unsent_bytes(self) -> int:
@@ -128,6 +130,9 @@ class Tunnel:
                     self.is_admitted = True
                     on_admitted()
                     self._carry_messages(kind)
+                # libzmq may hang up on a reader without CURVE before its own greeting has told it why.
+                with contextlib.suppress(OSError):
+                    self._peer.send(self._unsent_greeting, socket.MSG_NOSIGNAL)
                 if not (self.is_admitted or self.refusal) and self._monitor.socket.poll(
                     _LIBZMQ_WAIT_MS // 10
                 ):
@@ -208,6 +213,7 @@ class Tunnel:
             with contextlib.suppress(BlockingIOError):
                 count = self._peer.send(self._unwritten, socket.MSG_NOSIGNAL)
                 self._unwritten = self._unwritten[count:]
+                self._unsent_greeting = self._unsent_greeting[count:]
                 # The handshake and libzmq's answers to PING were never counted in.
                 self._held_bytes = max(0, self._held_bytes - count)
         if peer in ready:

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import time
 
 import pytest
@@ -26,6 +27,7 @@ from ingestd.errors import ConfigError, UserError
 from ingestd.files.capture import CaptureReader
 from ingestd.output.pub_outlet import PubOutlet
 from ingestd.output.push_outlet import PushOutlet
+from ingestd.receive import zmtp
 from ingestd.simulator.streams import make_stream
 from ingestd.util.limits import CURVE_HELD_BYTES
 from tests.commands import Command, refusal
@@ -147,6 +149,14 @@ def test_the_allow_list_is_read_for_each_connection(daemon, folder):
         alice.receive(TIMEOUT_S)
     (folder / "away").rename(folder / "readers")
     assert re.search("cannot read the folder .*, so nobody is admitted", daemon.log)
+
+
+def test_a_reader_without_keys_gets_the_whole_greeting_that_names_curve(daemon):
+    host, port = daemon.output["publish"].removeprefix("tcp://").split(":")
+    with socket.create_connection((host, port), TIMEOUT_S) as reader, reader.makefile("rb") as answer:
+        reader.sendall(zmtp.GREETING)
+        greeting = answer.read()
+    assert (len(greeting), greeting[12:32].rstrip(b"\0")) == (64, b"CURVE")
 
 
 def test_the_tools_take_keys(daemon, folder, tmp_path):
