@@ -61,8 +61,7 @@ def own_analyser(folder, source=EVERY_KIND, **changes):
 
 
 def configuration(folder, analyses, **sections):
-    unique = f"ipc://{folder.name}"
-    sockets = {"input": {"endpoints": f"{unique}-in"}, "output": {"publish": f"{unique}-out"}}
+    sockets = {"input": {"endpoints": "ipc://in"}, "output": {"publish": "ipc://out"}}
     file = folder / "own.yaml"
     file.write_text(yaml.safe_dump(sockets | {"device": DEVICE, "analyses": analyses} | sections))
     return file
