@@ -27,11 +27,17 @@ log = RateLimitedLog(logger)
 
 class Publisher:
     def __init__(
-        self, settings: Output, *, may_discard: bool, on_new_reader: Callable[[], None], every: int = 1
+        self,
+        settings: Output,
+        *,
+        may_discard: bool,
+        on_new_reader: Callable[[], None],
+        every: int = 1,
+        connections: int = 1,
     ) -> None:
         """With `may_discard`, a `push` queue far over its limit drops messages other than results.
 
-        `every` is that of the input.
+        `every` and `connections` are those of the input.
         """
         self.last_ledger: dict[str, Any] | None = None
         self.observers: list[Callable[[list[Report]], None]] = []
@@ -60,7 +66,7 @@ class Publisher:
         self.on_saved: Callable[[dict[str, Any]], None] = lambda _: None
         self.keeper = None
         if settings.files:
-            self.keeper = Keeper(settings.files, every, settings.queue_size, self._publish_saved)
+            self.keeper = Keeper(settings.files, every, settings.queue_size, self._publish_saved, connections)
 
     @property
     def instance(self) -> str:

@@ -89,6 +89,7 @@ class Daemon:
             may_discard=config.input.when_full == "drop",
             on_new_reader=self.want_status,
             every=config.input.every,
+            connections=config.input.connections,
         )
         self.backend = make_backend(self.publisher)
         self._reloader = Reloader(config, source, self.backend, systemd, self.want_status)

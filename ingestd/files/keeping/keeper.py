@@ -24,6 +24,7 @@ from ingestd.files.keeping.headings import sample_of
 from ingestd.files.keeping.kept_series import KeptSeries
 from ingestd.files.keeping.names import OutsideError, claim_stem
 from ingestd.files.keeping.outcomes import FileOutcome, Undecodable, cause_of
+from ingestd.files.keeping.periods import update_period_s
 from ingestd.pipeline.accounts import Named
 from ingestd.pipeline.outcomes import Warned
 from ingestd.pipeline.reports import BatchReport, EndReport, Report, StartReport, UndecodableReport
@@ -33,8 +34,8 @@ from ingestd.util.limits import MAX_UNSAVED_SERIES
 from ingestd.util.threads import Wakeup, Worker, start_thread
 from ingestd.util.tuning import return_free_memory
 
-_MASTERS_S, _RESULTS_S, _FOLDER_S = 0.2, 1.0, 0.5
-# Each of those periods is stretched, so that its work takes no more than this share of the time.
+_RESULTS_S, _FOLDER_S = 1.0, 0.5
+# Each period is stretched, so that its work takes no more than this share of the time.
 _PERIODIC_SHARE = 0.3
 _MESSAGE_BYTES = 2048
 # HDF5 takes about a megabyte for each open file. After so many series at once, that is given back.
@@ -47,7 +48,12 @@ class Keeper:
     """No method waits for the disk, except the constructor, which raises UserError if it cannot write."""
 
     def __init__(
-        self, settings: Files, every: int | None, queue_bytes: int, on_saved: Callable[[dict[str, Any]], None]
+        self,
+        settings: Files,
+        every: int | None,
+        queue_bytes: int,
+        on_saved: Callable[[dict[str, Any]], None],
+        connections: int = 1,
     ) -> None:
         """`on_saved` gets the header of each `saved` message, on a thread of the keeper's.
 
@@ -60,6 +66,7 @@ class Keeper:
         self.jobs_done = 0
         self._settings = settings
         self._every = every
+        self._masters_s = update_period_s(connections)
         self._queue_bytes = queue_bytes
         self._on_saved = on_saved
         self._envelopes = Envelopes()
@@ -214,7 +221,7 @@ class Keeper:
 
     def _run(self) -> None:
         periodic: dict[Callable[[], None], float] = {
-            partial(self._for_each, KeptSeries.publish_masters): _MASTERS_S,
+            partial(self._for_each, KeptSeries.publish_masters): self._masters_s,
             partial(self._for_each, KeptSeries.publish_results): _RESULTS_S,
             self._look_at_folder: _FOLDER_S,
         }

@@ -24,8 +24,6 @@ from ingestd.files.nxmx.rows import Numbers
 from ingestd.pipeline.outcomes import Source
 from ingestd.util.threads import Worker, start_thread
 
-# How often readers get to see new frames, and so how much a killed daemon loses.
-COMMIT_S = 0.2
 # Each takes a descriptor.
 _MOST_UNSYNCED_FILES = 32
 
@@ -92,8 +90,11 @@ class Syncer:
 class Lane:
     """One writing thread. Its public methods only queue work for it."""
 
-    def __init__(self, number: int, syncer: Syncer, tell: Callable[[FileOutcome], None]) -> None:
+    def __init__(
+        self, number: int, syncer: Syncer, tell: Callable[[FileOutcome], None], commit_s: float
+    ) -> None:
         self._syncer = syncer
+        self._commit_s = commit_s
         self._tell = tell
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._shares: dict[SeriesPlan, _Share] = {}
@@ -143,12 +144,12 @@ class Lane:
                 timeout_s = max(0.0, commit_at - time.monotonic()) if self._shares else None
                 if (job := self._jobs.get(timeout=timeout_s)) is None:
                     return
-                commit_at = commit_at if self._shares else time.monotonic() + COMMIT_S
+                commit_at = commit_at if self._shares else time.monotonic() + self._commit_s
                 job()
             if time.monotonic() >= commit_at:
                 for series in self._shares:
                     self._for_each_stack(series, Stack.commit)
-                commit_at = time.monotonic() + COMMIT_S
+                commit_at = time.monotonic() + self._commit_s
 
     def _write(
         self,

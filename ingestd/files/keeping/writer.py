@@ -14,6 +14,7 @@ from ingestd.files.keeping.flags import flags_in
 from ingestd.files.keeping.lanes import Lane, SeriesPlan, Syncer
 from ingestd.files.keeping.names import ChannelStems
 from ingestd.files.keeping.outcomes import DataClosed, FileOutcome, Undecodable, Vetoed
+from ingestd.files.keeping.periods import update_period_s
 from ingestd.files.keeping.stored_form import Treatment
 from ingestd.files.keeping.verdicts import VERDICT, AwaitingVerdict, Held
 from ingestd.formats.events import Frames
@@ -197,7 +198,8 @@ class FrameWriter:
                 turns = [(self._freest_turn(owner), frames)]
         for turn, own in turns:
             if (owner, turn) not in self._lanes:
-                self._lanes[owner, turn] = Lane(len(self._lanes), self._syncer, self._tell)
+                commit_s = update_period_s(self._connections)
+                self._lanes[owner, turn] = Lane(len(self._lanes), self._syncer, self._tell, commit_s)
             group = FrameGroup(own, held.lease.share(FILES))
             self._lanes[owner, turn].write(series.plan, group, treatment, per_file, first_frame)
 
