@@ -125,6 +125,8 @@ class Outlet(ABC):
         self._log = RateLimitedLog(logger)
         self._changed = threading.Condition(threading.Lock())
         self._readers: list[Reader] = []
+        self._leaving: set[Reader] = set()
+        """Those that have gone in the middle of a write, until `_settle` has been told."""
         self._queue: deque[OutgoingMessages] = deque()
         self.queued_bytes = 0
 
@@ -228,6 +230,8 @@ class Outlet(ABC):
             if not reader.gone:
                 reader.gone, reader.unsent_bytes = True, reader.bytes_under_way()
                 self._readers.remove(reader)
+                if reader.taken:
+                    self._leaving.add(reader)
                 self._changed.notify_all()
         with contextlib.suppress(OSError):
             reader.socket.shutdown(socket.SHUT_RDWR)
@@ -256,6 +260,9 @@ class Outlet(ABC):
             # After a failed write `writing` stays set, so that `put` writes nothing behind half a message.
             reader.taken, reader.writing = [], not is_whole
             self._settle(reader, entries, written)
+            if reader in self._leaving:
+                self._leaving.remove(reader)
+                self._changed.notify_all()
         return is_whole
 
     def _keep_listening(self, reader: Reader) -> None:

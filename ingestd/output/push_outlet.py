@@ -52,7 +52,8 @@ class PushOutlet(Outlet):
     def _take(self, reader: Reader) -> list[OutgoingMessages]:
         taken: list[OutgoingMessages] = []
         size, enough = 0, _RAW_WRITE_BYTES if self._carries_raw_data else WRITE_BYTES
-        while self._queue and size < enough:
+        # What a leaving reader has not been sent comes back to the front, and nothing may overtake it.
+        while self._queue and size < enough and not self._leaving:
             taken.append(self._queue.popleft())
             size += taken[-1].size + QUEUE_ENTRY_BYTES
         return taken

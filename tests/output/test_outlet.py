@@ -5,12 +5,13 @@ import contextlib
 import itertools
 import re
 import socket
+import time
 
 import pytest
 import zmq
 
 from ingestd.config.endpoint import Endpoint
-from ingestd.output.outlet import OutgoingMessages
+from ingestd.output.outlet import OutgoingMessages, write_pieces
 from ingestd.output.pub_outlet import PubOutlet
 from ingestd.output.push_outlet import PushOutlet
 from ingestd.receive import sockets, zmtp
@@ -97,7 +98,17 @@ def test_a_message_that_does_not_fit_is_finished_later_and_nothing_overtakes_it(
     assert all(parcel.is_sent for parcel in later)
 
 
-def test_a_message_that_its_reader_left_in_the_middle_of_goes_whole_to_the_next(push, address, connect):
+def test_a_message_that_its_reader_left_in_the_middle_of_goes_whole_to_the_next(
+    push, address, connect, monkeypatch
+):
+    def write_and_return_late(sock, pieces):
+        """On a busy machine, the next reader may be there before the last one's thread has gone on."""
+        if (written := write_pieces(sock, pieces)) < sum(map(len, pieces)):
+            wait_until(lambda: push.reader_count == 1, "the next reader")
+            time.sleep(0.05)
+        return written
+
+    monkeypatch.setattr("ingestd.output.outlet.write_pieces", write_and_return_late)
     with raw_peer(address, "PULL") as first:
         number = fill(push)
         # The kernel may make room once more, but not for all of these.
