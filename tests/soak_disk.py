@@ -59,6 +59,16 @@ def check_incomplete(path):
     )
 
 
+def check_killed(path):
+    """A data file may have got a frame after the master was last updated. It must then be the right one."""
+    kept = read_master(path)
+    assert not kept.complete
+    is_right = (kept.data == FRAMES[np.array(kept.frame, int) % len(FRAMES)]).all(axis=(1, 2))
+    is_fill = (kept.data == np.iinfo(FRAMES.dtype).max).all(axis=(1, 2))
+    assert (is_right | (is_fill & np.logical_not(kept.present))).all()
+    return kept
+
+
 def check_kill(daemon, chance, number, frames):
     stream, sent_at, ends_at = stream_of(number, 10**6), [], time.monotonic() + chance.uniform(0.1, 3)
     daemon.send([stream.start()])
@@ -72,7 +82,7 @@ def check_kill(daemon, chance, number, frames):
 
     stem = daemon.folder / f"kept/series_{number:06}"
     if due or stem.with_name(f"{stem.name}_master.h5").exists():
-        kept = check_incomplete(f"{stem}_master.h5")
+        kept = check_killed(f"{stem}_master.h5")
         assert set(due) <= set(itertools.compress(kept.frame, kept.present))
     for path in stem.parent.glob(f"{stem.name}_data_*.h5"):
         with h5py.File(path) as file:
