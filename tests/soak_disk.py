@@ -63,6 +63,7 @@ def check_killed(path):
     """A data file may have got a frame after the master was last updated. It must then be the right one."""
     kept = read_master(path)
     assert not kept.complete
+    assert (kept.data.dtype, kept.data.shape) == (FRAMES.dtype, (len(kept.frame), *FRAMES.shape[1:]))
     is_right = (kept.data == FRAMES[np.array(kept.frame, int) % len(FRAMES)]).all(axis=(1, 2))
     is_fill = (kept.data == np.iinfo(FRAMES.dtype).max).all(axis=(1, 2))
     assert (is_right | (is_fill & np.logical_not(kept.present))).all()
